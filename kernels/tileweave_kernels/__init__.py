@@ -1,0 +1,1 @@
+"""What runs a task: one subpackage per backend, and the reference maths they are tested against."""

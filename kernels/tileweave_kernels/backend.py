@@ -1,0 +1,23 @@
+"""What a backend provides. One is registered under the `tileweave.backends` entry point group."""
+
+from typing import Protocol
+
+import torch
+
+from tileweave_kernels.mhc_interface import MhcKernels
+from tileweave_kernels.moe_interface import MoeKernels
+
+
+class Backend(Protocol):
+    """Constructed with no arguments. Heavy imports wait until `moe` or `mhc` is first read."""
+
+    name: str
+
+    def unavailable(self, device: torch.device) -> str | None:
+        """Why this backend cannot run on `device` and what to do about it, or None if it can."""
+
+    @property
+    def moe(self) -> MoeKernels: ...
+
+    @property
+    def mhc(self) -> MhcKernels: ...

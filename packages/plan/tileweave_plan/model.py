@@ -1,0 +1,87 @@
+"""What a plan is made of. Every block and target shares these types."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+Direction = Literal["forward", "backward"]
+
+
+@dataclass(frozen=True)
+class Op:
+    """A node of a block's graph: the kind of core it needs and the buffers it touches."""
+
+    name: str
+    unit: Literal["cube", "vector", "link"]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+
+class Tile(NamedTuple):
+    """The part of an op that one task computes, in tile indices. Unused axes stay at zero."""
+
+    row: int = 0
+    column: int = 0
+    expert: int = 0
+    peer: int = 0
+
+
+class Event(NamedTuple):
+    """A counter that starts at zero and fires when it reaches its threshold."""
+
+    name: str
+    threshold: int
+
+
+class Task(NamedTuple):
+    """One tile of one op. Events are indices into `Plan.events`.
+
+    The task starts once all of `waits` have fired. When its writes are visible it adds one to each
+    of `signals` on its own rank and to each of `peer_signals` on rank `tile.peer`. A task that
+    turns out to have no rows still signals.
+    """
+
+    op: str
+    tile: Tile
+    waits: tuple[int, ...] = ()
+    signals: tuple[int, ...] = ()
+    peer_signals: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Queue:
+    """Tasks in the order in which workers start them.
+
+    With `num_workers` set, worker w takes entries w, w + num_workers, and so on. With None, any
+    number of workers draw the next entry from one counter, so the order must be topological.
+    """
+
+    name: str
+    tasks: tuple[Task, ...]
+    num_workers: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Plan[SpecT: Hashable]:
+    """One rank's work for one pass over one block.
+
+    Plans compare by identity, so a backend can key what it derives from one without hashing every
+    task. All ranks of a group number their events alike.
+    """
+
+    block: str
+    direction: Direction
+    target: str
+    spec: SpecT
+    ops: tuple[Op, ...]
+    events: tuple[Event, ...]
+    queues: tuple[Queue, ...]
+    rank: int = 0
+    num_ranks: int = 1
+
+    @property
+    def tasks(self) -> tuple[Task, ...]:
+        """Every task, queue after queue."""
+        if len(self.queues) == 1:
+            return self.queues[0].tasks
+        return tuple(task for queue in self.queues for task in queue.tasks)

@@ -1,0 +1,1 @@
+"""Helpers shared by the test suites. Not part of the distribution."""
