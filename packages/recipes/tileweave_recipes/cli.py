@@ -1,0 +1,52 @@
+"""The `tileweave` command. It imports only what the chosen command needs."""
+
+import sys
+from importlib import import_module
+
+# Command -> ("module:function", summary). Each function is `main(argv: list[str]) -> int`.
+_COMMANDS = {
+    "train": ("commands.train:main", "train a recipe, or sweep over several with -m"),
+    "report": ("commands.report:main", "redraw the table and picture of a run or sweep"),
+    "plan": ("commands.plan:main", "build, verify, simulate and export a plan"),
+    "compile": ("commands.compile:main", "compile a config's kernels ahead of time"),
+    "doctor": ("commands.doctor:main", "list devices and versions; check backends and transports"),
+    "bench moe": ("bench.moe:main", "time the expert FFN beside its peers"),
+    "bench mhc": ("bench.mhc:main", "time the mHC boundary beside its peers"),
+    "bench step": ("bench.step:main", "time whole training steps beside the stock layers"),
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    for command, (target, _) in _COMMANDS.items():
+        name = command.split()
+        if words[: len(name)] == name:
+            module, function = target.split(":")
+            run = getattr(import_module(f"tileweave_recipes.{module}"), function)
+            try:
+                return run(words[len(name) :])
+            except KeyboardInterrupt:
+                return 130
+    if words == ["--version"]:
+        from tileweave_recipes.versions import installed_version
+
+        print("tileweave", installed_version("tileweave") or "(a checkout that is not installed)")
+        return 0
+    if not words or words[-1] in ("-h", "--help"):
+        print(_usage())
+        return 0
+    print(f"tileweave: {' '.join(words[:2])!r} is not a command\n\n{_usage()}", file=sys.stderr)
+    return 2
+
+
+def _usage() -> str:
+    rows = [f"  {command:<12}{summary}" for command, (_, summary) in _COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: tileweave COMMAND [ARGUMENTS]",
+            "",
+            *rows,
+            "",
+            "`tileweave COMMAND --help` describes one; `tileweave --version` prints the version.",
+        ]
+    )

@@ -1,0 +1,150 @@
+"""The typed settings of a training job. The defaults are the `tiny` model and its recipe.
+
+A field that defaults to MISSING is filled in by `preflight.prepare` unless the user sets it.
+"""
+
+from dataclasses import dataclass, field
+
+from omegaconf import MISSING
+
+
+@dataclass
+class FrameworkConfig:
+    """A framework subclasses this to add settings of its own."""
+
+    name: str = MISSING
+
+
+@dataclass
+class LatentAttentionConfig:
+    """Multi-head latent attention. `model.head_dim` is the part of a key that is not rotated."""
+
+    query_rank: int = 1536
+    key_value_rank: int = 512
+    rope_dim: int = 64
+    value_dim: int = 128
+
+
+@dataclass
+class ModelConfig:
+    """A decoder with RMSNorm, rotary attention and SwiGLU experts, without biases or dropout."""
+
+    pretrained: str | None = None  # A Hugging Face name or folder, which then decides the shape.
+    vocab_size: int = MISSING  # The tokenizer's, rounded up to a multiple of 128.
+    tie_embeddings: bool = False
+    num_layers: int = 2
+    hidden_size: int = 128
+    norm_eps: float = 1e-6
+    init_std: float = 0.02
+
+    num_heads: int = 4
+    num_kv_heads: int = 4
+    head_dim: int = 32
+    qk_norm: bool = False
+    rope_base: float = 10000.0
+    latent_attention: LatentAttentionConfig | None = None
+
+    num_dense_layers: int = 0  # The first layers have a plain FFN in place of experts.
+    dense_size: int = 256
+    num_experts: int = 8
+    top_k: int = 2
+    expert_size: int = 64
+    shared_expert_size: int = 64  # 0 for none.
+    swiglu_limit: float | None = None
+    aux_loss_weight: float = 0.01
+
+    mhc: str = "classic"  # classic, shifted or none
+    num_streams: int = 4
+    sinkhorn_iters: int = 20
+
+
+@dataclass
+class LayoutConfig:
+    ep: int = MISSING  # Fitted to the ranks or accelerators present; 2 on a CPU.
+    tp: int = 1
+    pp: int = 1
+    dp: int = MISSING  # Copies of the ep x tp x pp grid: 1, or what fills a torchrun job.
+
+    @property
+    def num_ranks(self) -> int:
+        return self.ep * self.tp * self.pp * self.dp
+
+    @property
+    def num_data_ranks(self) -> int:
+        """How many different slices of a batch are read."""
+        return self.ep * self.dp
+
+
+@dataclass
+class KernelsConfig:
+    backend: str = "auto"  # A Tileweave backend, or "stock" for the framework's own layers.
+    transport: str = "auto"
+    tile_table: str | None = None
+
+    @property
+    def stock(self) -> bool:
+        return self.backend == "stock"
+
+
+@dataclass
+class DataConfig:
+    path: str | None = None  # A file or folder. None is the text of Python's own help topics.
+    text_field: str = "text"  # Of JSON Lines records.
+    tokenizer: str = "bytes"  # Or a Hugging Face name or folder.
+    validation_fraction: float = 0.05  # Held out from the end of the corpus.
+    cache_dir: str | None = None  # For tokenized text. None is the user's cache folder.
+
+
+@dataclass
+class TrainConfig:
+    steps: int = 100
+    seed: int = 0
+    dtype: str = "float32"  # float32, bfloat16 or float16
+    device: str = "auto"  # cpu, cuda or npu
+    seq_length: int = 64
+    global_batch_size: int = 16  # Sequences a step over all ranks, so layouts see the same data.
+    micro_batch_size: int = MISSING  # A rank's whole share, unless set.
+    recompute: bool = False  # Recompute each layer's activations in the backward.
+
+    # AdamW. Weight decay applies to matrices only.
+    lr: float = 3e-3
+    schedule: str = "cosine"  # cosine, linear or constant
+    warmup_steps: int = 10
+    decay_steps: int | None = None  # The step at which the rate reaches its floor. None is `steps`.
+    min_lr_ratio: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    adam_eps: float = 1e-8
+    weight_decay: float = 0.1
+    clip_grad_norm: float = 1.0  # 0 for none.
+
+    validate_every: int = 50  # And after the last step. 0 for never.
+    validation_batches: int = 4
+    tensorboard: bool = True
+    timeout_seconds: int = 1800  # How long a rank waits for the others.
+
+
+@dataclass
+class CheckpointConfig:
+    dir: str | None = None  # None is `checkpoints` in the job's output folder.
+    every: int = 0  # Also save each time this many steps are done.
+    at_end: bool = True
+    keep: int = 2
+    resume: str | None = None  # An earlier job's folder, a checkpoint folder or one checkpoint.
+
+
+@dataclass
+class Config:
+    framework: FrameworkConfig = field(default_factory=FrameworkConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    layout: LayoutConfig = field(default_factory=LayoutConfig)
+    kernels: KernelsConfig = field(default_factory=KernelsConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    dry_run: bool = False
+
+    @property
+    def num_micro_batches(self) -> int:
+        per_round = self.train.micro_batch_size * self.layout.num_data_ranks
+        return self.train.global_batch_size // per_round

@@ -1,0 +1,118 @@
+"""What a training framework provides, and how one is found.
+
+A `Framework` is registered under the `tileweave.trainers` entry point group. Its module is imported
+for every job of every framework, so it leaves heavy imports to `build`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from tileweave_recipes.config import Config, FrameworkConfig
+
+if TYPE_CHECKING:
+    import torch
+
+_GROUP = "tileweave.trainers"
+# A checkout that was never installed has no entry points, so ours are also listed here.
+BUILT_IN = {
+    "megatron": "tileweave_recipes.trainers.megatron:MegatronFramework",
+    "deepspeed": "tileweave_recipes.trainers.deepspeed:DeepSpeedFramework",
+}
+
+
+class Batch(NamedTuple):
+    """Both are int64 [micro_batch_size, seq_length] on the rank's device."""
+
+    tokens: "torch.Tensor"
+    labels: "torch.Tensor"  # Already shifted: labels[b, s] follows tokens[b, s].
+
+
+@dataclass(frozen=True)
+class StepResult:
+    """One rank's view of a step. The training loop combines the ranks."""
+
+    loss: float | None
+    """Mean cross-entropy of this rank's batches, without auxiliary terms. None before the last
+    pipeline stage."""
+
+    grad_norm: float | None
+    """Of the whole model, before clipping. None if loss scaling skipped the step."""
+
+    expert_load: "torch.Tensor | None" = None
+    """[num_layers, num_experts]: routes that this rank's routers chose in this step. Zero for dense
+    layers and those of other pipeline stages."""
+
+
+class Trainer(Protocol):
+    """A model and its optimizer on one rank. Every rank calls every method, in the same order."""
+
+    data_rank: int
+    """Which of `layout.num_data_ranks` slices of a batch this rank reads."""
+
+    def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        """One optimizer step at rate `lr` on the gradient averaged over batches and data ranks."""
+
+    def evaluate(self, batches: Sequence[Batch]) -> float | None:
+        """As `StepResult.loss`, for `config.num_micro_batches` batches. Changes no state."""
+
+    def save(self, folder: Path) -> None:
+        """Writes weights, optimizer state and the framework's own random state into `folder`."""
+
+    def load(self, folder: Path) -> None: ...
+
+    def close(self) -> None:
+        """Undoes global state, so that the process can build another trainer."""
+
+
+class Framework(ABC):
+    """Constructed with no arguments, in the launcher and in every rank."""
+
+    settings: type[FrameworkConfig] = FrameworkConfig
+    """The dataclass behind `config.framework`."""
+
+    preload: tuple[str, ...] = ()
+    """Modules that are slow to import. On a CPU they are imported once, and ranks fork after."""
+
+    @abstractmethod
+    def unavailable(self) -> str | None:
+        """What to install before this framework can run, or None. Imports nothing heavy."""
+
+    def describe_pretrained(self, config: Config) -> dict[str, object]:
+        """The `ModelConfig` fields of `config.model.pretrained`, read without its weights."""
+        raise ValueError(
+            f"framework={config.framework.name} cannot load model.pretrained; "
+            "use framework=deepspeed"
+        )
+
+    def check(self, config: Config) -> None:  # noqa: B027
+        """Raises ValueError, before any rank starts, for what only this framework cannot run."""
+
+    def zero_stage(self, config: Config) -> int:
+        """For memory estimates: 1 shards optimizer state, 2 gradients too, 3 weights too."""
+        return 0
+
+    @abstractmethod
+    def build(self, config: Config, device: "torch.device") -> Trainer:
+        """Called on every rank, with the default process group up and torch seeded."""
+
+
+@cache
+def _registered() -> dict[str, EntryPoint]:
+    built_in = {name: EntryPoint(name, value, _GROUP) for name, value in BUILT_IN.items()}
+    return built_in | {point.name: point for point in entry_points(group=_GROUP)}
+
+
+def framework_names() -> list[str]:
+    return list(_registered())
+
+
+@cache
+def load_framework(name: str) -> Framework:
+    if name not in _registered():
+        raise ValueError(f"framework={name!r} is unknown; use one of {framework_names()}")
+    return _registered()[name].load()()
