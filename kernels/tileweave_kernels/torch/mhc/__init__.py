@@ -1,0 +1,73 @@
+"""Runs an mHC plan of any target, task by task, with one small PyTorch function for each step."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import ClassVar, cast
+
+import torch
+
+from tileweave_kernels.mhc_interface import (
+    MhcInputs,
+    MhcOptions,
+    MhcOutputs,
+    MhcSaved,
+    named_buffers,
+)
+from tileweave_kernels.torch.mhc import backward, forward
+from tileweave_kernels.torch.mhc.state import State
+from tileweave_plan import Direction, Plan
+from tileweave_plan.mhc import plan_mhc
+from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+
+type StepFunction = Callable[[State, slice, slice], None]
+
+_ACCELERATOR_TOKEN_TILE = 2048
+"""Off the CPU a tile's cost is in its launches, and only its temporaries limit its size."""
+
+
+class TorchMhc:
+    steps: ClassVar[Mapping[str, StepFunction]] = forward.STEPS | backward.STEPS
+
+    def plan(self, spec: MhcSpec, direction: Direction, device: torch.device) -> Plan[MhcSpec]:
+        if device.type != "cpu" and spec.token_tile is None:
+            spec = replace(spec, token_tile=_ACCELERATOR_TOKEN_TILE)
+        return plan_mhc(spec, direction, "cpu")
+
+    def forward(
+        self,
+        plan: Plan[MhcSpec],
+        options: MhcOptions,
+        inputs: MhcInputs,
+        outputs: MhcOutputs,
+        saved: MhcSaved,
+    ) -> None:
+        if saved.statistics is not None:
+            saved.statistics.zero_()
+        self.run(plan, State(plan.spec, options, named_buffers(inputs, saved, outputs)))
+
+    def backward(
+        self,
+        plan: Plan[MhcSpec],
+        options: MhcOptions,
+        inputs: MhcInputs,
+        saved: MhcSaved,
+        grad_outputs: MhcOutputs,
+        grad_inputs: MhcInputs,
+    ) -> None:
+        state = State(plan.spec, options, named_buffers(inputs, saved, grad_outputs, grad_inputs))
+        state.allocate_sums()
+        self.run(plan, state)
+
+    def run(self, plan: Plan[MhcSpec], state: State) -> None:
+        """Runs the tasks that hold tokens. Partial sums are added up in the order they run in."""
+        ops = {op.name: cast(MhcOp, op) for op in plan.ops}
+        num_tokens = len(state.residual)
+        with torch.autocast(state.residual.device.type, enabled=False):
+            for task in plan.tasks:
+                op, tile = ops[task.op], task.tile
+                height = op.rows or num_tokens
+                if tile.row * height < num_tokens:
+                    rows = slice(tile.row * height, (tile.row + 1) * height)
+                    columns = slice(tile.column * op.columns, (tile.column + 1) * op.columns)
+                    for step in op.steps:
+                        self.steps[step](state, rows, columns)

@@ -1,0 +1,141 @@
+"""The backward's steps. Each takes a tile's tokens and its columns of the hidden size.
+
+v is the weighted sum of the streams, which the RMSNorm turns into the block's input.
+"""
+
+import torch
+from torch import Tensor
+
+from tileweave_kernels.torch.mhc.mapping import logits_of, projection_scale, sinkhorn_grad
+from tileweave_kernels.torch.mhc.state import State
+
+
+def _normalised(state: State, rows: slice, streams: Tensor) -> Tensor:
+    """v over its RMS."""
+    return ((state.pre[rows] * state.norm_scale[rows, None])[:, None] @ streams)[:, 0]
+
+
+def _grad_v(
+    state: State, rows: slice, columns: slice, streams: Tensor, overlap: Tensor | None
+) -> Tensor:
+    """`overlap` is the normalised v dotted with its gradient; None where the tile is whole rows."""
+    grad = state.grad_block_input[rows, columns].float()
+    if not state.spec.norm:
+        return grad
+    grad = grad * state.norm_weight[columns].float()
+    normalised = _normalised(state, rows, streams)
+    along = (grad * normalised).sum(1) if overlap is None else overlap[rows]
+    grad.addcmul_(normalised, along[:, None], value=-1 / state.spec.hidden_size)
+    return grad.mul_(state.norm_scale[rows, None])
+
+
+def pre_grad(state: State, rows: slice, columns: slice) -> None:
+    streams = state.stream_tile(rows, columns)
+    grad_v = _grad_v(state, rows, columns, streams, None)
+    state.pre_sums[rows] = (grad_v[:, None] @ streams.mT)[:, 0]
+
+
+def mapping_grad(state: State, rows: slice, columns: slice) -> None:
+    projected = state.projected[rows]
+    scale, slope = projection_scale(state, rows)
+    normalised = projected * scale[:, None]
+    pre, post, mix = logits_of(state, normalised)
+    grad_pre, grad_post, grad_mix = (
+        torch.zeros_like(like) if grad is None else grad[rows].movedim(0, -1).float().contiguous()
+        for grad, like in (
+            (state.grad_pre_mix, pre),
+            (state.grad_post_mix, post),
+            (state.grad_residual_mix, mix),
+        )
+    )
+    if not state.spec.shifted:
+        grad_pre = grad_pre + state.pre_sums[rows].T
+    parts = [
+        grad_pre * pre.sigmoid() * (-pre).sigmoid(),
+        2 * grad_post * post.sigmoid() * (-post).sigmoid(),
+        sinkhorn_grad(grad_mix, mix, state.options).flatten(0, 1),
+    ]
+    grad_logits = torch.cat(parts).T
+    state.bias_sums += grad_logits.sum(0)
+    products = (grad_logits * normalised).sum(0).split(state.logit_counts)
+    state.alpha_sums += torch.stack([part.sum() for part in products])
+    grad_normalised = grad_logits * state.logit_alpha
+    state.grad_projected[rows] = grad_normalised * scale[:, None]
+    state.stream_gain[rows] = (grad_normalised * projected).sum(1) * slope
+
+
+def norm_grad(state: State, rows: slice, columns: slice) -> None:
+    products = _normalised(state, rows, state.stream_tile(rows, columns))
+    products *= state.grad_block_input[rows, columns].float()
+    state.norm_weight_sums[columns] += products.sum(0)
+    state.overlap[rows] += products @ state.norm_weight[columns].float()
+
+
+def phi_grad(state: State, rows: slice, columns: slice) -> None:
+    streams = state.stream_tile(rows, columns)
+    product = state.grad_projected[rows].T @ streams.flatten(1)
+    state.phi_sums[:, :, columns] += product.unflatten(1, streams.shape[1:])
+
+
+def projection_grad(state: State, rows: slice, columns: slice) -> None:
+    streams = state.stream_tile(rows, columns)
+    grad = (state.grad_projected[rows] @ state.phi[:, :, columns].flatten(1)).view(streams.shape)
+    grad.addcmul_(streams, state.stream_gain[rows, None, None])
+    state.put_grad_streams(rows, columns, grad)
+
+
+def input_mix_grad(state: State, rows: slice, columns: slice) -> None:
+    streams = state.stream_tile(rows, columns)
+    grad_v = _grad_v(state, rows, columns, streams, state.overlap if state.spec.norm else None)
+    grad = state.take_grad_streams(rows, columns)
+    grad.addcmul_(state.pre[rows, :, None].float(), grad_v[:, None])
+    state.put_grad_streams(rows, columns, grad)
+    if state.spec.shifted:
+        state.pre_sums[rows] += (grad_v[:, None] @ streams.mT)[:, 0]
+
+
+def post_mix_grad(state: State, rows: slice, columns: slice) -> None:
+    grad = state.take_grad_streams(rows, columns)
+    if state.grad_new_residual is not None:
+        grad += state.grad_new_residual[rows, :, columns]
+    if state.spec.opens:
+        state.grad_residual[rows, :, columns] = grad
+        return
+    post, mix = state.previous_post_mix[rows].float(), state.previous_residual_mix[rows].float()
+    state.grad_residual[rows, :, columns] = mix @ grad
+    state.grad_previous_output[rows, columns] = (post[:, None] @ grad)[:, 0]
+    state.residual_mix_sums[rows] += state.residual[rows, :, columns].float() @ grad.mT
+    state.post_sums[rows] += (state.previous_output[rows, None, columns].float() @ grad.mT)[:, 0]
+
+
+def mix_sum(state: State, rows: slice, columns: slice) -> None:
+    if state.spec.shifted:
+        state.grad_previous_pre_mix[rows] = state.pre_sums[rows]
+    if not state.spec.opens:
+        state.grad_previous_post_mix[rows] = state.post_sums[rows]
+        state.grad_previous_residual_mix[rows] = state.residual_mix_sums[rows]
+
+
+def parameter_sum(state: State, rows: slice, columns: slice) -> None:
+    state.grad_phi.view_as(state.phi_sums)[:, :, columns] = state.phi_sums[:, :, columns]
+    if state.spec.norm:
+        state.grad_norm_weight[columns] = state.norm_weight_sums[columns]
+    if columns.start == 0:
+        state.grad_alpha.copy_(state.alpha_sums)
+        state.grad_bias.copy_(state.bias_sums)
+
+
+STEPS = {
+    step.__name__: step
+    for step in (
+        pre_grad,
+        mapping_grad,
+        norm_grad,
+        phi_grad,
+        projection_grad,
+        input_mix_grad,
+        post_mix_grad,
+        mix_sum,
+        parameter_sum,
+    )
+}

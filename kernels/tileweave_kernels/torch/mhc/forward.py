@@ -1,0 +1,50 @@
+"""The forward's steps. Each takes a tile's tokens and its columns of the hidden size."""
+
+import torch
+
+from tileweave_kernels.torch.mhc.mapping import logits_of, projection_scale, sinkhorn
+from tileweave_kernels.torch.mhc.state import State
+
+
+def pack_phi(state: State, rows: slice, columns: slice) -> None:
+    """Nothing to do: PyTorch multiplies by phi as it is stored."""
+
+
+def post_mix(state: State, rows: slice, columns: slice) -> None:
+    streams = (
+        state.previous_residual_mix[rows].float().mT @ state.residual[rows, :, columns].float()
+    )
+    post = state.previous_post_mix[rows, :, None].float()
+    streams.addcmul_(post, state.previous_output[rows, None, columns].float())
+    state.new_residual[rows, :, columns] = streams
+
+
+def projection(state: State, rows: slice, columns: slice) -> None:
+    flat = state.stream_tile(rows, columns).flatten(1)
+    state.projected[rows] += flat @ state.phi[:, :, columns].flatten(1).T
+    state.square_sum[rows] += flat.square().sum(1)
+
+
+def mapping(state: State, rows: slice, columns: slice) -> None:
+    scale, _ = projection_scale(state, rows)
+    pre, post, mix = logits_of(state, state.projected[rows] * scale[:, None])
+    state.pre_mix[rows] = pre.sigmoid().T + state.options.hc_eps
+    state.post_mix[rows] = 2 * post.sigmoid().T
+    state.residual_mix[rows] = sinkhorn(mix.softmax(1), state.options).permute(2, 0, 1)
+
+
+def input_mix(state: State, rows: slice, columns: slice) -> None:
+    summed = state.pre[rows, None].float() @ state.stream_tile(rows, columns)
+    state.block_input[rows, columns] = summed[:, 0]
+
+
+def rms_norm(state: State, rows: slice, columns: slice) -> None:
+    summed = state.block_input[rows].float()
+    scale = torch.rsqrt(summed.square().mean(1) + state.options.norm_eps)
+    state.norm_scale[rows] = scale
+    state.block_input[rows] = (summed * scale[:, None]).mul_(state.norm_weight.float())
+
+
+STEPS = {
+    step.__name__: step for step in (pack_phi, post_mix, projection, mapping, input_mix, rms_norm)
+}

@@ -1,0 +1,207 @@
+"""The boundary's public functions. They check their arguments and fold the leading axes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileweave.mhc.autograd import boundary
+from tileweave.mhc.checks import check_grads, checked_inputs, checked_settings
+from tileweave.mhc.run import Settings, run_backward
+from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
+
+_NUM_PER_TOKEN = 5
+"""The first five inputs, like all five results, have the leading axes."""
+
+
+class MhcCache(NamedTuple):
+    """What `MegaMhcGrad` needs from a forward. Its fields are not part of the API."""
+
+    new_residual: Tensor
+    pre_mix: Tensor
+    statistics: Tensor
+    settings: Settings
+    form: tuple[bool, ...]
+
+
+def mega_mhc(
+    previous_output: Tensor | None,
+    residual: Tensor,
+    previous_pre_mix: Tensor | None,
+    previous_post_mix: Tensor | None,
+    previous_residual_mix: Tensor | None,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    norm_weight: Tensor | None,
+    *,
+    hc_eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    num_iters: int = 20,
+    projection_eps: float | None = None,
+    eps_inside_sqrt: bool = True,
+    round_mixes: bool = False,
+    token_tile: int | None = None,
+    backend: str = "auto",
+    return_cache: bool = False,
+) -> tuple[Any, ...]:
+    """The boundary between two sublayers: finishes the last one and prepares the next.
+
+    With n streams, hidden size H and K = n*n + 2n:
+
+    Args:
+        previous_output: [..., H]. None, along with the post and residual mixes, opens a chain.
+        residual: [..., n, H], in BF16, FP16 or FP32.
+        previous_pre_mix: [..., n] for the shifted form, None for the classic form.
+        previous_post_mix: [..., n].
+        previous_residual_mix: [..., n, n]; entry [j, i] carries stream j into stream i.
+        phi, alpha, bias: [K, n*H], [3] and [K], in FP32.
+        norm_weight: [H], or None to leave `block_input` unnormalised.
+        hc_eps: added to the pre mix and to Sinkhorn's entries and divisors.
+        norm_eps: the RMSNorm's epsilon.
+        num_iters: Sinkhorn iterations.
+        projection_eps: the epsilon that normalises the projection; None means `norm_eps`.
+        eps_inside_sqrt: False adds `projection_eps` to the RMS instead of the mean square.
+        round_mixes: rounds the three mixes to the residual's dtype and returns them in it.
+        token_tile: the most tokens in a tile of the streams; None lets the plan choose.
+        backend: "auto", or the name of a backend.
+        return_cache: appends what `MegaMhcGrad` needs to the results.
+
+    Returns:
+        new_residual, pre_mix, post_mix, residual_mix and block_input.
+    """
+    settings = checked_settings(
+        hc_eps,
+        norm_eps,
+        num_iters,
+        projection_eps,
+        eps_inside_sqrt,
+        round_mixes,
+        token_tile,
+        backend,
+    )
+    state = (previous_output, residual, previous_pre_mix, previous_post_mix, previous_residual_mix)
+    inputs = checked_inputs(MhcInputs(*state, phi, alpha, bias, norm_weight))
+    outputs, statistics = boundary(MhcInputs(*_fold(inputs, residual)), settings)
+    results = _unfold(outputs, residual)
+    if not return_cache:
+        return results
+    assert statistics is not None
+    new_residual, pre_mix = results[0].detach(), results[1].detach()
+    return *results, MhcCache(new_residual, pre_mix, statistics, settings, _form(inputs))
+
+
+def mhc_post_mix(
+    previous_output: Tensor,
+    residual: Tensor,
+    previous_post_mix: Tensor,
+    previous_residual_mix: Tensor,
+    *,
+    backend: str = "auto",
+) -> Tensor:
+    """Finishes a sublayer and prepares none: `mega_mhc`'s `new_residual` alone."""
+    state = (previous_output, residual, None, previous_post_mix, previous_residual_mix)
+    return close_chain(state, checked_settings(backend=backend))[0]
+
+
+def close_chain(state: Sequence[Any], settings: Settings) -> tuple[Tensor, Tensor | None]:
+    """The final streams and, where the five arguments hold a pre mix, their weighted sum."""
+    inputs = checked_inputs(MhcInputs._make([*state, None, None, None, None]), closes=True)
+    outputs, _ = boundary(MhcInputs(*_fold(inputs, inputs.residual)), settings)
+    results = _unfold(outputs, inputs.residual)
+    return results[0], results[-1]
+
+
+class MegaMhcGrad:
+    """The fused backward of `mega_mhc`, for schedules that drive the backward by hand.
+
+    It takes the five output gradients (None counts as zero), the forward's nine inputs, and the
+    cache from `return_cache=True`, which also carries the forward's keywords. It returns nine
+    gradients in input order, with None where the input was None. Autograd runs the same code.
+    """
+
+    def __call__(
+        self,
+        grad_new_residual: Tensor | None,
+        grad_pre_mix: Tensor | None,
+        grad_post_mix: Tensor | None,
+        grad_residual_mix: Tensor | None,
+        grad_block_input: Tensor | None,
+        previous_output: Tensor | None,
+        residual: Tensor,
+        previous_pre_mix: Tensor | None,
+        previous_post_mix: Tensor | None,
+        previous_residual_mix: Tensor | None,
+        phi: Tensor,
+        alpha: Tensor,
+        bias: Tensor,
+        norm_weight: Tensor | None,
+        cache: MhcCache,
+    ) -> tuple[Any, ...]:
+        if not isinstance(cache, MhcCache):
+            raise TypeError(
+                f"cache is a {type(cache).__name__}; pass the last result of "
+                "mega_mhc(..., return_cache=True)"
+            )
+        mixes = (previous_pre_mix, previous_post_mix, previous_residual_mix)
+        inputs = MhcInputs(previous_output, residual, *mixes, phi, alpha, bias, norm_weight)
+        grads = MhcOutputs(
+            grad_new_residual, grad_pre_mix, grad_post_mix, grad_residual_mix, grad_block_input
+        )
+        with torch.no_grad():
+            inputs = checked_inputs(inputs)
+            check_grads(grads, residual)
+            _check_cache(cache, inputs)
+            new_residual, pre_mix = _fold(cache[:2], residual)
+            grad_inputs = run_backward(
+                MhcOutputs(*_fold(grads, residual)),
+                MhcInputs(*_fold(inputs, residual)),
+                new_residual,
+                pre_mix,
+                cache.statistics,
+                cache.settings,
+            )
+        return _unfold(grad_inputs, residual)
+
+
+def _form(inputs: MhcInputs) -> tuple[bool, ...]:
+    return tuple(x is None for x in inputs)
+
+
+def _check_cache(cache: MhcCache, inputs: MhcInputs) -> None:
+    ours, theirs = (
+        f"{list(x.shape)}, {x.dtype}, {x.device}" for x in (inputs.residual, cache.new_residual)
+    )
+    if ours != theirs:
+        raise ValueError(
+            f"cache is for a residual of {theirs}, not {ours}; pass the cache of these inputs"
+        )
+    if cache.form != _form(inputs):
+        raise ValueError(
+            "cache is from a forward in which other inputs were None; pass that forward's inputs"
+        )
+
+
+def _fold(tensors: Sequence[Any], residual: Tensor) -> tuple[Any, ...]:
+    """Makes one token axis of the leading axes."""
+    num_leading = residual.dim() - 2
+    if num_leading == 1:
+        return tuple(tensors)
+    num_tokens = math.prod(residual.shape[:-2])
+    folded = [
+        None if x is None else x.reshape(num_tokens, *x.shape[num_leading:])
+        for x in tensors[:_NUM_PER_TOKEN]
+    ]
+    return *folded, *tensors[_NUM_PER_TOKEN:]
+
+
+def _unfold(tensors: Sequence[Any], residual: Tensor) -> tuple[Any, ...]:
+    if residual.dim() == 3:
+        return tuple(tensors)
+    unfolded = [
+        None if x is None else x.view(*residual.shape[:-2], *x.shape[1:])
+        for x in tensors[:_NUM_PER_TOKEN]
+    ]
+    return *unfolded, *tensors[_NUM_PER_TOKEN:]

@@ -1,0 +1,71 @@
+"""One pass over checked tensors with one token axis: allocate, plan, and hand to a backend."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileweave.backends import select_backend
+from tileweave_kernels.mhc_interface import (
+    MhcInputs,
+    MhcKernels,
+    MhcOptions,
+    MhcOutputs,
+    allocate_outputs,
+    saved_of,
+    spec_of,
+)
+from tileweave_plan import Direction, Plan, token_bucket
+from tileweave_plan.mhc_graph import MhcSpec
+
+
+class Settings(NamedTuple):
+    options: MhcOptions
+    token_tile: int | None
+    backend: str
+
+
+def run_forward(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tensor | None]:
+    """The results that this form computes, and the statistics that its backward needs."""
+    inputs = _contiguous(inputs)
+    kernels, plan = _planned(inputs, settings, "forward")
+    outputs, statistics = allocate_outputs(inputs, settings.options)
+    if len(inputs.residual):
+        saved = saved_of(inputs, outputs, statistics)
+        kernels.forward(plan, settings.options, inputs, outputs, saved)
+    return outputs, statistics
+
+
+def run_backward(
+    grads: MhcOutputs,
+    inputs: MhcInputs,
+    new_residual: Tensor | None,
+    pre_mix: Tensor | None,
+    statistics: Tensor | None,
+    settings: Settings,
+) -> MhcInputs:
+    """A gradient for every input that is not None. A missing output gradient counts as zero."""
+    if not len(inputs.residual):
+        return MhcInputs._make(None if x is None else x.new_zeros(x.shape) for x in inputs)
+    inputs = _contiguous(inputs)
+    kernels, plan = _planned(inputs, settings, "backward")
+    if plan.spec.has_block_input and grads.block_input is None:
+        grads = grads._replace(block_input=torch.zeros_like(inputs.residual[:, 0]))
+    kept = _contiguous(MhcOutputs(new_residual, pre_mix, None, None, None))
+    grad_inputs = MhcInputs._make(None if x is None else torch.empty_like(x) for x in inputs)
+    saved = saved_of(inputs, kept, statistics)
+    kernels.backward(plan, settings.options, inputs, saved, _contiguous(grads), grad_inputs)
+    return grad_inputs
+
+
+def _planned(
+    inputs: MhcInputs, settings: Settings, direction: Direction
+) -> tuple[MhcKernels, Plan[MhcSpec]]:
+    device = inputs.residual.device
+    kernels = select_backend(settings.backend, device).mhc
+    spec = spec_of(inputs, token_bucket(len(inputs.residual)), settings.token_tile)
+    return kernels, kernels.plan(spec, direction, device)
+
+
+def _contiguous[Tensors: (MhcInputs, MhcOutputs)](tensors: Tensors) -> Tensors:
+    return tensors._make(None if x is None else x.contiguous() for x in tensors)

@@ -1,0 +1,95 @@
+"""Random mHC problems, and their results and gradients as named tensors."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from tileweave import mega_mhc
+from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
+from tileweave_kernels.reference.mhc import mhc_reference
+from tileweave_testing.accuracy import assert_matches
+
+
+@dataclass(frozen=True)
+class MhcCase:
+    inputs: MhcInputs
+    grads: MhcOutputs
+    maths: dict
+
+    def with_inputs(self, **inputs):
+        return replace(self, inputs=self.inputs._replace(**inputs))
+
+    def with_grads(self, *names):
+        """Only the named results get an upstream gradient."""
+        dropped = dict.fromkeys(set(MhcOutputs._fields) - set(names))
+        return replace(self, grads=self.grads._replace(**dropped))
+
+    def start(self, function=mega_mhc, dtype=None, **keywords):
+        """Runs the forward on fresh leaves. Returns the results and the leaves."""
+        leaves = MhcInputs._make(
+            None if x is None else x.detach().to(dtype or x.dtype).requires_grad_()
+            for x in self.inputs
+        )
+        return function(*leaves, **self.maths, **keywords), leaves
+
+    def finish(self, outputs, leaves):
+        pairs = [
+            (y, g.to(y.dtype)) for y, g in zip(outputs, self.grads, strict=True) if g is not None
+        ]
+        named = {f"grad_{name}": x for name, x in leaves._asdict().items() if x is not None}
+        ys, gs = zip(*pairs, strict=True)
+        grads = torch.autograd.grad(ys, list(named.values()), gs, materialize_grads=True)
+        results = dict(zip(MhcOutputs._fields, (y.detach() for y in outputs), strict=True))
+        return results | dict(zip(named, grads, strict=True))
+
+    def run(self, function=mega_mhc, dtype=None, **keywords):
+        return self.finish(*self.start(function, dtype, **keywords))
+
+    def reference(self):
+        return self.run(mhc_reference, torch.float64)
+
+    def check(self, results):
+        for name, expected in self.reference().items():
+            assert_matches(results[name], expected, self.inputs.residual.dtype, name)
+
+
+def mhc_case(
+    tokens=8,
+    hidden=64,
+    streams=4,
+    *,
+    shifted=False,
+    opens=False,
+    norm=True,
+    dtype=torch.float32,
+    device="cpu",
+    seed=0,
+    **maths,
+):
+    """`tokens` is a count or a leading shape. The logits spread over a few units."""
+    generator = torch.Generator(device).manual_seed(seed)
+    leading, n = (tokens,) if isinstance(tokens, int) else tokens, streams
+    mix_dtype = dtype if maths.get("round_mixes") else torch.float32
+
+    def normal(*shape, dtype=torch.float32):
+        return torch.randn(shape, generator=generator, device=device, dtype=dtype)
+
+    inputs = MhcInputs(
+        None if opens else normal(*leading, hidden, dtype=dtype),
+        normal(*leading, n, hidden, dtype=dtype),
+        normal(*leading, n, dtype=mix_dtype).sigmoid() if shifted else None,
+        None if opens else 2 * normal(*leading, n, dtype=mix_dtype).sigmoid(),
+        None if opens else normal(*leading, n, n, dtype=mix_dtype).softmax(-1),
+        normal(n * (n + 2), n * hidden) / (n * hidden) ** 0.5,
+        torch.tensor([0.7, -0.9, 1.1], device=device),
+        normal(n * (n + 2)) / 2,
+        1 + normal(hidden, dtype=dtype) / 4 if norm else None,
+    )
+    # Scaled so that no path into the streams' gradient hides behind a larger one.
+    mixes = [normal(*leading, *shape, dtype=mix_dtype) for shape in ((n,), (n,), (n, n))]
+    grads = MhcOutputs(
+        normal(*leading, n, hidden, dtype=dtype),
+        *(grad * (n * hidden) ** 0.5 for grad in mixes),
+        normal(*leading, hidden, dtype=dtype),
+    )
+    return MhcCase(inputs, grads, maths)
