@@ -90,6 +90,7 @@ class KernelsConfig:
 class DataConfig:
     path: str | None = None  # A file or folder. None is the text of Python's own help topics.
     text_field: str = "text"  # Of JSON Lines records.
+    encoding: str | None = None  # None reads UTF-8, UTF-16 and UTF-32.
     tokenizer: str = "bytes"  # Or a Hugging Face name or folder.
     validation_fraction: float = 0.05  # Held out from the end of the corpus.
     cache_dir: str | None = None  # For tokenized text. None is the user's cache folder.
@@ -108,7 +109,7 @@ class TrainConfig:
 
     # AdamW. Weight decay applies to matrices only.
     lr: float = 3e-3
-    schedule: str = "cosine"  # cosine, linear or constant
+    schedule: str = "constant"  # After the warm-up: constant, linear or cosine
     warmup_steps: int = 10
     decay_steps: int | None = None  # The step at which the rate reaches its floor. None is `steps`.
     min_lr_ratio: float = 0.1

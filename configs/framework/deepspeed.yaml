@@ -1,0 +1,2 @@
+defaults:
+  - /deepspeed_schema@_here_

@@ -1,0 +1,2 @@
+defaults:
+  - /megatron_schema@_here_

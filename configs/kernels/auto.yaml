@@ -1,0 +1,2 @@
+# Triton on a CUDA device, the npu backend on Ascend, and torch elsewhere.
+backend: auto

@@ -1,0 +1,2 @@
+# One node of eight accelerators.
+ep: 8

@@ -1,0 +1,44 @@
+# `tileweave train`. Every key, its type and its default are in tileweave_recipes/config.py.
+defaults:
+  - schema
+  - _self_
+  - framework: megatron
+  - model: tiny
+  - layout: auto
+  - kernels: auto
+  - data: pydoc
+  - recipe: null
+
+hydra:
+  job:
+    name: train
+  callbacks:
+    sweep:
+      _target_: tileweave_recipes.sweep.Sweep
+  job_logging:
+    formatters:
+      simple:
+        format: "%(message)s"
+    root:
+      level: WARNING
+    loggers:
+      tileweave_recipes:
+        level: INFO
+  help:
+    app_name: tileweave train
+    template: |
+      usage: tileweave train [-m] [--config-dir FOLDER] [GROUP=OPTION ...] [KEY=VALUE ...]
+
+      Trains one job. With -m, trains one for each combination of comma-separated values:
+
+        tileweave train data.path=book.txt train.steps=500
+        tileweave train -m framework=megatron,deepspeed layout.ep=1,2 kernels=auto,stock
+        tileweave train recipe=deepseek-v3 dry_run=true
+
+      == Groups ==
+
+      $APP_CONFIG_GROUPS
+      == Keys (??? is fitted to the machine or the tokenizer) ==
+
+      $CONFIG
+      --hydra-help lists Hydra's own flags.

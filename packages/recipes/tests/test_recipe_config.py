@@ -1,0 +1,123 @@
+import math
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+from hydra.errors import HydraException
+
+from tileweave_recipes import cli, devices, versions
+from tileweave_recipes.compose import compose, config_dir, load_config
+from tileweave_recipes.config import TrainConfig
+from tileweave_recipes.estimate import estimate
+from tileweave_recipes.loop import learning_rate
+from tileweave_recipes.preflight import Machine, prepare
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("train.stpes=3", "train.stpes"),
+        ("+train.stpes=3", "train.stpes"),
+        ("train.steps=many", "train.steps"),
+        ("train.steps=0", "train.steps=0 must be finite and positive"),
+        ("train.lr=nan", "train.lr=nan"),
+        ("train.dtype=bf16", "train.dtype=bf16 is not one of float32, bfloat16"),
+        ("data.validation_fraction=1", "data.validation_fraction=1.0 .* below 1"),
+        ("data.encoding=klingon", "data.encoding=klingon"),
+        ("kernels=cutlass", "kernels/cutlass"),
+        ("kernels.backend=cutlass", "kernels.backend=cutlass is not one of auto, stock"),
+        ("kernels.transport=pigeon", "kernels.transport=pigeon"),
+        ("kernels.tile_table=absent.json", "kernels.tile_table=absent.json"),
+        ("layout.ep=0", "layout.ep=0"),
+        ("layout.ep=3", "layout.ep=3 does not divide model.num_experts=8"),
+        ("layout.tp=3", "layout.tp=3 does not divide model.num_heads=4"),
+        ("layout.pp=3", "layout.pp=3 does not divide model.num_layers=2"),
+        ("layout.ep=4 train.global_batch_size=6", "does not divide train.global_batch_size=6"),
+        ("model.top_k=9", "model.top_k=9 exceeds model.num_experts=8"),
+        ("model.vocab_size=100", "model.vocab_size=100 is below the 256"),
+        ("model.pretrained=some/model", "use framework=deepspeed"),
+        ("model=deepseek-v3", "optimizer state need .* GiB"),
+    ],
+)
+def test_a_mistake_names_itself(overrides, message):
+    with pytest.raises((ValueError, HydraException), match=message):
+        load_config(["train.device=cpu", *overrides.split()])
+
+
+def test_every_shipped_option_composes():
+    options = [f"{path.parent.name}={path.stem}" for path in config_dir().glob("*/*.yaml")]
+    assert len(options) > 20
+    for option in options:
+        raw = compose([option, "dry_run=true"])
+        if raw.data.tokenizer == "bytes":  # The others download one.
+            assert estimate(prepare(raw, Machine())).state_bytes > 0, option
+
+
+@pytest.mark.parametrize(
+    ("model", "total", "active"), [("qwen3-30b-a3b", 30.5, 3.3), ("deepseek-v3", 671, 37)]
+)
+def test_presets_have_their_published_sizes(model, total, active):
+    sizes = estimate(load_config([f"model={model}", "dry_run=true"]))
+    assert sizes.num_parameters / 1e9 == pytest.approx(total, rel=0.002)
+    assert sizes.num_active_parameters / 1e9 == pytest.approx(active, rel=0.02)
+
+
+def test_the_layout_fits_the_machine(monkeypatch):
+    def fit(*overrides, gpus=0, ranks=None):
+        monkeypatch.setattr(devices, "count_devices", lambda kind: gpus * (kind == "cuda"))
+        monkeypatch.setattr(devices, "total_memory", lambda kind: 2**36)
+        config = prepare(compose(overrides), Machine(ranks))
+        return config.train.device, config.layout.ep, config.layout.dp
+
+    assert fit() == ("cpu", 2, 1)
+    assert fit(gpus=1) == ("cuda", 1, 1)
+    assert fit(gpus=6) == ("cuda", 4, 1)
+    assert fit("layout.tp=2", gpus=8) == ("cuda", 4, 1)
+    assert fit("train.micro_batch_size=8", gpus=8) == ("cuda", 2, 1)
+    assert fit(gpus=8, ranks=16) == ("cuda", 8, 2)
+    assert fit("layout.ep=1", ranks=2) == ("cpu", 1, 2)
+    with pytest.raises(ValueError, match="needs 2 ranks, and this machine has 1 cuda"):
+        fit("layout.ep=2", gpus=1)
+    with pytest.raises(ValueError, match="needs 2 ranks, but 3 were started"):
+        fit("layout.ep=2", ranks=3)
+    with pytest.raises(ValueError, match="no such device"):
+        fit("train.device=cuda")
+
+
+@pytest.mark.parametrize("framework", ["megatron", "deepspeed"])
+def test_a_missing_framework_says_what_to_install(monkeypatch, framework):
+    monkeypatch.setattr(versions, "installed_version", lambda name: None)
+    with pytest.raises(ValueError, match=rf"pip install \"\.\[{framework}\]\""):
+        load_config([f"framework={framework}"])
+
+
+def test_a_dry_run_of_a_users_own_config(tmp_path, capsys):
+    (tmp_path / "mine/model").mkdir(parents=True)
+    (tmp_path / "mine/model/deep.yaml").write_text(
+        "defaults: [deepseek-v3, _self_]\nnum_layers: 99"
+    )
+    words = ["model=deep", "--config-dir", str(tmp_path / "mine"), "layout.ep=16", "dry_run=true"]
+    assert cli.main(["train", *words, f"hydra.run.dir={tmp_path}"]) == 0
+    output = capsys.readouterr().out
+    assert " 1,108,303," in output  # 38 more layers of 11.507 billion.
+    assert "estimated memory a rank" in output
+    assert not (tmp_path / "metrics.jsonl").exists()
+
+
+def test_schedules():
+    train = TrainConfig(steps=110, lr=2.0, warmup_steps=10, min_lr_ratio=0.25)
+    quarter = 0.5 + 1.5 * (1 + math.sqrt(0.5)) / 2
+    expected = {"constant": [2, 2], "linear": [1.625, 0.5], "cosine": [quarter, 0.5]}
+    for schedule, tail in expected.items():
+        rates = [learning_rate(replace(train, schedule=schedule), s) for s in (1, 10, 35, 110)]
+        assert rates == pytest.approx([0.2, 2, *tail])
+    assert learning_rate(replace(train, schedule="linear", decay_steps=50), 80) == 0.5
+
+
+def test_help_imports_nothing_heavy():
+    script = "import sys, tileweave_recipes.cli as c; c.main(['--help']); print(*sys.modules)"
+    words = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {"train", "doctor", "bench"} <= set(words)
+    assert not {"torch", "hydra", "numpy"} & set(words)
+    assert cli.main(["trian"]) == 2

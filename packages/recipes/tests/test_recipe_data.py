@@ -1,0 +1,192 @@
+import gzip
+import json
+import re
+import tracemalloc
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from tileweave_recipes.config import DataConfig
+from tileweave_recipes.data.batches import Batches, shuffle
+from tileweave_recipes.data.corpus import open_corpus
+from tileweave_testing.jobs import toy_config
+
+LINES = ["First line, plain.", "  Grüße aus Köln, indented", "日本語のテキスト 🙂", "last\u2028one"]
+TEXT = "\n".join(LINES) + "\n"
+RECORDS = "".join(json.dumps({"id": 1, "text": line}, ensure_ascii=False) + "\n" for line in LINES)
+CPU = torch.device("cpu")
+
+SAVED_AS = {
+    "clean": str.encode,
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "joined files with marks": lambda text: text.replace("\n", "\n\ufeff").encode("utf-8-sig"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
+    "UTF-16 unmarked": lambda text: text.encode("utf-16-le"),
+    "UTF-32": lambda text: text.encode("utf-32"),
+    "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \t\n")).encode(),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(path, content=None, **settings):
+        path = tmp_path / path
+        if content is not None:
+            path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
+        corpus = open_corpus(DataConfig(str(path), cache_dir=str(tmp_path / ".cache"), **settings))
+        return corpus.read(0, len(corpus)).tolist()
+
+    return read
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_every_way_of_saving_gives_the_clean_tokens(read, form):
+    files = {"a.txt": TEXT, "a.txt.gz": TEXT, "a.jsonl": RECORDS, "A.JSONL.gz": RECORDS}
+    for name, text in files.items():
+        assert bytes(read(name, SAVED_AS[form](text))) == TEXT.encode(), name
+
+
+def test_json_escapes_another_field_and_a_named_encoding(read):
+    escaped = "".join(json.dumps({"body": line}) + "\n" for line in [*LINES, " "])
+    assert bytes(read("a.jsonl", escaped.encode(), text_field="body")) == TEXT.encode()
+    assert bytes(read("b.jsonl", b'{"text": "a\\r\\n\\r\\nb\\n"}')) == b"a\n\nb\n"
+    assert bytes(read("c.txt", "Köln".encode("cp1252"), encoding="cp1252")) == "Köln\n".encode()
+
+
+def test_a_folder_is_read_in_order_without_hidden_files(read, tmp_path):
+    (tmp_path / "corpus/b").mkdir(parents=True)
+    (tmp_path / "corpus/c.md").write_text("three")
+    (tmp_path / "corpus/b/x.jsonl").write_text('{"text": "two"}')
+    (tmp_path / "corpus/a.txt").write_text("one")
+    (tmp_path / "corpus/.DS_Store").write_bytes(b"\0\1")
+    assert bytes(read("corpus")) == b"one\ntwo\nthree\n"
+    (tmp_path / "corpus/a.txt").write_text("edited")
+    assert bytes(read("corpus")) == b"edited\ntwo\nthree\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', r"line 3: no field 'text'.*'body'"),
+        ("a.jsonl.gz", b'{"text": "a"}\r\n{"text": "b\r\n', "line 2: broken JSON"),
+        ("a.jsonl", b'{"text": null}', "line 1: field 'text' is null"),
+        ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .* surrogate"),
+        ("a.json", b'[{"text": "a"}]', "line 1: expected one object"),
+        ("a.txt", "fine\nKöln".encode("cp1252"), "line 2: .*data.encoding"),
+        ("a.txt", "fine\nfine\ncut".encode("utf-16")[:-1], "line 3: this is not utf-16"),
+        ("a.pdf", b"%PDF\n\0\0\0", "line 2: this is not utf-8"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(read, tmp_path, name, content, message):
+    with pytest.raises(ValueError, match=f"{re.escape(name)}, {message}"):
+        read(name, content)
+    assert not list(tmp_path.glob(".cache/*.tokens"))
+
+
+def test_a_cut_archive_and_a_missing_path_are_named(read, tmp_path):
+    (tmp_path / "a.txt.gz").write_bytes(gzip.compress(TEXT.encode())[:-12])
+    with pytest.raises(ValueError, match=r"a\.txt\.gz, line \d+: cannot read"):
+        read("a.txt.gz")
+    with pytest.raises(ValueError, match=r"data\.path=.*absent"):
+        read("absent")
+
+
+def test_a_hugging_face_tokenizer_ends_each_document(read, tmp_path):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = Tokenizer(models.WordLevel({"<end>": 0, "?": 1, "a": 2, "ü": 70000}, unk_token="?"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    folder = str(tmp_path / "tokenizer")
+    PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<end>").save_pretrained(folder)
+    records = '{"text": "a ü"}\n{"text": "b a"}\n'
+    for form, save in SAVED_AS.items():
+        assert read(f"{form}.jsonl", save(records), tokenizer=folder) == [2, 70000, 0, 1, 2, 0]
+    assert read("long.txt", b"a a a\n" * 30000, tokenizer=folder) == [2] * 90000 + [0]
+
+
+def test_megatron_data_sets(read, tmp_path):
+    """`formats/tokens.*` was written by Megatron-Core's IndexedDatasetBuilder."""
+    formats = Path(__file__).parent / "formats"
+    expected = [5, 6, 300, 0, 65535, 1, 0]
+    for name in ("tokens", "tokens.bin", "tokens.idx"):
+        assert read(formats / name) == expected
+    index, data = (formats / "tokens.idx").read_bytes(), (formats / "tokens.bin").read_bytes()
+    for prefix in ("a.part", "b.part"):
+        (tmp_path / f"{prefix}.idx").write_bytes(index)
+        (tmp_path / f"{prefix}.bin").write_bytes(data)
+    assert read(".") == expected * 2
+
+    config = toy_config(tmp_path, seq_length=2, global_batch_size=4)
+    config.data.path = str(tmp_path)
+    with pytest.raises(ValueError, match=r"a\.part\.bin, token 2: id 300 .* model\.vocab_size"):
+        Batches(config)
+    for name, content, message in (
+        ("a.part.bin", data[:-2], r"a\.part\.bin has 12 bytes, but a\.part\.idx describes 14"),
+        ("a.part.idx", index[:40], "cut short"),
+        ("a.part.idx", b"", "not a Megatron index"),
+        ("c.bin", data, r"c\.idx is missing"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            read(name, content)
+
+
+@pytest.mark.parametrize("line", [b"no newline in sight ", b'{"text": "' + b"a" * 4000 + b'"}\n'])
+def test_memory_does_not_grow_with_the_corpus(tmp_path, line):
+    path = tmp_path / ("big.jsonl" if line.endswith(b"\n") else "big.txt")
+    path.write_bytes(line * (16_000_000 // len(line)))
+    config = toy_config(tmp_path)
+    config.data.path = str(path)
+    tracemalloc.start()
+    batches = Batches(config)
+    batches.training(0, 0, CPU)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(batches.corpus) > 15_000_000
+    assert peak < 2_000_000
+
+
+def test_a_short_corpus_is_told_how_much_it_needs(tmp_path):
+    config = toy_config(tmp_path)
+    config.data.path = str(tmp_path / "short.txt")
+    for size in (0, 1088):
+        Path(config.data.path).write_text("a" * max(size - 1, 0))
+        with pytest.raises(ValueError, match=rf"short\.txt is too short.* {size} tokens.* 1089;"):
+            Batches(config)
+    Path(config.data.path).write_text("a" * 1088)
+    assert Batches(config).num_training == 16
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 64, 1000])
+def test_the_shuffle_is_a_permutation(size):
+    assert sorted(shuffle(index, size, "key") for index in range(size)) == list(range(size))
+
+
+def test_batches_cover_an_epoch_once_whatever_the_layout(tmp_path):
+    config = toy_config(tmp_path, seq_length=2, global_batch_size=8)
+    config.data = replace(config.data, path=str(tmp_path / "a.txt"), validation_fraction=0.2)
+    Path(config.data.path).write_bytes(bytes(range(33, 113)))
+
+    def starts(config, position):
+        batches = Batches(config)
+        parts = [p for r in range(config.layout.ep) for p in batches.training(position, r, CPU)]
+        return torch.cat([part.tokens[:, 0] for part in parts]).tolist()
+
+    first, second = ([s for p in range(e, e + 32, 8) for s in starts(config, p)] for e in (0, 32))
+    assert sorted(first) == sorted(second) == list(range(33, 97, 2))
+    assert len({tuple(first), tuple(second), tuple(sorted(first))}) == 3
+    assert starts(replace(config, layout=replace(config.layout, ep=2)), 8) == first[8:16]
+    assert starts(replace(config, train=replace(config.train, seed=1)), 0) != first[:8]
+
+    held_out = Batches(config).validation(0, 0, CPU)
+    assert np.array_equal(held_out[0].labels[:, 0], held_out[0].tokens[:, 1])
+    assert sorted(t for part in held_out for t in part.tokens[:, 0].tolist()) == [
+        *range(97, 113, 2)
+    ]

@@ -1,0 +1,92 @@
+"""The values that each setting takes, and the settings that must fit each other."""
+
+import codecs
+import math
+from collections.abc import Callable
+
+from omegaconf import DictConfig, OmegaConf
+
+from tileweave_recipes.config import Config
+from tileweave_recipes.devices import COMMUNICATION
+
+_CHOICES = {
+    "model.mhc": ("classic", "shifted", "none"),
+    "kernels.transport": ("auto", "collective", "push", "pull"),
+    "train.dtype": ("float32", "bfloat16", "float16"),
+    "train.device": ("auto", *COMMUNICATION),
+    "train.schedule": ("constant", "linear", "cosine"),
+}
+
+# A number that is not named here must be positive.
+_RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
+    "zero or more": (
+        lambda value: value >= 0,
+        (
+            "model.num_dense_layers",
+            "model.shared_expert_size",
+            "model.aux_loss_weight",
+            "train.seed",
+            "train.lr",
+            "train.warmup_steps",
+            "train.weight_decay",
+            "train.clip_grad_norm",
+            "train.validate_every",
+            "checkpoint.every",
+        ),
+    ),
+    "at least 0 and below 1": (
+        lambda value: 0 <= value < 1,
+        ("data.validation_fraction", "train.beta1", "train.beta2"),
+    ),
+    "from 0 to 1": (lambda value: 0 <= value <= 1, ("train.min_lr_ratio",)),
+}
+
+
+def check_values(draft: DictConfig) -> None:
+    for key, choices in _CHOICES.items():
+        if (value := OmegaConf.select(draft, key)) not in choices:
+            raise ValueError(f"{key}={value} is not one of {', '.join(choices)}")
+    for group in ("model", "model.latent_attention", "layout", "data", "train", "checkpoint"):
+        for name in OmegaConf.select(draft, group) or ():
+            key = f"{group}.{name}"
+            if type(value := OmegaConf.select(draft, key)) in (int, float):
+                _check_number(key, value)
+    if encoding := draft.data.encoding:
+        try:
+            codecs.lookup(encoding)
+        except LookupError:
+            raise ValueError(f"data.encoding={encoding} is not an encoding Python knows") from None
+
+
+def _check_number(key: str, value: float) -> None:
+    named = ((words, rule) for words, (rule, keys) in _RANGES.items() if key in keys)
+    words, allowed = next(named, ("positive", lambda value: value > 0))
+    if not (math.isfinite(value) and allowed(value)):
+        raise ValueError(f"{key}={value} must be finite and {words}")
+
+
+def check_fit(config: Config) -> None:
+    model, layout, train = config.model, config.layout, config.train
+    for part, whole in (("top_k", "num_experts"), ("num_dense_layers", "num_layers")):
+        if getattr(model, part) > getattr(model, whole):
+            raise ValueError(
+                f"model.{part}={getattr(model, part)} exceeds model.{whole}={getattr(model, whole)}"
+            )
+    divisions = [
+        ("layout.ep", layout.ep, "model.num_experts", model.num_experts),
+        ("layout.pp", layout.pp, "model.num_layers", model.num_layers),
+        ("layout.tp", layout.tp, "model.num_heads", model.num_heads),
+        ("model.num_kv_heads", model.num_kv_heads, "model.num_heads", model.num_heads),
+        (
+            "layout.ep x layout.dp x train.micro_batch_size",
+            layout.num_data_ranks * train.micro_batch_size,
+            "train.global_batch_size",
+            train.global_batch_size,
+        ),
+    ]
+    for part_name, part_size, whole_name, whole_size in divisions:
+        if whole_size % part_size:
+            raise ValueError(
+                f"{part_name}={part_size} does not divide {whole_name}={whole_size}; "
+                "change one of them"
+            )

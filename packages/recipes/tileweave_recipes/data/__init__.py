@@ -1,0 +1,1 @@
+"""From a user's files to batches: `text` and `indexed` read, `corpus` caches, `batches` orders."""

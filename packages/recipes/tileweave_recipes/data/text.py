@@ -1,0 +1,92 @@
+"""Streams clean text out of plain and JSON Lines files, gzipped or not."""
+
+import codecs
+import gzip
+import io
+import json
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from tileweave_recipes.config import DataConfig
+
+END_OF_DOCUMENT = None
+Piece = str | None
+"""Some text, or END_OF_DOCUMENT."""
+
+_PIECE_CHARS = 1 << 16
+_RECORD_CHARS = 1 << 26
+_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+
+# Bytes that do not decode become a lone surrogate, so that the line they are on can be named.
+codecs.register_error("tileweave.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
+
+
+def read_file(path: Path, config: DataConfig) -> Iterator[Piece]:
+    """A JSON Lines file holds one document a line. Any other file is one document."""
+    if Path(path.name.lower().removesuffix(".gz")).suffix not in _JSON_SUFFIXES:
+        yield from read_plain(line for _, line in _lines(path, config.encoding, _PIECE_CHARS))
+        return
+    for number, line in _lines(path, config.encoding, _RECORD_CHARS):
+        if line.strip() and (text := _field(line, config.text_field, f"{path}, line {number}")):
+            yield from (text[i : i + _PIECE_CHARS] for i in range(0, len(text), _PIECE_CHARS))
+            yield END_OF_DOCUMENT
+
+
+def read_plain(lines: Iterable[str]) -> Iterator[Piece]:
+    """One document: the lines that are not blank, each ending in a newline."""
+    piece, inside_line = "", False
+    for line in lines:
+        if inside_line or line.strip():
+            if len(piece) >= _PIECE_CHARS:
+                yield piece
+                piece = ""
+            piece += line
+            inside_line = not line.endswith("\n")
+    if piece:
+        yield piece + "\n" * inside_line
+        yield END_OF_DOCUMENT
+
+
+def _lines(path: Path, encoding: str | None, limit: int) -> Iterator[tuple[int, str]]:
+    """Numbered lines. One longer than `limit` comes in parts that share a number."""
+    number = 1
+    try:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as stream:
+            encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
+            text = io.TextIOWrapper(stream, encoding, errors="tileweave.mark")
+            while line := text.readline(limit):
+                if _NOT_TEXT.search(line):
+                    raise ValueError(
+                        f"{path}, line {number}: this is not {encoding} text; if the file has "
+                        "another encoding, name it, as in data.encoding=cp1252"
+                    )
+                # Files that were joined end to end have a byte-order mark at each seam.
+                yield number, line.lstrip("\ufeff")
+                number += line.endswith("\n")
+    except (OSError, EOFError, UnicodeError, zlib.error) as error:
+        raise ValueError(f"{path}, line {number}: cannot read the file: {error}") from error
+
+
+def _field(line: str, field: str, where: str) -> str:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        raise ValueError(
+            f"{where}: broken JSON at column {error.pos + 1} ({error.msg}); "
+            "JSON Lines holds one whole object on each line"
+        ) from error
+    if not isinstance(record, dict):
+        raise ValueError(f'{where}: expected one object on the line, such as {{"{field}": "..."}}')
+    if field not in record:
+        raise ValueError(
+            f"{where}: no field {field!r}, only {list(record)}; set data.text_field to the text's"
+        )
+    text = record[field]
+    if not isinstance(text, str):
+        raise ValueError(f"{where}: field {field!r} is {json.dumps(text)[:40]}, not a string")
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"{where}: field {field!r} holds half of a \\u surrogate pair")
+    return re.sub("\r\n?", "\n", text) if text.strip() else ""

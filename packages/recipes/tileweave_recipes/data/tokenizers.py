@@ -1,0 +1,53 @@
+"""Bytes, or a Hugging Face tokenizer."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tileweave_recipes.data.text import END_OF_DOCUMENT, Piece
+from tileweave_recipes.versions import missing_extra
+
+BYTES = "bytes"
+
+
+def vocab_size(tokenizer: str) -> int:
+    return 256 if tokenizer == BYTES else len(_load(tokenizer))
+
+
+def token_dtype(tokenizer: str) -> np.dtype:
+    return np.dtype("u1" if tokenizer == BYTES else "<i4")
+
+
+def encode(pieces: Iterable[Piece], tokenizer: str) -> Iterator[bytes]:
+    """Packed ids. A document ends with the end-of-text token, or in bytes with a newline."""
+    if tokenizer == BYTES:
+        last = ""
+        for piece in pieces:
+            if piece is END_OF_DOCUMENT:
+                piece = "" if last.endswith("\n") else "\n"
+            yield (last := piece).encode()
+        return
+    loaded = _load(tokenizer)
+    end = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
+    for piece in pieces:
+        ids = end
+        if piece is not END_OF_DOCUMENT:
+            ids = loaded.encode(piece, add_special_tokens=False, verbose=False)
+        yield np.array(ids, token_dtype(tokenizer)).tobytes()
+
+
+@cache
+def _load(name: str) -> Any:
+    if obstacle := missing_extra("transformers", "transformers"):
+        raise ValueError(f"data.tokenizer={name}: {obstacle}")
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"data.tokenizer={name} is not 'bytes', a tokenizer's folder or a Hugging Face name "
+            f"that can be reached: {error}"
+        ) from error

@@ -1,0 +1,159 @@
+"""The training loop that every framework shares. It runs on every rank."""
+
+import logging
+import math
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import tileweave
+from tileweave_recipes import checkpoints, metrics, signals
+from tileweave_recipes.config import Config, TrainConfig
+from tileweave_recipes.data.batches import Batches
+from tileweave_recipes.devices import claim_device, peak_memory
+from tileweave_recipes.trainers import StepResult, Trainer, load_framework
+
+_logger = logging.getLogger(__name__)
+
+
+def learning_rate(train: TrainConfig, step: int) -> float:
+    """The rate of `step`, counted from 1."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    length = max((train.decay_steps or train.steps) - train.warmup_steps, 1)
+    progress = min((step - train.warmup_steps) / length, 1)
+    decayed = {"constant": 0, "linear": progress, "cosine": (1 - math.cos(math.pi * progress)) / 2}
+    return train.lr * (1 - (1 - train.min_lr_ratio) * decayed[train.schedule])
+
+
+def train(config: Config, folder: Path | str, device: torch.device | None = None) -> int | None:
+    """Trains on the default process group. Returns the signal that ended it early, if one did."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    device = device or claim_device(config.train.device, dist.get_rank())
+    batches = Batches(config)
+    start = checkpoints.find_start(config, folder)
+    if config.kernels.tile_table:
+        tileweave.use_tile_table(config.kernels.tile_table)
+    torch.manual_seed(config.train.seed)
+    with closing(load_framework(config.framework.name).build(config, device)) as trainer:
+        run = _Run(config, folder, device, batches, trainer)
+        if start:
+            run.resume(start)
+        return run.finish()
+
+
+class _Run:
+    def __init__(
+        self, config: Config, folder: Path, device: torch.device, batches: Batches, trainer: Trainer
+    ) -> None:
+        self.config, self.folder, self.device = config, folder, device
+        self.batches, self.trainer = batches, trainer
+        self.step = self.position = 0
+        self.received: list[int] = []
+
+    def resume(self, checkpoint: Path) -> None:
+        state = checkpoints.load(checkpoint, self.trainer, self.config, self.device)
+        self.step, self.position = state.step, state.position
+        if state.corpus != self.batches.corpus.fingerprint():
+            _logger.warning("the corpus is not the one that this checkpoint was trained on")
+        if self.step >= self.config.train.steps:
+            _logger.info("train.steps=%d is already reached", self.config.train.steps)
+
+    def finish(self) -> int | None:
+        train, saving = self.config.train, self.config.checkpoint
+        with ExitStack() as stack:
+            stack.enter_context(signals.on_stop_signal(self.received.append))
+            record = None
+            if dist.get_rank() == 0:
+                record = stack.enter_context(metrics.recorder(self.folder, train, self.step))
+            while self.step < train.steps:
+                row, stop = self._train_step()
+                last = self.step == train.steps
+                due = train.validate_every and (last or self.step % train.validate_every == 0)
+                if due and self.batches.num_held_out:
+                    row["validation_loss"] = self._validate()
+                if record:
+                    record(row)
+                if stop and not last:
+                    _logger.info("stopping; Ctrl-\\ abandons the save")
+                    self._save()
+                    return stop
+                if (last and saving.at_end) or (saving.every and self.step % saving.every == 0):
+                    self._save()
+        return None
+
+    def _train_step(self) -> tuple[metrics.Row, int]:
+        """The step's metrics, and a signal that any rank has received, or 0."""
+        train = self.config.train
+        began = time.perf_counter()
+        self.step += 1
+        rate = learning_rate(train, self.step)
+        batches = self.batches.training(self.position, self.trainer.data_rank, self.device)
+        self.position += train.global_batch_size
+        result = self.trainer.train_step(batches, rate)
+        tileweave.check()
+        stop = self.received[0] if self.received else 0
+        losses, peaks, stops = self._gather(result.loss, peak_memory(self.device), stop)
+        tokens = train.global_batch_size * train.seq_length
+        row = {
+            "step": self.step,
+            "loss": self._finite("loss", sum(losses) / len(losses)),
+            "grad_norm": result.grad_norm and self._finite("gradient norm", result.grad_norm),
+            "tokens_per_second": tokens / (time.perf_counter() - began),
+            "lr": rate,
+            "peak_memory_bytes": int(max(peaks)),
+            **self._expert_load(result),
+        }
+        return row, int(max(stops))
+
+    def _validate(self) -> float:
+        train, losses = self.config.train, []
+        available = math.ceil(self.batches.num_held_out / train.global_batch_size)
+        for number in range(min(train.validation_batches, available)):
+            batches = self.batches.validation(number, self.trainer.data_rank, self.device)
+            losses += self._gather(self.trainer.evaluate(batches))[0]
+        return self._finite("validation loss", sum(losses) / len(losses))
+
+    def _save(self) -> None:
+        corpus = self.batches.corpus.fingerprint()
+        state = checkpoints.State(self.step, self.position, corpus, asdict(self.config))
+        root = checkpoints.checkpoint_dir(self.config, self.folder)
+        saved = checkpoints.save(root, state, self.trainer, self.config, self.device)
+        _logger.info("saved %s", saved)
+
+    def _gather(self, *values: float | None) -> list[list[float]]:
+        """For each value, those of all the ranks that have one."""
+        table = torch.zeros(len(values), dist.get_world_size(), 2)
+        table[:, dist.get_rank()] = torch.tensor([(v or 0.0, v is not None) for v in values])
+        table = table.to(self.device)
+        dist.all_reduce(table)
+        return [[value for value, present in ranks if present] for ranks in table.tolist()]
+
+    def _expert_load(self, result: StepResult) -> metrics.Row:
+        """Shares of the routes: over all layers, and the worst layer's busiest against even."""
+        model = self.config.model
+        counts = torch.zeros(model.num_layers, model.num_experts, device=self.device)
+        if result.expert_load is not None:
+            counts += result.expert_load.to(self.device)
+        dist.all_reduce(counts)
+        counts = counts[counts.sum(1) > 0]
+        if not len(counts):
+            return {}
+        shares = counts / counts.sum(1, keepdim=True)
+        return {
+            "expert_imbalance": shares.max().item() * model.num_experts,
+            "expert_load": [round(share, 5) for share in shares.mean(0).tolist()],
+        }
+
+    def _finite(self, name: str, value: float) -> float:
+        if not math.isfinite(value):
+            raise FloatingPointError(
+                f"the {name} is {value} at step {self.step}; this step is not saved. "
+                "Lower train.lr, or use a wider train.dtype"
+            )
+        return value

@@ -1,0 +1,136 @@
+"""Completes a job's config and refuses one that cannot run, before any rank starts."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from tileweave.backends import backend_names, select_backend
+from tileweave_recipes import checks, devices
+from tileweave_recipes.config import Config
+from tileweave_recipes.data import tokenizers
+from tileweave_recipes.estimate import estimate, format_bytes
+from tileweave_recipes.trainers import load_framework
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Where a job's ranks will run."""
+
+    num_ranks: int | None = None  # Set when torchrun or Slurm has started them.
+    here: bool = True  # False on a login node, whose devices say nothing about the job's.
+
+
+def prepare(raw: DictConfig, machine: Machine) -> Config:
+    """Raises ValueError with the setting at fault and the way out."""
+    try:
+        config = _complete(_typed(raw), machine)
+    except OmegaConfBaseException as error:
+        raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    checks.check_fit(config)
+    load_framework(config.framework.name).check(config)
+    if machine.here and not config.dry_run:
+        _check_machine(config, machine)
+    return config
+
+
+def _typed(raw: DictConfig) -> DictConfig:
+    """A copy laid over the schema again, because `+key=value` gets past it the first time."""
+    name = raw.framework.name
+    framework = load_framework(name)
+    if obstacle := framework.unavailable():
+        raise ValueError(f"framework={name} cannot run: {obstacle}")
+    schema = OmegaConf.structured(Config(framework=framework.settings()))
+    return cast(DictConfig, OmegaConf.merge(schema, OmegaConf.to_container(raw, resolve=True)))
+
+
+def _complete(draft: DictConfig, machine: Machine) -> Config:
+    model, layout, train = draft.model, draft.layout, draft.train
+    checks.check_values(draft)
+    if train.device == "auto":
+        train.device = devices.default_device_type() if machine.here else "cuda"
+    if model.pretrained:
+        # The settings that are still open have no bearing on what a pretrained model is.
+        open_settings = {
+            "model": {"vocab_size": 0},
+            "layout": {"ep": 1, "dp": 1},
+            "train": {"micro_batch_size": 1},
+        }
+        early = _to_config(OmegaConf.merge(draft, open_settings))
+        model.merge_with(load_framework(draft.framework.name).describe_pretrained(early))
+
+    needed = tokenizers.vocab_size(draft.data.tokenizer)
+    _fill(model, "vocab_size", math.ceil(needed / 128) * 128)
+    if model.vocab_size < needed:
+        raise ValueError(
+            f"model.vocab_size={model.vocab_size} is below the {needed} tokens of "
+            f"data.tokenizer={draft.data.tokenizer}"
+        )
+
+    _fill(layout, "ep", _fit_ep(draft, machine))
+    _fill(layout, "dp", max((machine.num_ranks or 1) // (layout.ep * layout.tp * layout.pp), 1))
+    _fill(train, "micro_batch_size", max(train.global_batch_size // (layout.ep * layout.dp), 1))
+    return _to_config(draft)
+
+
+def _to_config(draft: Any) -> Config:
+    return cast(Config, OmegaConf.to_object(draft))
+
+
+def _fill(group: DictConfig, key: str, value: int) -> None:
+    if OmegaConf.is_missing(group, key):
+        group[key] = value
+
+
+def _fit_ep(draft: DictConfig, machine: Machine) -> int:
+    """The largest ep that has room and divides the experts and the batch."""
+    layout, train = draft.layout, draft.train
+    dp = layout.get("dp", 1)
+    others = layout.tp * layout.pp * dp
+    rounds = max(train.global_batch_size // (train.get("micro_batch_size", 1) * dp), 1)
+    limit = math.gcd(draft.model.num_experts, rounds)
+    if machine.num_ranks:
+        return math.gcd(limit, max(machine.num_ranks // others, 1))
+    room = 2 if train.device == "cpu" else devices.count_devices(train.device) // others
+    return max(ep for ep in range(1, max(room, 1) + 1) if limit % ep == 0)
+
+
+def _check_machine(config: Config, machine: Machine) -> None:
+    layout, kernels, device_type = config.layout, config.kernels, config.train.device
+    needs = (
+        f"layout.ep={layout.ep} x tp={layout.tp} x pp={layout.pp} x dp={layout.dp} "
+        f"needs {layout.num_ranks} ranks"
+    )
+    if machine.num_ranks not in (None, layout.num_ranks):
+        raise ValueError(f"{needs}, but {machine.num_ranks} were started")
+    if device_type != "cpu":
+        if not (present := devices.count_devices(device_type)):
+            raise ValueError(f"train.device={device_type}, but this machine has no such device")
+        if machine.num_ranks is None and layout.num_ranks > present:
+            raise ValueError(
+                f"{needs}, and this machine has {present} {device_type} device(s); use a smaller "
+                "layout, torchrun over several nodes, or train.device=cpu"
+            )
+
+    if not kernels.stock:
+        if kernels.backend not in ("auto", *backend_names()):
+            raise ValueError(
+                f"kernels.backend={kernels.backend} is not one of "
+                f"{', '.join(['auto', 'stock', *backend_names()])}"
+            )
+        if kernels.backend != "auto":
+            select_backend(kernels.backend, torch.device(device_type))
+    if kernels.tile_table and not Path(kernels.tile_table).is_file():
+        raise ValueError(f"kernels.tile_table={kernels.tile_table} is not a file")
+
+    sharing = layout.num_ranks if device_type == "cpu" and machine.num_ranks is None else 1
+    least, total = estimate(config).state_bytes * sharing, devices.total_memory(device_type)
+    if least > total:
+        raise ValueError(
+            f"weights, gradients and optimizer state need {format_bytes(least)} where the "
+            f"{device_type} has {format_bytes(total)}; compare layouts with dry_run=true"
+        )

@@ -1,0 +1,123 @@
+"""The table and picture that compare the jobs under a folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean, median
+from typing import Any
+
+from tileweave_recipes import records
+from tileweave_recipes.estimate import format_bytes
+from tileweave_recipes.metrics import Row, read_metrics
+from tileweave_recipes.records import JobRecord
+
+_WARM_UP_STEPS = 2
+
+
+@dataclass
+class Job:
+    name: str
+    label: str
+    record: JobRecord
+    rows: list[Row]
+    against_stock: float | None = None
+
+    @property
+    def speed(self) -> float:
+        """Median tokens a second, without the steps that compile kernels and build plans."""
+        return median(row["tokens_per_second"] for row in self.rows[_WARM_UP_STEPS:] or self.rows)
+
+    @property
+    def peak_memory(self) -> int:
+        return max(row["peak_memory_bytes"] for row in self.rows)
+
+    def series(self, name: str) -> dict[int, Any]:
+        return {row["step"]: row[name] for row in self.rows if name in row}
+
+
+def find_jobs(folder: Path) -> list[Path]:
+    found = (path.parent for path in folder.rglob(records.FILE))
+    return sorted(found, key=lambda path: (path.parent, len(path.name), path.name))
+
+
+def load_jobs(folder: Path) -> list[Job]:
+    if not (folders := find_jobs(folder)):
+        raise ValueError(
+            f"there is no {records.FILE} under {folder}; name a run's or sweep's folder"
+        )
+    found = {path: JobRecord.read(path) for path in folders}
+    shared = set.intersection(*(set(record.overrides) for record in found.values()))
+    jobs = [
+        Job(
+            name=str(path.relative_to(folder)),
+            label=" ".join(word for word in record.overrides if word not in shared),
+            record=record,
+            rows=read_metrics(path),
+        )
+        for path, record in found.items()
+    ]
+    finished = [job for job in jobs if job.rows and job.record.status == "finished"]
+    for baseline in filter(_is_stock, finished):
+        for job in finished:
+            if not _is_stock(job) and _experiment(job) == _experiment(baseline):
+                job.against_stock = job.speed / baseline.speed
+    return jobs
+
+
+def write_report(folder: Path) -> None:
+    jobs = load_jobs(folder)
+    table = format_table(jobs)
+    print(table, flush=True)
+    (folder / "report.txt").write_text(table + "\n")
+    if trained := [job for job in jobs if job.rows]:
+        from tileweave_recipes.picture import draw
+
+        draw(trained, folder / "report.png")
+        print(f"picture: {folder / 'report.png'}")
+
+
+def format_table(jobs: list[Job]) -> str:
+    """Plain columns that keep their width in a log file, then a note for each unfinished job."""
+    header = ["job", "settings", "status", "step", "loss", "val. loss", "tokens/s", "vs stock"]
+    header += ["peak memory", "expert load"]
+    rows = [header] + [[job.name, job.label, job.record.status, *_cells(job)] for job in jobs]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [
+        "  ".join(
+            cell.ljust(width) if column < 3 else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in rows
+    ]
+    lines += ["", "Expert load is the busiest expert's share of its layer against an even share."]
+    lines += [f"job {j.name} {j.record.status}: {j.record.reason}" for j in jobs if j.record.reason]
+    finished = [job for job in jobs if job.rows and job.record.status == "finished"]
+    if len(finished) > 1:
+        best = max(finished, key=lambda job: job.speed)
+        lines.append(f"fastest: job {best.name}, {best.label}")
+    return "\n".join(lines)
+
+
+def _cells(job: Job) -> list[str]:
+    if not job.rows:
+        return ["-"] * 7
+    validation = list(job.series("validation_loss").values())
+    imbalance = job.series("expert_imbalance").values()
+    return [
+        str(job.rows[-1]["step"]),
+        f"{job.rows[-1]['loss']:.4f}",
+        f"{validation[-1]:.4f}" if validation else "-",
+        f"{job.speed:,.0f}",
+        f"{job.against_stock:.2f}x" if job.against_stock else "-",
+        format_bytes(job.peak_memory),
+        f"{fmean(imbalance):.2f}x" if imbalance else "-",
+    ]
+
+
+def _is_stock(job: Job) -> bool:
+    return (job.record.config or {})["kernels"]["backend"] == "stock"
+
+
+def _experiment(job: Job) -> dict[str, Any]:
+    """All that must be equal for two jobs' speeds to be compared."""
+    config = job.record.config or {}
+    return {group: config[group] for group in config if group not in ("kernels", "checkpoint")}
