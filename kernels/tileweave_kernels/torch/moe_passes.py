@@ -1,0 +1,167 @@
+"""One method per op of the `cpu` and `sm90` MoE graphs. Each computes one tile."""
+
+import torch
+from torch import Tensor
+
+from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
+from tileweave_kernels.torch.moe_math import sum_routes, swiglu, swiglu_grad, weight_grad
+from tileweave_kernels.torch.moe_routing import read_routing
+from tileweave_kernels.workspace import allocate
+from tileweave_plan import Plan, Task, Tile
+from tileweave_plan.cache import ceil_div
+from tileweave_plan.moe import SplitMoe
+
+_WEIGHT_OPS = ("w1_grad", "w2_grad")
+
+
+def _part(index: int, size: int) -> slice:
+    return slice(index * size, (index + 1) * size)
+
+
+class _Pass:
+    """The tensors of one call. Row buffers end in a row of zeros for the slots with no route."""
+
+    def __init__(self, plan: Plan[SplitMoe], inputs: MoeInputs, z: Tensor | None) -> None:
+        spec, self.split = plan.spec
+        self.inputs = inputs
+        self.width = spec.intermediate_size
+        self.routing = read_routing(
+            inputs.routing, len(inputs.x), spec.top_k, self.split.block_rows
+        )
+        num_rows = self.routing.num_rows
+        shapes = {
+            **dict.fromkeys(
+                ("x_rows", "x_rows_again", "y_rows", "dy_rows", "dx_rows"),
+                (num_rows + 1, spec.hidden_size),
+            ),
+            **dict.fromkeys(("a", "weighted_a"), (num_rows, self.width)),
+            "dz": (num_rows, 2 * self.width),
+        }
+        self.buffers = allocate(plan, shapes, inputs.x)
+        self.z = inputs.x.new_empty((num_rows, 2 * self.width)) if z is None else z
+        self.w1_halves = inputs.experts.halves()
+
+    def run(self, task: Task) -> None:
+        if task.op == "combine" or task.op in _WEIGHT_OPS:
+            getattr(self, task.op)(task.tile)
+        elif task.tile.row < len(self.routing.blocks):
+            expert, rows = self.routing.blocks[task.tile.row]
+            if rows.start < rows.stop:
+                getattr(self, task.op)(expert, rows, task.tile.column)
+
+    def _rows_of(self, tokens: Tensor, copy: str, rows: slice) -> Tensor:
+        """The copy that a dispatch task made, or else a fresh gather."""
+        if copy in self.buffers:
+            return self.buffers[copy][rows]
+        return tokens.index_select(0, self.routing.row_token[rows])
+
+    def _copy(self, tokens: Tensor, copy: str, rows: slice) -> None:
+        torch.index_select(tokens, 0, self.routing.row_token[rows], out=self.buffers[copy][rows])
+
+    def _halves(self, z: Tensor, columns: slice) -> tuple[Tensor, Tensor]:
+        return z[:, : self.width][:, columns], z[:, self.width :][:, columns]
+
+
+class ForwardPass(_Pass):
+    def __init__(self, plan: Plan[SplitMoe], inputs: MoeInputs, z: Tensor | None) -> None:
+        super().__init__(plan, inputs, z)
+        self.y = torch.empty_like(inputs.x)
+        self.buffers["y_rows"][-1] = 0
+        self.z[self.routing.num_rows :] = 0
+
+    def dispatch(self, expert: int, rows: slice, column: int) -> None:
+        self._copy(self.inputs.x, "x_rows", rows)
+
+    def up_proj(self, expert: int, rows: slice, column: int) -> None:
+        x_rows = self._rows_of(self.inputs.x, "x_rows", rows)
+        columns = _part(column, self.split.up_proj)
+        gate, up = self._halves(self.z[rows], columns)
+        gate_up = self.inputs.experts.gate_up
+        if len(gate_up) == 1 and self.split.up_proj >= self.width:
+            torch.mm(x_rows, gate_up[0][expert].T, out=self.z[rows])
+        else:
+            for weight, out in zip(self.w1_halves, (gate, up), strict=True):
+                torch.mm(x_rows, weight[expert, columns].T, out=out)
+        swiglu(gate, up, self.inputs.swiglu_limit, self.buffers["a"][rows, columns])
+
+    def down_proj(self, expert: int, rows: slice, column: int) -> None:
+        columns = _part(column, self.split.down_proj)
+        weight = self.inputs.experts.down[expert, columns]
+        torch.mm(self.buffers["a"][rows], weight.T, out=self.buffers["y_rows"][rows, columns])
+
+    def combine(self, tile: Tile) -> None:
+        tokens = _part(tile.row, self.split.combine)
+        route_row = self.routing.route_row[tokens]
+        weights = self.inputs.weights[tokens].masked_fill(route_row == self.routing.num_rows, 0)
+        self.y[tokens] = sum_routes(self.buffers["y_rows"], route_row, weights)
+
+
+class BackwardPass(_Pass):
+    def __init__(
+        self,
+        plan: Plan[SplitMoe],
+        inputs: MoeInputs,
+        z: Tensor,
+        dy: Tensor,
+        weight_grads: WeightGrads | None,
+    ) -> None:
+        super().__init__(plan, inputs, z)
+        self.dy, self.weight_grads = dy, weight_grads
+        self.dx, self.dweights = torch.empty_like(dy), torch.empty_like(inputs.weights)
+        self.row_weights = inputs.weights.flatten().index_select(0, self.routing.row_route)[:, None]
+        num_parts = ceil_div(self.width, self.split.act_grad)
+        self.dweight_parts = self.dweights.new_zeros((self.routing.num_rows + 1, num_parts))
+        self.buffers["dx_rows"][-1] = 0
+        self.dw1_halves = () if weight_grads is None else weight_grads.into.halves()
+
+    def dispatch(self, expert: int, rows: slice, column: int) -> None:
+        self._copy(self.dy, "dy_rows", rows)
+
+    def redispatch(self, expert: int, rows: slice, column: int) -> None:
+        self._copy(self.inputs.x, "x_rows_again", rows)
+
+    def act_grad(self, expert: int, rows: slice, column: int) -> None:
+        columns = _part(column, self.split.act_grad)
+        dy_rows = self._rows_of(self.dy, "dy_rows", rows)
+        da = (dy_rows @ self.inputs.experts.down[expert, :, columns]).float()
+        weights = self.row_weights[rows]
+        gate, up = self._halves(self.z[rows], columns)
+        dgate, dup = self._halves(self.buffers["dz"][rows], columns)
+        a = swiglu_grad(da * weights, gate, up, self.inputs.swiglu_limit, dgate, dup)
+        self.dweight_parts[rows, column] = da.mul_(a).sum(1)
+        torch.mul(a, weights, out=self.buffers["weighted_a"][rows, columns])
+
+    def gate_grad(self, expert: int, rows: slice, column: int) -> None:
+        columns = _part(column, self.split.gate_grad)
+        dz, out = self.buffers["dz"][rows], self.buffers["dx_rows"][rows, columns]
+        weights = [weight[expert, :, columns] for weight in self.inputs.experts.gate_up]
+        torch.mm(dz[:, : len(weights[0])], weights[0], out=out)
+        if len(weights) == 2:
+            out.addmm_(dz[:, self.width :], weights[1])
+
+    def w1_grad(self, tile: Tile) -> None:
+        if self.weight_grads is None:
+            return
+        extent, rows = self.split.w1_grad, self.routing.expert_rows[tile.expert]
+        half, part = divmod(tile.row, ceil_div(self.width, extent.rows))
+        outputs, inputs = _part(part, extent.rows), _part(tile.column, extent.columns)
+        dz = self._halves(self.buffers["dz"][rows], outputs)[half]
+        x_rows = self._rows_of(self.inputs.x, "x_rows_again", rows)[:, inputs]
+        into = self.dw1_halves[half][tile.expert, outputs, inputs]
+        weight_grad(dz, x_rows, into, self.weight_grads.accumulate)
+
+    def w2_grad(self, tile: Tile) -> None:
+        if self.weight_grads is None:
+            return
+        extent, rows = self.split.w2_grad, self.routing.expert_rows[tile.expert]
+        outputs, inputs = _part(tile.row, extent.rows), _part(tile.column, extent.columns)
+        dy_rows = self._rows_of(self.dy, "dy_rows", rows)[:, outputs]
+        into = self.weight_grads.into.down[tile.expert, outputs, inputs]
+        a = self.buffers["weighted_a"][rows, inputs]
+        weight_grad(dy_rows, a, into, self.weight_grads.accumulate)
+
+    def combine(self, tile: Tile) -> None:
+        tokens = _part(tile.row, self.split.combine)
+        route_row = self.routing.route_row[tokens]
+        self.dx[tokens] = sum_routes(self.buffers["dx_rows"], route_row, None)
+        self.dweights[tokens] = self.dweight_parts[route_row].sum(2)

@@ -1,0 +1,49 @@
+"""`mega_moe`: the routed expert FFN as one call."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+
+from tileweave.moe.call import MoeOptions, check_options, make_call
+from tileweave.moe.ops import local_moe
+
+
+def mega_moe(
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    gate_up_weight: Tensor | Sequence[Tensor],
+    down_weight: Tensor,
+    *,
+    layout: str = "EOI",
+    swiglu_limit: float | None = None,
+    ep_group: dist.ProcessGroup | None = None,
+    backend: str = "auto",
+    transport: str = "auto",
+    launch: str = "auto",
+    main_grads: Sequence[Tensor] | None = None,
+) -> Tensor:
+    """y[t] = sum over k of topk_weights[t, k] * W2[e] · swiglu(W1[e] · x[t]), e = topk_ids[t, k].
+
+    Args:
+        x: [..., H] in BF16, FP16 or FP32.
+        topk_ids: [..., K] global expert ids, int32 or int64. -1 means no route.
+        topk_weights: [..., K].
+        gate_up_weight: This rank's L experts, gate first: [L, 2I, H] for "EOI", [L, H, 2I] for
+            "EIO". Or a (gate, up) pair.
+        down_weight: [L, H, I] for "EOI", [L, I, H] for "EIO".
+        swiglu_limit: Clamps the gate from above, and the up projection from both sides.
+        ep_group: The ranks that share the experts. Rank r holds experts [r·L, (r+1)·L).
+        backend: "auto", "triton", "torch", "npu", or one that another package registered.
+        transport: How rows travel in `ep_group`: "auto", "collective", "push" or "pull".
+        launch: On Triton, "megakernel" for one launch a pass or "staged" for one an op.
+        main_grads: One FP32 tensor for each weight tensor, in the same order and shape. The
+            backward adds the weights' gradients to these and leaves their `.grad` alone.
+    """
+    check_options(swiglu_limit, layout=layout, transport=transport, launch=launch)
+    limit = None if swiglu_limit is None else float(swiglu_limit)
+    options = MoeOptions(layout, limit, backend, launch)
+    call = make_call(x, topk_ids, topk_weights, gate_up_weight, down_weight, main_grads, options)
+    y = local_moe(call)
+    return y if x.dim() == 2 else y.view(x.shape)

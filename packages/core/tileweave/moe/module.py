@@ -1,0 +1,109 @@
+"""`MegaMoe`: `mega_moe` with this rank's experts as parameters."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from tileweave.moe.call import check_options
+from tileweave.moe.functional import mega_moe
+
+
+class MegaMoe(nn.Module):
+    """Routed SwiGLU experts, split evenly over `ep_group`. The keywords are `mega_moe`'s."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        intermediate_size: int,
+        num_experts: int,
+        top_k: int,
+        *,
+        layout: str = "EOI",
+        swiglu_limit: float | None = None,
+        ep_group: dist.ProcessGroup | None = None,
+        backend: str = "auto",
+        transport: str = "auto",
+        launch: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_options(swiglu_limit, layout=layout, transport=transport, launch=launch)
+        _check_sizes(
+            hidden_size=hidden_size,
+            intermediate_size=intermediate_size,
+            num_experts=num_experts,
+            top_k=top_k,
+        )
+        ep_size, ep_rank = (1, 0) if ep_group is None else (ep_group.size(), ep_group.rank())
+        if num_experts % ep_size:
+            raise ValueError(
+                f"num_experts={num_experts} is not divisible by the {ep_size} ranks of ep_group; "
+                "choose an expert-parallel size that divides it"
+            )
+        self.hidden_size, self.intermediate_size = hidden_size, intermediate_size
+        self.num_experts, self.top_k = num_experts, top_k
+        self.num_local_experts = num_experts // ep_size
+        self.first_expert = ep_rank * self.num_local_experts
+        self.layout, self.swiglu_limit, self.ep_group = layout, swiglu_limit, ep_group
+        self.backend, self.transport, self.launch = backend, transport, launch
+
+        def stacked(outputs: int, inputs: int) -> nn.Parameter:
+            matrix = (outputs, inputs) if layout == "EOI" else (inputs, outputs)
+            shape = (self.num_local_experts, *matrix)
+            return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
+
+        self.gate_up_weight = stacked(2 * intermediate_size, hidden_size)
+        self.down_weight = stacked(hidden_size, intermediate_size)
+        self.reset_parameters()
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draws as `nn.Linear` does. An expert's values depend on the seed and its global id, so
+        ranks that share a seed get different experts, and the same ones at any ep size."""
+        device = self.down_weight.device
+        if device.type == "meta":
+            return
+        seed = int(torch.randint(2**62, (), device="cpu"))
+        generator = torch.Generator(device)
+        for expert in range(self.num_local_experts):
+            generator.manual_seed(seed + self.first_expert + expert)
+            for weight, fan_in in (
+                (self.gate_up_weight, self.hidden_size),
+                (self.down_weight, self.intermediate_size),
+            ):
+                weight[expert].uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
+
+    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
+        if isinstance(topk_ids, Tensor) and topk_ids.shape[-1:] != (self.top_k,):
+            raise ValueError(
+                f"topk_ids has shape {tuple(topk_ids.shape)}; its last axis must be "
+                f"top_k={self.top_k}, with -1 in the slots that have no route"
+            )
+        return mega_moe(
+            x,
+            topk_ids,
+            topk_weights,
+            self.gate_up_weight,
+            self.down_weight,
+            layout=self.layout,
+            swiglu_limit=self.swiglu_limit,
+            ep_group=self.ep_group,
+            backend=self.backend,
+            transport=self.transport,
+            launch=self.launch,
+        )
+
+    def extra_repr(self) -> str:
+        return (
+            f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
+            f"num_experts={self.num_experts}, top_k={self.top_k}, layout={self.layout!r}"
+        )
+
+
+def _check_sizes(**sizes: int) -> None:
+    for name, size in sizes.items():
+        if isinstance(size, bool) or not isinstance(size, int):
+            raise TypeError(f"{name}={size!r} must be an integer")
+        if size < 1:
+            raise ValueError(f"{name}={size} must be at least 1")

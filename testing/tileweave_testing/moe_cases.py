@@ -1,0 +1,89 @@
+"""Random MoE problems, and their results as named tensors."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from tileweave import mega_moe
+from tileweave_kernels.reference.moe import moe_reference
+from tileweave_testing.accuracy import assert_matches
+
+
+@dataclass(frozen=True)
+class MoeCase:
+    x: torch.Tensor
+    ids: torch.Tensor
+    weights: torch.Tensor
+    experts: tuple
+    dy: torch.Tensor
+    layout: str = "EOI"
+    limit: float | None = None
+
+    def with_ids(self, ids):
+        return replace(self, ids=torch.as_tensor(ids, device=self.x.device).view(self.ids.shape))
+
+    def start(self, function=mega_moe, dtype=None, **keywords):
+        """Runs the forward on fresh leaves. Returns y and the leaves."""
+        leaves = [
+            tensor.detach().to(dtype or tensor.dtype).requires_grad_()
+            for tensor in (self.x, self.weights, *self.experts)
+        ]
+        x, weights, *gate_up, down = leaves
+        gate_up = gate_up[0] if len(gate_up) == 1 else tuple(gate_up)
+        keywords |= {"layout": self.layout, "swiglu_limit": self.limit}
+        return function(x, self.ids, weights, gate_up, down, **keywords), leaves
+
+    def finish(self, y, leaves):
+        grads = torch.autograd.grad(y, leaves, self.dy.to(y.dtype))
+        experts = ("dw1", "dw2") if len(self.experts) == 2 else ("dgate", "dup", "dw2")
+        return dict(zip(("y", "dx", "dweights", *experts), (y.detach(), *grads), strict=True))
+
+    def run(self, function=mega_moe, dtype=None, **keywords):
+        return self.finish(*self.start(function, dtype, **keywords))
+
+    def reference(self):
+        return self.run(moe_reference, torch.float64)
+
+    def check(self, results):
+        for name, expected in self.reference().items():
+            assert_matches(results[name], expected, self.x.dtype, name)
+
+
+def moe_case(
+    tokens=8,
+    hidden=64,
+    width=32,
+    experts=4,
+    top_k=2,
+    *,
+    dtype=torch.float32,
+    device="cpu",
+    layout="EOI",
+    pair=False,
+    limit=None,
+    scale=1.0,
+    lowest_id=0,
+    seed=0,
+):
+    generator = torch.Generator().manual_seed(seed)
+
+    def normal(*shape, std=1.0):
+        return (torch.randn(shape, generator=generator) * std).to(device, dtype)
+
+    matrices = [normal(experts, 2 * width, hidden, std=hidden**-0.5)]
+    matrices = list(matrices[0].chunk(2, 1)) if pair else matrices
+    matrices.append(normal(experts, hidden, width, std=width**-0.5))
+    return MoeCase(
+        x=normal(tokens, hidden, std=scale),
+        ids=torch.randint(lowest_id, experts, (tokens, top_k), generator=generator).to(device),
+        weights=torch.rand((tokens, top_k), generator=generator).to(device),
+        experts=tuple((m if layout == "EOI" else m.mT).contiguous() for m in matrices),
+        dy=normal(tokens, hidden),
+        layout=layout,
+        limit=limit,
+    )
+
+
+def assert_same_bits(first, second):
+    for name, tensor in first.items():
+        assert torch.equal(tensor, second[name]), f"{name} differs"
