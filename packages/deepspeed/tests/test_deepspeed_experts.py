@@ -1,0 +1,131 @@
+import copy
+
+import pytest
+import torch
+from deepspeed.moe.layer import MoE as StockMoE
+from torch import nn
+from torch.nn import functional
+
+import tileweave_deepspeed
+from tileweave_deepspeed import stacking
+from tileweave_testing.accuracy import assert_matches
+from tileweave_testing.deepspeed_cases import DROPLESS, EXPERTS, HIDDEN, WIDTH, Expert, Net, batch
+
+
+class Fused(nn.Module):
+    def __init__(self, up_first=False, clamp=None, declares=True, after=None, width=WIDTH):
+        super().__init__()
+        self.up_first, self.clamp, self.after = up_first, clamp, after or nn.Identity()
+        self.limit = clamp if declares else None
+        self.fc1 = nn.Linear(HIDDEN, 2 * width, bias=False)
+        self.fc2 = nn.Linear(width, HIDDEN, bias=False)
+
+    def forward(self, x):
+        gate, up = self.fc1(x).chunk(2, dim=-1)[:: -1 if self.up_first else 1]
+        if self.clamp:
+            gate, up = gate.clamp(max=self.clamp), up.clamp(-self.clamp, self.clamp)
+        return self.after(self.fc2(functional.silu(gate) * up)), None
+
+
+@pytest.mark.parametrize(
+    "expert",
+    [
+        Expert(),
+        Expert(("w1", "w3", "w2")),
+        Expert(("w2", "w1", "w3")),
+        Fused(),
+        Fused(up_first=True),
+        Fused(clamp=0.5),
+        Fused(width=HIDDEN),
+        Fused(after=nn.Dropout(0.0)),
+    ],
+)
+def test_a_converted_model_keeps_its_parameters_and_results(expert):
+    stock, ours = Net(expert=expert), Net(expert=expert)
+    parameters, random_state = list(ours.parameters()), torch.get_rng_state()
+    assert tileweave_deepspeed.replace_moe(ours) is ours
+    assert all(isinstance(layer, tileweave_deepspeed.MoE) for layer in ours.layers)
+    assert list(map(id, ours.parameters())) == list(map(id, parameters))
+    assert list(ours.state_dict()) == list(stock.state_dict())
+    assert torch.equal(torch.get_rng_state(), random_state)
+    for model in (stock, ours):
+        model(batch(0, 0, 32)).backward()
+    for (name, weight), expected in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert_matches(weight.grad, expected.grad, name=name)
+
+
+@pytest.mark.parametrize(
+    ("expert", "reason"),
+    [
+        (Expert(bias=True), "down_proj.bias is a bias"),
+        (Expert(act=functional.gelu), "does not compute"),
+        (Expert(act=functional.mish), "does not compute"),
+        (Expert(act=lambda x: 2 * functional.silu(x)), "does not compute"),
+        (Fused(clamp=100.0, declares=False), "does not compute"),
+        (Fused(after=nn.Dropout(1e-6)).eval(), "dropout"),
+        (Fused(after=nn.Flatten(0, 1)), "input's shape"),
+        (Fused(after=nn.Unflatten(-1, (5, 5))), "failed on an FP32 test input"),
+        (nn.Linear(HIDDEN, HIDDEN, bias=False), "neither gate"),
+        (nn.Identity(), "neither gate"),
+        (Expert().to(torch.float8_e4m3fn), "quantised"),
+    ],
+)
+def test_other_experts_are_refused_with_the_reason(expert, reason):
+    with pytest.raises(ValueError, match=f"expert={type(expert).__name__}.*{reason}"):
+        tileweave_deepspeed.MoE(HIDDEN, expert, EXPERTS)
+
+
+def test_recognition_does_not_depend_on_the_weights():
+    silent = Expert(act=functional.gelu)
+    nn.init.zeros_(silent.down_proj.weight)
+    with pytest.raises(ValueError, match="does not compute"):
+        tileweave_deepspeed.MoE(HIDDEN, silent, EXPERTS)
+    for expert in (Expert(device="meta"), Expert().half().eval()):
+        layer = tileweave_deepspeed.MoE(HIDDEN, expert, EXPERTS)
+        assert layer.deepspeed_moe.experts.deepspeed_experts[0].training == expert.training
+
+
+def test_one_odd_expert_leaves_the_whole_model_unchanged():
+    model = Net()
+    model.layers[1].deepspeed_moe.experts.deepspeed_experts[3].act = functional.relu
+    with pytest.raises(ValueError, match=r"layer 'layers.1'.*another function"):
+        tileweave_deepspeed.replace_moe(model)
+    assert {type(layer) for layer in model.layers} == {StockMoE}
+
+
+def test_a_model_without_moe_layers_is_refused():
+    with pytest.raises(ValueError, match=r"has no deepspeed\.moe\.layer\.MoE"):
+        tileweave_deepspeed.replace_moe(nn.Linear(2, 2))
+
+
+def test_a_subclass_keeps_its_forward_and_a_copy_regains_its_tags():
+    class Doubled(StockMoE):
+        def forward(self, x):
+            return 2 * super().forward(x)[0]
+
+    stock = Doubled(HIDDEN, Expert(), EXPERTS, **DROPLESS)
+    ours = tileweave_deepspeed.replace_moe(tileweave_deepspeed.replace_moe(copy.deepcopy(stock)))
+    assert isinstance(ours, Doubled)
+    assert_matches(ours(batch(0, 0)), stock(batch(0, 0)))
+    for weight in ours.deepspeed_moe.experts.parameters():
+        assert (weight.allreduce, weight.group_name) == (False, "ep_size_1")
+
+
+def test_expert_parallelism_without_an_engine_is_an_error():
+    layer = tileweave_deepspeed.MoE(HIDDEN, Expert(), EXPERTS, ep_size=2)
+    with pytest.raises(RuntimeError, match=r"deepspeed\.initialize"):
+        layer(batch(0, 0))
+
+
+def test_evenly_spaced_weights_are_stacked_without_a_copy():
+    flat = torch.randn(40)
+    spaced = [nn.Parameter(flat[start : start + 6].view(2, 3)) for start in (2, 12, 22)]
+    assert stacking.stack(spaced).data_ptr() == spaced[0].data_ptr()
+    assert torch.equal(stacking.stack(spaced), torch.stack(spaced))
+    for scattered in (spaced[::-1], [*spaced[:2], nn.Parameter(torch.randn(2, 3))]):
+        expected = torch.stack(scattered)
+        with pytest.warns(UserWarning, match="copies them"):
+            assert torch.equal(stacking.stack(scattered), expected)
+    stacking.pack(scattered)
+    assert stacking.stack(scattered).data_ptr() == scattered[0].data_ptr()
+    assert torch.equal(stacking.stack(scattered), expected)

@@ -1,0 +1,146 @@
+"""MegaMoe inside the layers that DeepSpeed's AutoEP builds."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
+from deepspeed.moe.ep_experts import GroupedExperts
+from torch import Tensor, nn
+
+import tileweave
+from tileweave_deepspeed import tensor_parallel
+
+# AutoEP has no extension point, so we override private methods and must notice when they change.
+_SIGNATURES = {
+    "forward": ["self", "hidden_states"],
+    "_forward": ["self", "hidden_states"],
+    "_finalize_output": ["self", "output", "x", "hidden_states", "hdim"],
+}
+# All that the stock `_forward` touches. Any other name would be behaviour that ours lacks.
+_FORWARD_USES = frozenset(
+    """_deepep_route _finalize_output _fused_combine_checked _fused_row_weighting_checked
+    _last_folding_dispatch_counters _run_experts _start_async_split_plan _wait_async_split_plan
+    async_split_plan combine_impl comm_backend ep_group ep_size expert_bias folding_group_handles
+    num_experts num_local_experts router row_weighting_impl score_apply tokens_per_expert top_k
+    tp_group validate_folding_routing""".split()  # noqa: SIM905
+)
+_EXPERT_ATTRIBUTES = ("w1", "w2", "w3", "activation", "activation_limit", "grouped_mm_fn")
+
+
+def replace_autoep[Engine: nn.Module](
+    engine: Engine, *, backend: str = "auto", transport: str = "auto"
+) -> Engine:
+    """Converts every AutoEP layer in place. Call it after `deepspeed.initialize`.
+
+    The parameters stay the same objects. If any layer is refused, none is changed.
+    """
+    layers = {name: m for name, m in engine.named_modules() if isinstance(m, AutoEPMoELayer)}
+    if not layers:
+        raise ValueError(
+            f"engine={type(engine).__name__} has no AutoEP layer. Enable expert_parallel in the "
+            "DeepSpeed config, and pass the engine that deepspeed.initialize returns."
+        )
+    for name, layer in layers.items():
+        if changes := list(_interface_changes(layer)):
+            raise RuntimeError(
+                f"AutoEP's private interface in DeepSpeed {deepspeed.__version__} is not the one "
+                f"replace_autoep relies on: {'; '.join(changes)}. Install deepspeed==0.20.3."
+            )
+        if obstacle := _obstacle(layer):
+            raise ValueError(f"layer {name!r} cannot run on MegaMoe: {obstacle}")
+    for layer in layers.values():
+        layer.__class__, layer.experts.__class__ = MegaAutoEPLayer, MegaGroupedExperts
+        layer.backend, layer.transport = backend, transport
+    return engine
+
+
+def _interface_changes(layer: AutoEPMoELayer) -> Iterator[str]:
+    for name, parameters in _SIGNATURES.items():
+        method = getattr(AutoEPMoELayer, name, None)
+        if method is None or list(inspect.signature(method).parameters) != parameters:
+            yield f"there is no AutoEPMoELayer.{name}({', '.join(parameters)})"
+            return
+    if "_forward" not in _uses(AutoEPMoELayer.forward):
+        yield "AutoEPMoELayer.forward does not call _forward"
+    if differences := _uses(AutoEPMoELayer._forward) ^ _FORWARD_USES:
+        yield f"AutoEPMoELayer._forward differs in its use of {sorted(differences)}"
+    if missing := [name for name in _EXPERT_ATTRIBUTES if not hasattr(layer.experts, name)]:
+        yield f"GroupedExperts lacks {missing}"
+
+
+def _uses(method: Any) -> set[str]:
+    return set(re.findall(r"\bself\.(\w+)", inspect.getsource(method)))
+
+
+def _obstacle(layer: AutoEPMoELayer) -> str | None:
+    experts = layer.experts
+    if type(layer) not in (AutoEPMoELayer, MegaAutoEPLayer):
+        return f"it is a {type(layer).__name__}, whose methods would be lost. Use a stock layer."
+    if experts.activation not in ("swiglu", "swiglu_clamped"):
+        return f"expert_activation={experts.activation!r} is not 'swiglu' or 'swiglu_clamped'."
+    if layer.score_apply != "post":
+        return f"score_apply={layer.score_apply!r} weights the experts' input. It needs 'post'."
+    if experts.grouped_mm_fn is not None:
+        return "its experts are quantised. Exclude them from quantization.subchannel."
+    if getattr(layer, "dw_staging", None) is not None:
+        return "deferred_dw_flush_period delays the weight gradients. Leave it unset."
+    return None
+
+
+class MegaGroupedExperts(GroupedExperts):
+    """Reads the weights inside this module's call, which is where ZeRO-3 gathers them."""
+
+    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+        limit = self.activation_limit if self.activation == "swiglu_clamped" else None
+        gate_up = self.w1, self.w3
+        return tileweave.mega_moe(x, ids, weights, gate_up, self.w2, swiglu_limit=limit, **options)
+
+
+class MegaAutoEPLayer(AutoEPMoELayer):
+    """A stock AutoEP layer becomes one of these in place, with its router and shared experts."""
+
+    backend: str
+    transport: str
+
+    def _forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        hidden_size = hidden_states.shape[-1]
+        x = hidden_states.reshape(-1, hidden_size)
+        weights, ids, counts = self.router(x, self.expert_bias)
+        with torch.no_grad():
+            self.tokens_per_expert.add_(counts)
+        experts = partial(
+            self.experts,
+            ep_group=self.ep_group if self.ep_size > 1 else None,
+            backend=self.backend,
+            transport=self.transport,
+        )
+        if self.folding_group_handles is None:
+            output = experts(x, ids, weights)
+        else:
+            output = _run_folded(experts, x, ids, weights)
+        return self._finalize_output(output.view_as(hidden_states), x, hidden_states, hidden_size)
+
+
+def _run_folded(
+    experts: tensor_parallel.RoutedExperts, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """With AutoTP the engine divides the experts' gradients by the group's size. This undoes it."""
+    size = tensor_parallel.group_size()
+    x, weights = _ScaleGradient.apply(x, 1 / size), _ScaleGradient.apply(weights, 1 / size)
+    return _ScaleGradient.apply(tensor_parallel.split_tokens(experts, x, ids, weights), size)
+
+
+class _ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.scale, None

@@ -1,0 +1,88 @@
+"""Trains with DeepSpeed's engine: a decoder of our own, or a pretrained Hugging Face model."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tileweave_recipes.config import Config, FrameworkConfig
+from tileweave_recipes.trainers import Framework, Trainer
+from tileweave_recipes.versions import missing_extra
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass
+class DeepSpeedConfig(FrameworkConfig):
+    name: str = "deepspeed"
+    zero_stage: int = 1  # 1, 2, or 3 with autoep or a pretrained model.
+    autoep: bool = False  # AutoEP's layers in place of deepspeed.moe.layer.MoE.
+    trainable: str | None = None  # A regular expression. Weights whose names lack it are frozen.
+
+
+def settings_of(config: Config) -> DeepSpeedConfig:
+    assert isinstance(config.framework, DeepSpeedConfig)
+    return config.framework
+
+
+def uses_autoep(config: Config) -> bool:
+    """AutoEP is the only way to spread a pretrained model's experts over ranks."""
+    return settings_of(config).autoep or bool(config.model.pretrained and config.layout.ep > 1)
+
+
+class DeepSpeedFramework(Framework):
+    settings = DeepSpeedConfig
+    preload = ("tileweave_recipes.trainers.deepspeed._cpu_preload",)
+
+    def unavailable(self) -> str | None:
+        return missing_extra("deepspeed", "deepspeed")
+
+    def describe_pretrained(self, config: Config) -> dict[str, object]:
+        if obstacle := missing_extra("transformers", "transformers"):
+            raise ValueError(f"model.pretrained cannot be loaded: {obstacle}")
+        from tileweave_recipes.trainers.deepspeed.pretrained import describe
+
+        return describe(str(config.model.pretrained))
+
+    def check(self, config: Config) -> None:
+        settings, model, layout = settings_of(config), config.model, config.layout
+        if layout.pp > 1:
+            raise ValueError(f"layout.pp={layout.pp} needs framework=megatron")
+        if settings.zero_stage not in (1, 2, 3):
+            raise ValueError(f"framework.zero_stage={settings.zero_stage} is not 1, 2 or 3")
+        if settings.zero_stage == 3 and not (settings.autoep or model.pretrained):
+            raise ValueError(
+                "framework.zero_stage=3 does not work with DeepSpeed's MoE layer; "
+                "set framework.autoep=true"
+            )
+        if layout.tp > 1 and (settings.autoep or model.pretrained):
+            raise ValueError(
+                f"layout.tp={layout.tp} does not work with framework.autoep or model.pretrained; "
+                "use layout.ep and framework.zero_stage to spread the model"
+            )
+        for name in ("num_kv_heads", "dense_size", "expert_size", "shared_expert_size"):
+            if (size := getattr(model, name)) % layout.tp:
+                raise ValueError(
+                    f"layout.tp={layout.tp} does not divide model.{name}={size}; change one of them"
+                )
+        try:
+            re.compile(settings.trainable or "")
+        except re.error as error:
+            raise ValueError(
+                f"framework.trainable={settings.trainable} is not a regular expression: {error}"
+            ) from error
+        if model.pretrained and uses_autoep(config):
+            from tileweave_recipes.trainers.deepspeed.pretrained import check_autoep
+
+            check_autoep(model.pretrained, layout.ep)
+
+    def zero_stage(self, config: Config) -> int:
+        return settings_of(config).zero_stage
+
+    def build(self, config: Config, device: "torch.device") -> Trainer:
+        # DeepSpeed reads this when it is imported, and otherwise takes any GPU that it finds.
+        os.environ["DS_ACCELERATOR"] = device.type
+        from tileweave_recipes.trainers.deepspeed.trainer import DeepSpeedTrainer
+
+        return DeepSpeedTrainer(config, device)

@@ -1,0 +1,86 @@
+"""A job's settings as a DeepSpeed engine."""
+
+import io
+import re
+from contextlib import redirect_stdout
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
+from torch import nn
+
+import tileweave_deepspeed
+from tileweave_recipes.config import Config
+from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
+from tileweave_recipes.trainers.deepspeed.feed_forward import autoep_settings
+from tileweave_recipes.trainers.deepspeed.grid import Grid
+
+
+def build_engine(config: Config, model: nn.Module, grid: Grid | None) -> Any:
+    kernels = {"backend": config.kernels.backend, "transport": config.kernels.transport}
+    has_experts = config.model.num_dense_layers < config.model.num_layers
+    replaces, autoep = has_experts and not config.kernels.stock, has_experts and uses_autoep(config)
+    _freeze(model, settings_of(config).trainable)
+    if replaces and not (autoep or config.model.pretrained):
+        tileweave_deepspeed.replace_moe(model, **kernels)
+    with redirect_stdout(io.StringIO()):  # DeepSpeed announces each process group on every rank.
+        engine, *_ = deepspeed.initialize(
+            model=model,
+            # A function, because AutoEP replaces parameters before the optimizer is built.
+            optimizer=lambda _: _optimizer(config, model),
+            mpu=grid,
+            config=_engine_config(config, autoep),
+        )
+    if replaces and autoep:
+        tileweave_deepspeed.replace_autoep(engine, **kernels)
+    return engine
+
+
+def _freeze(model: nn.Module, trainable: str | None) -> None:
+    if trainable is None:
+        return
+    weights = dict(model.named_parameters())
+    for name, weight in weights.items():
+        weight.requires_grad_(re.search(trainable, name) is not None)
+    if not any(weight.requires_grad for weight in weights.values()):
+        raise ValueError(
+            f"framework.trainable={trainable} matches no weight; names look like {[*weights][1]}"
+        )
+
+
+def _optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+    train = config.train
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    is_matrix = {w: len(getattr(w, "ds_shape", w.shape)) > 1 for w in weights}
+    groups = [
+        {"name": "matrices", "params": [w for w in weights if is_matrix[w]]},
+        {"name": "vectors", "params": [w for w in weights if not is_matrix[w]], "weight_decay": 0},
+    ]
+    # One group for all experts keeps each layer's weights side by side in ZeRO's flat buffer.
+    groups = split_params_into_different_moe_groups_for_optimizer(groups, max_group_size=None)
+    return torch.optim.AdamW(
+        [group for group in groups if group["params"]],
+        lr=train.lr,
+        betas=(train.beta1, train.beta2),
+        eps=train.adam_eps,
+        weight_decay=train.weight_decay,
+        fused=True,
+    )
+
+
+def _engine_config(config: Config, autoep: bool) -> dict[str, Any]:
+    train = config.train
+    settings: dict[str, Any] = {
+        "train_micro_batch_size_per_gpu": train.micro_batch_size,
+        "gradient_accumulation_steps": config.num_micro_batches,
+        "gradient_clipping": train.clip_grad_norm,
+        "bf16": {"enabled": train.dtype == "bfloat16"},
+        "fp16": {"enabled": train.dtype == "float16"},
+        # The default buckets hold 500 million values, however small the model is.
+        "zero_optimization": {"stage": settings_of(config).zero_stage, "reduce_bucket_size": 2**25},
+    }
+    if autoep:
+        routing = {} if config.model.pretrained else autoep_settings(config.model)
+        settings["expert_parallel"] = {"enabled": True, "autoep_size": config.layout.ep, **routing}
+    return settings

@@ -1,0 +1,137 @@
+"""A layer's FFN: dense, or routed through DeepSpeed's MoE layer or through AutoEP.
+
+Each block returns its output, its balancing loss and the number of routes to each expert.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from deepspeed.moe.layer import MoE
+from torch import Tensor, nn
+
+from tileweave_recipes.config import Config, ModelConfig
+from tileweave_recipes.trainers.deepspeed import uses_autoep
+from tileweave_recipes.trainers.deepspeed.layers import SwiGlu
+
+Draw = Callable[..., Tensor]
+"""`draw(name, *shape)`: the initial value of one of this block's weights."""
+
+
+def build_feed_forward(config: Config, index: int) -> "DenseBlock | NativeBlock | AutoEPBlock":
+    if index < config.model.num_dense_layers:
+        return DenseBlock(config)
+    return AutoEPBlock(config) if uses_autoep(config) else NativeBlock(config)
+
+
+def autoep_settings(model: ModelConfig) -> dict[str, Any]:
+    """How AutoEP finds an `AutoEPBlock`, and routes as DeepSpeed's own gate does."""
+    return {
+        "moe_layer_pattern": r"layers\.\d+\.ffn\.routed",
+        "top_k": model.top_k,
+        "route_norm": model.top_k > 1,
+        "expert_activation": "swiglu" if model.swiglu_limit is None else "swiglu_clamped",
+    }
+
+
+def _swiglu(config: Config, width: int) -> SwiGlu:
+    return SwiGlu(config.model.hidden_size, width, config.model.swiglu_limit, config.layout.tp)
+
+
+class DenseBlock(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.num_experts = config.model.num_experts
+        self.dense = _swiglu(config, config.model.dense_size)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        nothing = x.new_zeros((), dtype=torch.float32)
+        return self.dense(x), nothing, nothing.expand(self.num_experts)
+
+
+class _RoutedBlock(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        width = config.model.shared_expert_size
+        self.shared = _swiglu(config, width) if width else None
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        output, balancing_loss, counts = self.route(x)
+        if self.shared is not None:
+            output = output + self.shared(x)
+        return output, balancing_loss, counts.float()
+
+
+class NativeBlock(_RoutedBlock):
+    """Drops no token and adds no noise."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        model, layout = config.model, config.layout
+        self.routed = MoE(
+            model.hidden_size,
+            _swiglu(config, model.expert_size),
+            model.num_experts,
+            ep_size=layout.ep,
+            k=model.top_k,
+            min_capacity=0,
+            drop_tokens=False,
+            use_rts=False,
+            enable_expert_tensor_parallelism=layout.tp > 1,
+            top2_2nd_expert_sampling=False,
+        )
+
+    def load_routed(self, draw: Draw, data_rank: int, tp_rank: int) -> None:
+        layer = self.routed.deepspeed_moe
+        layer.gate.wg.weight.data.copy_(draw("router", *layer.gate.wg.weight.shape))
+        first = data_rank % layer.ep_size * layer.num_local_experts
+        for number, expert in enumerate(layer.experts.deepspeed_experts, first):
+            for name, linear in expert.named_children():
+                linear.load_shard(draw(f"{number}.{name}", *linear.whole_shape), tp_rank)
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        return self.routed(x)
+
+
+class AutoEPBlock(_RoutedBlock):
+    """`routed` only holds weights, as Hugging Face lays them out. AutoEP replaces it."""
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        model = self.model = config.model
+        count, hidden, width = model.num_experts, model.hidden_size, model.expert_size
+        experts = nn.Module()
+        experts.gate_up_proj = nn.Parameter(torch.empty(count, 2 * width, hidden))
+        experts.down_proj = nn.Parameter(torch.empty(count, hidden, width))
+        experts.swiglu_limit = model.swiglu_limit  # type: ignore[assignment]
+        self.routed: Any = nn.ModuleDict(
+            {"gate": nn.Linear(hidden, count, bias=False), "experts": experts}
+        )
+
+    def load_routed(self, draw: Draw, data_rank: int, tp_rank: int) -> None:
+        self.routed.gate.weight.data.copy_(draw("router", *self.routed.gate.weight.shape))
+        for name, stacked in self.routed.experts.named_parameters():
+            for number, weight in enumerate(stacked.data):
+                weight.copy_(draw(f"{number}.{name}", *weight.shape))
+
+    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        seen: list[Any] = []
+
+        def record(module: nn.Module, inputs: Any, outputs: Any) -> None:
+            seen.append(outputs)
+
+        router = self.routed.router
+        with router.gate.register_forward_hook(record), router.register_forward_hook(record):
+            output = self.routed(x)
+        logits, (_, _, counts) = seen
+        return output, self._balancing_loss(logits.float().softmax(-1), counts), counts
+
+    def _balancing_loss(self, probabilities: Tensor, counts: Tensor) -> Tensor:
+        """AutoEP has none. This is DeepSpeed's gate's, which for top-2 counts first choices."""
+        count = self.model.num_experts
+        if self.model.top_k == 2:
+            counts = nn.functional.one_hot(probabilities.argmax(-1), count).sum(0)
+        return count * probabilities.mean(0).dot(counts / counts.sum())

@@ -1,0 +1,113 @@
+"""One rank of a DeepSpeed job."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.utils import groups
+from torch import Tensor, nn
+
+from tileweave_deepspeed import cpu
+from tileweave_recipes.config import Config
+from tileweave_recipes.trainers import Batch, StepResult
+from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
+from tileweave_recipes.trainers.deepspeed.decoder import Decoder
+from tileweave_recipes.trainers.deepspeed.engine import build_engine
+from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
+
+_TAG = "engine"
+_SHARDING = "sharding.json"
+_SHARDING_VERSION = 1
+
+
+class DeepSpeedTrainer:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config, tp = config, config.layout.tp
+        self.data_rank, tp_rank = divmod(dist.get_rank(), tp)
+        cpu.enable()
+        deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
+        # Set now, because replace_moe runs a sharded expert before there is an engine.
+        grid = groups.mpu = Grid(tp) if tp > 1 else None
+        self._forward: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+        if config.model.pretrained:
+            from tileweave_recipes.trainers.deepspeed import pretrained
+
+            self.engine = build_engine(config, pretrained.load(config), grid)
+            self._forward = partial(pretrained.forward, config, self.engine)
+        else:
+            model = Decoder(config, self.data_rank, tp_rank).to(device)
+            self._forward = self.engine = build_engine(config, model, grid)
+
+    def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        self.engine.train()
+        for group in self.engine.optimizer.param_groups:
+            group["lr"] = lr
+        losses, loads = [], []
+        for batch in batches:
+            loss, balancing_loss, load = self._losses(batch)
+            self.engine.backward(loss + self.config.model.aux_loss_weight * balancing_loss)
+            self.engine.step()
+            losses.append(loss.detach())
+            loads.append(load)
+        is_skipped = self.engine.fp16_enabled() and not self.engine.was_step_applied()
+        grad_norm = None if is_skipped else float(self.engine.get_global_grad_norm())
+        return StepResult(torch.stack(losses).mean().item(), grad_norm, torch.stack(loads).sum(0))
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> float:
+        self.engine.eval()
+        return torch.stack([self._losses(batch)[0] for batch in batches]).mean().item()
+
+    def save(self, folder: Path) -> None:
+        self.engine.save_checkpoint(str(folder), _TAG)
+        if dist.get_rank() == 0:
+            sharding = {"version": _SHARDING_VERSION, **_sharding(self.config)}
+            (folder / _SHARDING).write_text(json.dumps(sharding, indent=1))
+            is_whole = settings_of(self.config).zero_stage < 3 and not uses_autoep(self.config)
+            if self.config.model.pretrained and is_whole:
+                self.engine.module.save_pretrained(folder / "huggingface")
+
+    def load(self, folder: Path) -> None:
+        check_sharding(folder, self.config)
+        path, _ = self.engine.load_checkpoint(str(folder), _TAG)
+        if path is None:
+            raise ValueError(f"{folder} is damaged: DeepSpeed finds no checkpoint in it")
+
+    def close(self) -> None:
+        self.engine.destroy()
+        forget_groups()
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        logits, balancing_loss, load = self._forward(batch.tokens)
+        loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten())
+        return loss, balancing_loss, load
+
+
+def check_sharding(folder: Path, config: Config) -> None:
+    """ZeRO's flat optimizer shards would load into another layout as the wrong weights."""
+    saved = json.loads((folder / _SHARDING).read_text())
+    if (version := saved.pop("version")) != _SHARDING_VERSION:
+        raise ValueError(f"{folder} has format version {version}; upgrade Tileweave to read it")
+    current = _sharding(config)
+    if changes := [f"{key}={value}" for key, value in saved.items() if current[key] != value]:
+        raise ValueError(
+            f"{folder} holds optimizer state that DeepSpeed cannot reshard; "
+            f"resume with {' '.join(changes)}"
+        )
+
+
+def _sharding(config: Config) -> dict[str, Any]:
+    settings = settings_of(config)
+    return {
+        **{f"layout.{key}": value for key, value in asdict(config.layout).items()},
+        "train.dtype": config.train.dtype,
+        "framework.zero_stage": settings.zero_stage,
+        "framework.autoep": settings.autoep,
+        "framework.trainable": settings.trainable,
+    }

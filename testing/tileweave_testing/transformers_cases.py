@@ -1,0 +1,64 @@
+"""Tiny random Hugging Face MoE models."""
+
+import torch
+import transformers
+
+VOCABULARY = 256
+
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+_FAMILIES = {
+    "mixtral": {"num_local_experts": 4},
+    "granitemoe": {"num_local_experts": 4},
+    "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, "head_dim": 8},
+    "deepseek_v3": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 16,
+        "first_k_dense_replace": 1,
+        "n_group": 2,
+        "topk_group": 1,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 8,
+        "qk_rope_head_dim": 4,
+        "qk_nope_head_dim": 4,
+        "v_head_dim": 8,
+    },
+    "deepseek_v4": {
+        "n_routed_experts": 4,
+        "moe_intermediate_size": 16,
+        "num_key_value_heads": 1,
+        "head_dim": 16,
+        "q_lora_rank": 16,
+        "o_groups": 2,
+        "o_lora_rank": 8,
+        "index_n_heads": 2,
+        "index_head_dim": 16,
+        "index_topk": 4,
+        "swiglu_limit": 1.0,
+        "mlp_layer_types": ["hash_moe", "moe"],
+    },
+}
+
+
+def tiny_model(family, dtype=torch.float32, experts="eager", **changes):
+    settings = _COMMON | _FAMILIES.get(family, {}) | changes
+    config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(0)
+    return transformers.AutoModelForCausalLM.from_config(
+        config, dtype=dtype, experts_implementation=experts
+    )
+
+
+def token_batch(seed, rows=2, length=12):
+    return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
