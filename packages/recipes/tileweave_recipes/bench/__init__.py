@@ -1,0 +1,1 @@
+"""Benchmarks: Tileweave beside its peers, in one run."""

@@ -1,0 +1,80 @@
+"""Times contenders in turn, so that all of them meet the same clocks and the same neighbours."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Work = Callable[[], object]
+
+_BATCH_MS = 20.0
+
+
+def median_ms(
+    contenders: Mapping[str, Work], device: torch.device, rounds: int = 9
+) -> dict[str, float]:
+    """Each contender's median time a call, after warm-up.
+
+    A sample is a batch of calls made back to back, as in training, that lasts about 20 ms.
+    """
+    batches = {}
+    for name, work in contenders.items():
+        _batch_ms(work, 2, device)
+        batches[name] = max(1, round(_BATCH_MS / _batch_ms(work, 1, device)))
+    samples: dict[str, list[float]] = {name: [] for name in contenders}
+    names = list(contenders)
+    for turn in range(rounds):
+        first = turn % len(names)
+        for name in names[first:] + names[:first]:
+            samples[name].append(_batch_ms(contenders[name], batches[name], device))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def _batch_ms(work: Work, num_calls: int, device: torch.device) -> float:
+    if device.type != "cuda":
+        began = time.perf_counter()
+        for _ in range(num_calls):
+            work()
+        return (time.perf_counter() - began) * 1e3 / num_calls
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    work()  # Keeps the device busy while the host starts on the batch.
+    start.record()
+    for _ in range(num_calls):
+        work()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / num_calls
+
+
+def peak_bytes(work: Work, device: torch.device) -> int:
+    """The most tensor memory that one call holds at once, beyond what was allocated before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        work()
+    events = profile.profiler.kineto_results.events()
+    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    held = peak = 0
+    for _, change in changes:
+        held += change
+        peak = max(peak, held)
+    return peak
+
+
+def saved_bytes(forward: Work, own: list[torch.Tensor]) -> int:
+    """What autograd keeps from `forward` for the backward, apart from the tensors in `own`."""
+    storages: dict[int, int] = {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward()
+    excluded = {tensor.untyped_storage().data_ptr() for tensor in own}
+    return sum(size for address, size in storages.items() if address not in excluded)
