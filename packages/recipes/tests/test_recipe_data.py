@@ -2,6 +2,7 @@ import gzip
 import json
 import re
 import tracemalloc
+import unicodedata
 from dataclasses import replace
 from pathlib import Path
 
@@ -29,6 +30,7 @@ SAVED_AS = {
     "UTF-16 big-endian": lambda text: ("\ufeff" + text).encode("utf-16-be"),
     "UTF-16 unmarked": lambda text: text.encode("utf-16-le"),
     "UTF-32": lambda text: text.encode("utf-32"),
+    "decomposed accents": lambda text: unicodedata.normalize("NFD", text).encode(),
     "blank lines": lambda text: ("\n" + text.replace("\n", "\n\n \t\n")).encode(),
     "no last newline": lambda text: text.rstrip("\n").encode(),
 }
@@ -81,7 +83,7 @@ def test_a_folder_is_read_in_order_without_hidden_files(read, tmp_path):
         ("a.json", b'[{"text": "a"}]', "line 1: expected one object"),
         ("a.txt", "fine\nKöln".encode("cp1252"), "line 2: .*data.encoding"),
         ("a.txt", "fine\nfine\ncut".encode("utf-16")[:-1], "line 3: this is not utf-16"),
-        ("a.pdf", b"%PDF\n\0\0\0", "line 2: this is not utf-8"),
+        ("a.pdf", b"%PDF\n\0\0\0", "line 2: .* a NUL byte"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(read, tmp_path, name, content, message):

@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from unicodedata import normalize
 
 from tileweave_recipes.config import DataConfig
 
@@ -43,7 +44,7 @@ def read_plain(lines: Iterable[str]) -> Iterator[Piece]:
             if len(piece) >= _PIECE_CHARS:
                 yield piece
                 piece = ""
-            piece += line
+            piece += normalize("NFC", line)
             inside_line = not line.endswith("\n")
     if piece:
         yield piece + "\n" * inside_line
@@ -58,10 +59,11 @@ def _lines(path: Path, encoding: str | None, limit: int) -> Iterator[tuple[int, 
             encoding = encoding or json.detect_encoding(stream.peek(4)[:4])
             text = io.TextIOWrapper(stream, encoding, errors="tileweave.mark")
             while line := text.readline(limit):
-                if _NOT_TEXT.search(line):
+                if found := _NOT_TEXT.search(line):
+                    cause = "a NUL byte" if found[0] == "\0" else "bytes that do not decode"
                     raise ValueError(
-                        f"{path}, line {number}: this is not {encoding} text; if the file has "
-                        "another encoding, name it, as in data.encoding=cp1252"
+                        f"{path}, line {number}: this is not {encoding} text, as it holds {cause}; "
+                        "if the file has another encoding, name it, as in data.encoding=cp1252"
                     )
                 # Files that were joined end to end have a byte-order mark at each seam.
                 yield number, line.lstrip("\ufeff")
@@ -89,4 +91,4 @@ def _field(line: str, field: str, where: str) -> str:
         raise ValueError(f"{where}: field {field!r} is {json.dumps(text)[:40]}, not a string")
     if re.search("[\ud800-\udfff]", text):
         raise ValueError(f"{where}: field {field!r} holds half of a \\u surrogate pair")
-    return re.sub("\r\n?", "\n", text) if text.strip() else ""
+    return normalize("NFC", re.sub("\r\n?", "\n", text)) if text.strip() else ""

@@ -1,0 +1,57 @@
+import json
+import shutil
+from dataclasses import asdict
+from pathlib import Path
+
+from tileweave_recipes import checkpoints, cli
+from tileweave_recipes.metrics import read_metrics
+from tileweave_recipes.records import JobRecord
+from tileweave_recipes.report import load_jobs
+from tileweave_testing.jobs import toy_config
+
+VERSION_1 = Path(__file__).parent / "formats/job-v1"
+
+
+def write_job(folder, ep, backend, speed, status="finished"):
+    config = toy_config("", ep)
+    config.kernels.backend = backend
+    overrides = ["train.steps=5", f"layout.ep={ep}", f"kernels={backend}"]
+    folder.mkdir()
+    JobRecord(overrides, status, config=asdict(config)).write(folder)
+    rows = [
+        {"step": step, "loss": 1 / step, "tokens_per_second": rate, "peak_memory_bytes": 2**30}
+        for step, rate in enumerate([1, 1, speed - 1, speed, speed + 9], 1)
+    ]
+    lines = "".join(json.dumps(row) + "\n" for row in rows)
+    (folder / "metrics.jsonl").write_text(lines + '{"step": 6, "lo')
+
+
+def test_each_job_is_compared_with_its_own_stock_twin(tmp_path, capsys):
+    write_job(tmp_path / "0", 1, "auto", 300)
+    write_job(tmp_path / "1", 1, "stock", 200)
+    write_job(tmp_path / "2", 2, "auto", 500)
+    write_job(tmp_path / "3", 2, "stock", 250)
+    write_job(tmp_path / "4", 4, "auto", 400)
+    write_job(tmp_path / "10", 4, "stock", 900, status="unfinished")
+    assert [job.against_stock for job in load_jobs(tmp_path)] == [1.5, None, 2, None, None, None]
+    assert cli.main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert "1.50x" in output
+    assert "fastest: job 2, layout.ep=2 kernels=auto" in output
+    assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_folder_without_jobs_is_an_error(tmp_path, capsys):
+    assert cli.main(["report", str(tmp_path / "absent")]) == 1
+    (tmp_path / "job.json").write_text("[]")
+    assert cli.main(["report", str(tmp_path)]) == 1
+    assert "is not a Tileweave job record" in capsys.readouterr().err
+
+
+def test_files_of_version_1_are_still_read(tmp_path):
+    job = shutil.copytree(VERSION_1, tmp_path / "job")
+    assert cli.main(["report", str(job)]) == 0
+    assert JobRecord.read(job).status == "finished"
+    assert [row["step"] for row in read_metrics(job)] == [1, 2]
+    start = checkpoints.find_start(toy_config(""), job)
+    assert checkpoints.read_state(start).position == 32
