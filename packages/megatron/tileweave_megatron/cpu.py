@@ -1,0 +1,160 @@
+"""Lets Megatron-Core train on a CPU over gloo, by standing in for the CUDA calls it makes.
+
+Nothing else in Tileweave imports this module, and importing it changes nothing. Call `enable`
+before initialising Megatron's model-parallel state.
+"""
+
+import logging
+import sys
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from functools import wraps
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+from megatron.core.tensor_parallel import random as megatron_random
+
+__all__ = ["disable", "enable"]
+
+_FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
+
+_installed: list[ExitStack] = []
+
+
+def enable(*, force: bool = False) -> None:
+    """Redirects this process's CUDA calls to the CPU.
+
+    Where there is a GPU it does nothing, unless `force` asks for the CPU all the same.
+    """
+    if _installed or (torch.cuda.is_available() and not force):
+        return
+    stack = ExitStack()
+    for owner, stand_ins in _stand_ins():
+        stack.enter_context(patch.multiple(owner, **stand_ins))
+    # Megatron compiles many small functions, which would take a minute on a CPU and gain little.
+    stack.enter_context(torch.compiler.set_stance("force_eager"))
+    logger = logging.getLogger(megatron_random.__name__)
+    logger.addFilter(_is_not_about_the_shared_generator)
+    stack.callback(logger.removeFilter, _is_not_about_the_shared_generator)
+    _installed.append(stack)
+
+
+def disable() -> None:
+    """Undoes `enable`."""
+    if _installed:
+        _installed.pop().close()
+
+
+def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
+    stream = _Stream()
+    cuda = {
+        "is_available": lambda: False,
+        "current_device": _current_device,
+        "Stream": _Stream,
+        "Event": _Stream,
+        "current_stream": lambda device=None: stream,
+        "stream": lambda stream: nullcontext(),
+        "synchronize": lambda device=None: None,
+        "is_current_stream_capturing": lambda: False,
+        # Megatron keeps one random stream for each kind of parallelism by swapping the device's.
+        "manual_seed": torch.default_generator.manual_seed,
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "set_rng_state": lambda state, device=None: torch.set_rng_state(state),
+    }
+    random = {
+        "_get_cuda_rng_state": lambda *_, **__: torch.get_rng_state(),
+        "_set_cuda_rng_state": lambda state, *_, **__: torch.set_rng_state(state),
+    }
+    tensor = {
+        "cuda": lambda self, *_, **__: self,
+        "type": _with_cuda_names(torch.Tensor.type),
+    }
+    collectives = {
+        "all_gather": _with_uneven_sizes(dist.all_gather),
+        "all_to_all_single": _with_list_splits(dist.all_to_all_single),
+    }
+    return [
+        (torch.cuda, cuda),
+        (megatron_random, random),
+        (torch, {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
+        (torch.Tensor, tensor),
+        (dist, collectives),
+    ]
+
+
+def _current_device() -> str | int:
+    """Megatron passes this as a device, except where RoPE builds a cache key from its index."""
+    return 0 if sys._getframe(1).f_code.co_name == "_get_cached_emb" else "cpu"
+
+
+class _Stream:
+    """A stream or an event. A CPU has finished each call when it returns, so none waits."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    def record_event(self, event: Any = None) -> "_Stream":
+        return self
+
+    record = synchronize = wait = wait_event = wait_stream = record_event
+
+
+def _on_cpu(factory: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    @wraps(factory)
+    def create(*args: Any, **keywords: Any) -> torch.Tensor:
+        if str(keywords.get("device")).startswith("cuda"):
+            keywords["device"] = "cpu"
+        keywords.pop("pin_memory", None)
+        return factory(*args, **keywords)
+
+    return create
+
+
+def _with_cuda_names(tensor_type: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron's optimizers recognise a parameter's dtype by a name like torch.cuda.HalfTensor."""
+
+    def name_or_cast(self: torch.Tensor, *args: Any, **keywords: Any) -> Any:
+        result = tensor_type(self, *args, **keywords)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if isinstance(result, str) and caller.startswith("megatron.core.optimizer"):
+            return result.replace("torch.", "torch.cuda.")
+        return result
+
+    return name_or_cast
+
+
+def _with_uneven_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
+    """NCCL gathers tensors of different sizes, which expert tensor parallelism uses."""
+
+    def gather(
+        tensor_list: list[torch.Tensor],
+        tensor: torch.Tensor,
+        group: dist.ProcessGroup | None = None,
+        async_op: bool = False,
+    ) -> Any:
+        if async_op or all(part.shape == tensor.shape for part in tensor_list):
+            return all_gather(tensor_list, tensor, group, async_op)
+        tensor_list[dist.get_rank(group)].copy_(tensor)
+        for rank, part in enumerate(tensor_list):
+            dist.broadcast(part, group=group, group_src=rank)
+        return None
+
+    return gather
+
+
+def _with_list_splits(all_to_all: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron turns split sizes into arrays only while moving them off a GPU."""
+
+    def exchange(*args: Any, **keywords: Any) -> Any:
+        for name in ("output_split_sizes", "input_split_sizes"):
+            if isinstance(keywords.get(name), torch.Tensor):
+                keywords[name] = keywords[name].tolist()
+        return all_to_all(*args, **keywords)
+
+    return exchange
+
+
+def _is_not_about_the_shared_generator(record: logging.LogRecord) -> bool:
+    return "CPU RNG state changed" not in record.getMessage()

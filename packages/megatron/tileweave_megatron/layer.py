@@ -1,0 +1,105 @@
+"""GPTModel's mHC layer, with each write, the next read and its norm in one call."""
+
+from typing import Any
+
+import torch
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.hyper_connection_transformer_layer import (
+    HyperConnectionTransformerLayer,
+)
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
+from megatron.core.utils import ensure_params_ready, make_viewless_tensor
+from torch import Tensor, nn
+
+from tileweave_megatron.mhc import Boundary, Checkpoint, PendingWrite, Place, Streams
+from tileweave_megatron.options import Options
+
+
+class TileweaveLayer(HyperConnectionTransformerLayer):
+    """Replaces the four steps of Megatron's layer that read and write the streams."""
+
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: TransformerLayerSubmodules,
+        layer_number: int = 1,
+        *,
+        options: Options,
+        num_layers_in_stage: int | None,
+        **keywords: Any,
+    ) -> None:
+        super().__init__(config, submodules, layer_number, **keywords)
+        if num_layers_in_stage is None:
+            pp_rank = self.pg_collection.pp.rank()
+            num_layers_in_stage = get_num_layers_to_build(config, self.vp_stage, pp_rank)
+        self.place = Place(layer_number - 1, num_layers_in_stage)
+        Boundary.adopt(self.self_attention_hyper_connection, options)
+        Boundary.adopt(self.mlp_hyper_connection, options)
+        # A fused norm keeps one H-wide tensor for the backward, as a recomputed norm does.
+        self.recompute_input_layernorm &= not _is_plain_rms_norm(self.input_layernorm)
+        self.recompute_pre_mlp_layernorm &= not _is_plain_rms_norm(self.pre_mlp_layernorm)
+
+    def _run_input_layernorm(self, hidden: Tensor | PendingWrite) -> tuple[Tensor, Tensor, Streams]:
+        if not _is_plain_rms_norm(self.input_layernorm):
+            return super()._run_input_layernorm(hidden)
+        self._input_layernorm_checkpoint_active = False
+        return self._read_and_norm(
+            self.self_attention_hyper_connection, hidden, self.input_layernorm
+        )
+
+    def _pre_mlp_layernorm_and_residual(
+        self, hidden: PendingWrite
+    ) -> tuple[Tensor, Tensor, Streams]:
+        if not _is_plain_rms_norm(self.pre_mlp_layernorm):
+            return super()._pre_mlp_layernorm_and_residual(hidden)
+        return self._read_and_norm(self.mlp_hyper_connection, hidden, self.pre_mlp_layernorm)
+
+    def _read_and_norm(
+        self, boundary: Boundary, hidden: Tensor | PendingWrite, norm: Any
+    ) -> tuple[Tensor, Tensor, Streams]:
+        ensure_params_ready((norm.weight,))
+        weight = (
+            norm.weight.float() + 1 if getattr(norm, "zero_centered_gamma", False) else norm.weight
+        )
+        block_input, streams = boundary.read(hidden, weight, norm.eps, self._checkpoint())
+        return block_input, streams.residual, streams
+
+    def _read_residual_connection(
+        self, connection: Any, hidden: Tensor | PendingWrite, *, is_mlp: bool, **_: Any
+    ) -> tuple[Tensor, Streams]:
+        """Megatron calls this before a norm that is not fused."""
+        boundary = self.mlp_hyper_connection if is_mlp else self.self_attention_hyper_connection
+        return boundary.read(hidden, checkpoint=self._checkpoint())
+
+    def _apply_self_attn_bda_step(self, output: Any, residual: Tensor, state: Any) -> PendingWrite:
+        self.attn_norm_manager = None
+        return self.self_attention_hyper_connection.write(
+            output, state, self.hidden_dropout, self._checkpoint()
+        )
+
+    def _apply_mlp_bda_step(
+        self, output: Any, residual: Tensor, state: Any
+    ) -> Tensor | PendingWrite:
+        self.mlp_norm_manager = None
+        if self.recompute_pre_mlp_layernorm:
+            self.pre_mlp_norm_checkpoint.discard_output_and_register_recompute(output[0])
+        context = self._mhc_recompute_context
+        checkpoint = None if context is None or context.is_block_end else context.checkpoint
+        boundary = self.mlp_hyper_connection
+        hidden = boundary.hand_on(
+            boundary.write(output, state, self.hidden_dropout, checkpoint), self.place
+        )
+        if isinstance(hidden, PendingWrite):
+            return hidden
+        return make_viewless_tensor(hidden, requires_grad=hidden.requires_grad, keep_graph=True)
+
+    def _checkpoint(self) -> Checkpoint | None:
+        return self._mhc_recompute_context and self._mhc_recompute_context.checkpoint
+
+
+def _is_plain_rms_norm(norm: nn.Module) -> bool:
+    """Torch's or Transformer Engine's own class. A subclass may compute something else."""
+    kind = type(norm)
+    from_engine = kind.__module__.startswith("transformer_engine.") and kind.__name__ == "RMSNorm"
+    return kind is torch.nn.RMSNorm or from_engine

@@ -1,0 +1,182 @@
+"""Runs a HyperConnectionModule's parameters through `mega_mhc`.
+
+Megatron writes a sublayer's output into the streams, and the next sublayer reads them back. Here
+the write is put off: the sublayer hands on a `PendingWrite`, and one call does both. Wherever
+Megatron needs a tensor (pipeline messages, recompute checkpoints) the write is done alone.
+
+Activations are [s, b, ...]; n streams of H values.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from megatron.core.tensor_observation import is_observing_tensor
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.hyper_connection import HyperConnectionModule
+from megatron.core.transformer.residual_recompute import build_recompute_block_end_plan
+from megatron.core.utils import ensure_params_ready
+from torch import Tensor
+
+import tileweave
+from tileweave_megatron import shifted
+from tileweave_megatron.options import Options
+
+Checkpoint = Callable[..., Any]  # checkpoint(function, *arguments), of selective recompute
+
+
+class Streams(NamedTuple):
+    """What a boundary leaves for the next one."""
+
+    residual: Tensor  # [s, b, n, H]
+    pre_mix: Tensor | None  # [s, b, n]; only the shifted form reads it
+    post_mix: Tensor | None  # [s, b, n]; None once the sublayer's output is in `residual`
+    residual_mix: Tensor | None  # [s, b, n, n]; likewise
+
+
+@dataclass(frozen=True)
+class PendingWrite:
+    """What passes between fused layers in place of the streams. Megatron would unpack a tuple."""
+
+    output: Tensor | None  # [s, b, H]; None if it is in the streams already
+    streams: Streams
+    backend: str
+
+    def finish(self) -> Tensor:
+        """The [s, b, n*H] tensor that Megatron's own layer returns."""
+        residual, _, post_mix, residual_mix = self.streams
+        if self.output is not None:
+            residual = tileweave.mhc_post_mix(
+                self.output, residual, post_mix, residual_mix, backend=self.backend
+            )
+        return residual.flatten(-2)
+
+
+class Boundary(HyperConnectionModule):
+    options: Options
+
+    @classmethod
+    def adopt(cls, module: HyperConnectionModule, options: Options) -> Self:
+        """Takes over a module that Megatron built, so that its initial weights stay Megatron's."""
+        module.__class__ = cls
+        module.options = options
+        if options.shifted:
+            shifted.mark(module)
+        return module
+
+    def read(
+        self,
+        hidden: Tensor | PendingWrite,
+        norm_weight: Tensor | None = None,
+        norm_eps: float = 1e-6,
+        checkpoint: Checkpoint | None = None,
+    ) -> tuple[Tensor, Streams]:
+        """The sublayer's input, normalised if there is a `norm_weight`, and the new streams."""
+        if isinstance(hidden, Tensor):
+            output, previous = None, self._unpack(hidden)
+        else:
+            output, previous = hidden.output, hidden.streams
+        run = partial(self._run, norm_eps)
+        if not self.options.shifted:
+            previous = previous._replace(pre_mix=None)
+        arguments = (output, *previous, norm_weight)
+        results = checkpoint(run, *arguments) if checkpoint else run(*arguments)
+        block_input, pre_mix, post_mix, residual_mix, *written = results
+        residual = written[0] if written else previous.residual
+        return block_input, Streams(residual, pre_mix, post_mix, residual_mix)
+
+    def _unpack(self, hidden: Tensor) -> Streams:
+        pre_mix = None
+        if self.options.shifted:
+            hidden, pre_mix = shifted.unpack(hidden, self.n, self.hidden_size)
+        return Streams(hidden.unflatten(-1, (self.n, self.hidden_size)), pre_mix, None, None)
+
+    def _run(self, norm_eps: float, output: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
+        *previous, norm_weight = rest
+        projection = self.shifted_mapping_proj if self.options.shifted else self.mapping_proj
+        alphas = (self.alpha_pre, self.alpha_post, self.alpha_res)
+        ensure_params_ready((projection.weight, *alphas, self.bias))
+        residual, *mixes, block_input = tileweave.mega_mhc(
+            output,
+            *previous,
+            projection.weight,
+            torch.cat(alphas),
+            self.bias,
+            norm_weight,
+            hc_eps=self.sinkhorn_eps,
+            num_iters=self.sinkhorn_iterations,
+            norm_eps=norm_eps,
+            projection_eps=self.norm_eps,
+            eps_inside_sqrt=self.config.mhc_norm_eps_inside_sqrt,
+            round_mixes=not self.config.mhc_keep_mappings_in_fp32,
+            backend=self.options.backend,
+        )
+        # A checkpoint frees what its function returns, and without a write that is the input.
+        return (block_input, *mixes) if output is None else (block_input, *mixes, residual)
+
+    def write(
+        self,
+        output_with_bias: tuple[Tensor, Tensor | None],
+        streams: Streams,
+        dropout: float,
+        checkpoint: Checkpoint | None = None,
+    ) -> PendingWrite:
+        output, bias = output_with_bias
+        if not (dropout and self.training):
+            output = output if bias is None else output + bias
+            return PendingWrite(output, streams, self.options.backend)
+        # Megatron draws a mask for each stream, which a mask on the output cannot express.
+        written = HyperConnectionModule.fused_h_res_h_post_bda(
+            self,
+            streams.residual_mix,
+            streams.residual.flatten(-2),
+            streams.post_mix,
+            output_with_bias,
+            dropout,
+            training=True,
+            fused=self.config.bias_dropout_fusion,
+            checkpoint_fn=checkpoint,
+        )
+        streams = Streams(written.view_as(streams.residual), streams.pre_mix, None, None)
+        return PendingWrite(None, streams, self.options.backend)
+
+    def hand_on(self, pending: PendingWrite, place: "Place") -> Tensor | PendingWrite:
+        """What a layer returns: `pending` itself, unless something needs a tensor."""
+        if self.options.fuse_across_layers and not place.needs_tensor(self.config, self.training):
+            return pending
+        hidden, pre_mix = pending.finish(), pending.streams.pre_mix
+        if not self.options.shifted or pre_mix is None:
+            return hidden
+        if self.layer_number == self.config.num_layers:
+            return shifted.close(hidden, pre_mix)
+        return shifted.pack(hidden, pre_mix)
+
+    def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
+        shifted.check_form(state_dict, prefix, self.options.shifted)
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+class Place(NamedTuple):
+    """Where a layer stands in its pipeline stage."""
+
+    index_in_stage: int
+    num_layers: int
+
+    def needs_tensor(self, config: TransformerConfig, training: bool) -> bool:
+        """Whether the stage or a recomputed span ends here, or the streams are being watched."""
+        index = self.index_in_stage
+        if index + 1 >= self.num_layers or any(map(is_observing_tensor, _OBSERVED)):
+            return True
+        if not training or config.recompute_granularity is None:
+            return False
+        if config.recompute_granularity == "selective":
+            ends = build_recompute_block_end_plan(self.num_layers, config.mhc_recompute_layer_num)
+            return "mhc" in config.recompute_modules and ends[index]
+        if config.recompute_method == "block":
+            return index < config.recompute_num_layers
+        return (index + 1) % config.recompute_num_layers == 0
+
+
+_OBSERVED = ("residual_accumulator", "residual_contribution")

@@ -1,0 +1,89 @@
+"""Megatron's MoE layer with its own router and shared experts, and `mega_moe` between them."""
+
+import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from megatron.core.activation_policy.recompute.checkpointing import precision_aware_checkpoint
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
+from torch import Tensor
+
+from tileweave_megatron.experts import RoutedExperts
+from tileweave_megatron.options import Options
+from tileweave_megatron.settings import check_settings
+
+
+class TileweaveMoELayer(MoELayer):
+    def __init__(
+        self,
+        config: TransformerConfig,
+        submodules: MoESubmodules,
+        *,
+        options: Options,
+        grouped_names: bool,
+        **keywords: Any,
+    ) -> None:
+        check_settings(config, options)
+        experts = partial(RoutedExperts, options=options, grouped_names=grouped_names)
+        super().__init__(
+            _without_dispatcher(config), replace(submodules, experts=experts), **keywords
+        )
+        self.token_dispatcher = None
+        self.skips_padding = _dispatcher_skips_padding(config)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        intermediate_tensors: None = None,
+        padding_mask: Tensor | None = None,
+        **routing: Any,
+    ) -> tuple[Tensor, None]:
+        if intermediate_tensors is not None:
+            raise ValueError("Tileweave's MoE layer runs whole; pass no intermediate_tensors")
+        if self.training and self.attn_tp_group.size() > 1 and not self.config.sequence_parallel:
+            raise ValueError("training MoE with tensor parallelism needs sequence_parallel=True")
+        run = partial(self._run, padding_mask=padding_mask, **routing)
+        if self.moe_layer_recompute and self.training:
+            return precision_aware_checkpoint(run, self.config, self.tp_group, hidden_states), None
+        return run(hidden_states), None
+
+    def _run(self, hidden_states: Tensor, padding_mask: Tensor | None, **routing: Any) -> Tensor:
+        shared = self.shared_experts_compute(hidden_states)
+        ids, weights = self._routes(*self.route(hidden_states, padding_mask, **routing))
+        if padding_mask is not None and self.skips_padding:
+            ids = ids.masked_fill(padding_mask.bool().T.reshape(-1, 1), -1)
+        x = hidden_states.flatten(0, -2)
+        if self.config.moe_apply_probs_on_input:
+            x, weights = (weights * x).to(x.dtype), torch.ones_like(weights)
+        routed = self.experts(x, ids, weights).view_as(hidden_states)
+        return routed if shared is None else routed + shared
+
+    def _routes(self, probs: Tensor, routing_map: Tensor) -> tuple[Tensor, Tensor]:
+        """From the router's [T, E] form to [T, K] ids and weights. A dropped route gets id -1."""
+        if self.config.moe_pad_expert_input_to_capacity:
+            routing_map = routing_map & (probs != 0)  # The map also marks each expert's padding.
+        taken, ids = routing_map.view(torch.uint8).topk(self.config.moe_router_topk, sorted=False)
+        weights = probs.gather(1, ids)
+        if weights.dtype == torch.float64:
+            weights = weights.float()
+        return ids.where(taken.view(torch.bool), -1), weights
+
+
+def _without_dispatcher(config: TransformerConfig) -> TransformerConfig:
+    """A config under which MoELayer's parts expect nothing of a dispatcher, since none will run."""
+    if config.moe_token_dispatcher_type != "flex" and not config.moe_shared_expert_overlap:
+        return config
+    config = copy.copy(config)
+    config.moe_token_dispatcher_type = "alltoall"
+    config.moe_shared_expert_overlap = False
+    return config
+
+
+def _dispatcher_skips_padding(config: TransformerConfig) -> bool:
+    """Most dispatchers send padding tokens to the experts. These give them zeros."""
+    backend = config.moe_token_dispatcher_type == "flex" and config.moe_flex_dispatcher_backend
+    is_dropless = config.moe_expert_capacity_factor is None
+    return backend == "ncclep" or (backend == "hybridep" and is_dropless)

@@ -1,0 +1,156 @@
+"""Rewrites a stock spec into one that builds Tileweave's layers. The spec given is not changed."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
+from megatron.core.transformer.hyper_connection import HyperConnectionModule
+from megatron.core.transformer.hyper_connection_transformer_layer import (
+    HyperConnectionTransformerLayer,
+)
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.spec_utils import get_module
+from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import (
+    MoETransformerLayer,
+    TransformerLayerSubmodules,
+)
+
+from tileweave_megatron import shifted as shifted_form
+from tileweave_megatron.hybrid import TileweaveHybridStack
+from tileweave_megatron.layer import TileweaveLayer
+from tileweave_megatron.moe import TileweaveMoELayer
+from tileweave_megatron.options import Options
+from tileweave_megatron.settings import check_settings
+
+_STOCK_LAYERS = (TransformerLayer, MoETransformerLayer, HyperConnectionTransformerLayer)
+
+
+def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
+    spec: Spec,
+    config: TransformerConfig | None = None,
+    *,
+    backend: str = "auto",
+    transport: str = "auto",
+    shifted: bool = False,
+    fuse_across_layers: bool = True,
+) -> Spec:
+    """Returns `spec` with its routed experts and mHC run by Tileweave.
+
+    Args:
+        spec: A layer or block spec for GPTModel, or a stack spec for HybridModel.
+        config: The model's config. A stack spec can do without, and is checked when it is built.
+        backend, transport: As for `tileweave.mega_moe`.
+        shifted: Use the shifted form of mHC, which is a different model from Megatron's.
+        fuse_across_layers: False makes every mHC layer return a tensor, for code that reads it.
+
+    Raises:
+        ValueError: For each setting that Tileweave cannot honour, with what to change.
+    """
+    options = Options(backend, transport, shifted, fuse_across_layers)
+    if not isinstance(spec, ModuleSpec | TransformerBlockSubmodules):
+        raise TypeError(
+            f"spec is a {type(spec).__name__}; pass a ModuleSpec or TransformerBlockSubmodules, "
+            "such as get_gpt_decoder_block_spec returns"
+        )
+    is_hybrid = isinstance(getattr(spec, "submodules", None), HybridStackSubmodules)
+    if config is None and is_hybrid:
+        return _swap_stack(spec, options)
+    if not isinstance(config, TransformerConfig):
+        raise TypeError(f"config is a {type(config).__name__}; pass the model's TransformerConfig")
+    check_settings(config, options, is_hybrid)
+    if is_hybrid:
+        return _swap_stack(spec, options)
+    if not (config.num_moe_experts or config.enable_mhc_connections):
+        raise ValueError(
+            "config has neither experts nor mHC, so there is nothing to swap; set num_moe_experts "
+            "or enable_mhc_connections, or keep the stock spec"
+        )
+    if shifted:
+        shifted_form.widen_pipeline_messages(config)
+    return _swap_gpt(spec, config, options)
+
+
+def _swap_gpt(
+    spec: Any, config: TransformerConfig, options: Options, count: int | None = None
+) -> Any:
+    """`count` is how many layers the pipeline stage has, where a block spec says so."""
+    if isinstance(spec, TransformerBlockSubmodules):
+        layers = spec.layer_specs
+        return replace(
+            spec, layer_specs=[_swap_gpt(layer, config, options, len(layers)) for layer in layers]
+        )
+    if get_module(spec) is TransformerBlock:
+        return replace(spec, submodules=_swap_gpt(spec.submodules, config, options))
+    spec = _swap_moe(spec, options)
+    return _swap_mhc(spec, options, count) if config.enable_mhc_connections else spec
+
+
+def _swap_stack(spec: ModuleSpec, options: Options) -> ModuleSpec:
+    _require(get_module(spec), (HybridStack, TileweaveHybridStack), "stack")
+    return replace(
+        spec,
+        module=TileweaveHybridStack,
+        params=spec.params | {"options": options},
+        submodules=_swap_stack_moe(spec.submodules, options),
+    )
+
+
+def _swap_stack_moe(stack: HybridStackSubmodules | None, options: Options) -> Any:
+    return stack and replace(
+        stack,
+        moe_layer=stack.moe_layer and _swap_moe(stack.moe_layer, options),
+        mtp_stack_submodules=_swap_stack_moe(stack.mtp_stack_submodules, options),
+    )
+
+
+def _swap_moe(layer: ModuleSpec, options: Options) -> ModuleSpec:
+    if not isinstance(layer.submodules, TransformerLayerSubmodules):
+        raise TypeError(
+            f"spec builds {get_module(layer).__name__}; pass a layer, block or stack spec"
+        )
+    kind, keywords = _parts(layer.submodules.mlp)
+    if not (isinstance(kind, type) and issubclass(kind, MoELayer)):
+        return layer
+    _require(kind, (MoELayer, TileweaveMoELayer), "MoE layer")
+    experts, _ = _parts(keywords["submodules"].experts)
+    _require(experts, (SequentialMLP, TEGroupedMLP), "experts")
+    keywords = keywords | {"options": options, "grouped_names": experts is TEGroupedMLP}
+    mlp = partial(TileweaveMoELayer, **keywords)
+    return replace(layer, submodules=replace(layer.submodules, mlp=mlp))
+
+
+def _swap_mhc(layer: ModuleSpec, options: Options, count: int | None) -> ModuleSpec:
+    """Megatron's usual specs leave the mHC slots empty whatever the config says, so fill them."""
+    _require(get_module(layer), (*_STOCK_LAYERS, TileweaveLayer), "layer")
+    slots = ("self_attention_hyper_connection", "mlp_hyper_connection")
+    for slot in slots:
+        kind, _ = _parts(getattr(layer.submodules, slot))
+        _require(kind, (HyperConnectionModule, IdentityOp), slot)
+    return replace(
+        layer,
+        module=TileweaveLayer,
+        params=layer.params | {"options": options, "num_layers_in_stage": count},
+        submodules=replace(layer.submodules, **dict.fromkeys(slots, HyperConnectionModule)),
+    )
+
+
+def _parts(builder: Any) -> tuple[Any, dict[str, Any]]:
+    """What a slot builds, and the keywords it builds it with."""
+    if isinstance(builder, partial):
+        return builder.func, builder.keywords
+    if isinstance(builder, ModuleSpec):
+        return get_module(builder), builder.params | {"submodules": builder.submodules}
+    return builder, {}
+
+
+def _require(kind: Any, known: tuple[type, ...], role: str) -> None:
+    if kind not in known:
+        raise ValueError(
+            f"the spec's {role} is {getattr(kind, '__name__', kind)}, whose own behaviour would be "
+            f"lost in the swap; use Megatron's {known[0].__name__}, or keep the stock spec"
+        )

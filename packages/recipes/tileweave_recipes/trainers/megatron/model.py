@@ -1,0 +1,139 @@
+"""Builds this rank's part of the model from a job's settings."""
+
+import math
+import zlib
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state
+from megatron.core.dist_checkpointing.dict_utils import nested_values
+from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
+from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.transformer_block import (
+    TransformerBlockSubmodules,
+    get_num_layers_to_build,
+)
+from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+
+from tileweave_megatron import with_tileweave
+from tileweave_recipes.config import Config
+from tileweave_recipes.trainers.megatron.layers import rms_norm, stock_layer_spec
+
+
+def transformer_config(config: Config) -> TransformerConfig:
+    model, layout = config.model, config.layout
+    dtype = getattr(torch, config.train.dtype)
+    is_moe = [int(layer >= model.num_dense_layers) for layer in range(model.num_layers)]
+    settings = {
+        "transformer_impl": "local",
+        "perform_initialization": False,
+        "num_layers": model.num_layers,
+        "hidden_size": model.hidden_size,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": model.norm_eps,
+        "add_bias_linear": False,
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "num_attention_heads": model.num_heads,
+        "num_query_groups": model.num_kv_heads,
+        "kv_channels": model.head_dim,
+        "qk_layernorm": model.qk_norm,
+        "ffn_hidden_size": model.dense_size,
+        "gated_linear_unit": True,
+        "activation_func": F.silu,
+        "activation_func_clamp_value": model.swiglu_limit,
+        "bias_activation_fusion": True,
+        "num_moe_experts": model.num_experts,
+        "moe_layer_freq": is_moe if model.num_dense_layers else 1,
+        "moe_ffn_hidden_size": model.expert_size,
+        "moe_shared_expert_intermediate_size": model.shared_expert_size or None,
+        "moe_router_topk": model.top_k,
+        "moe_router_pre_softmax": model.top_k == 1,
+        "moe_router_dtype": "fp32",
+        # Balanced within each sequence, so the loss does not depend on how a batch is split.
+        "moe_router_load_balancing_type": "seq_aux_loss",
+        "moe_aux_loss_coeff": model.aux_loss_weight,
+        "enable_mhc_connections": model.mhc != "none",
+        "mhc_num_residual_streams": model.num_streams,
+        "mhc_sinkhorn_iterations": model.sinkhorn_iters,
+        "expert_model_parallel_size": layout.ep,
+        "tensor_model_parallel_size": layout.tp,
+        "sequence_parallel": layout.tp > 1,
+        "pipeline_model_parallel_size": layout.pp,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+        "bf16": dtype == torch.bfloat16,
+        "fp16": dtype == torch.float16,
+    }
+    if config.train.recompute:
+        settings.update(
+            recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
+        )
+    if (latent := model.latent_attention) is None:
+        return TransformerConfig(**settings)
+    return MLATransformerConfig(
+        **settings | {"qk_layernorm": True, "num_query_groups": model.num_heads},
+        q_lora_rank=latent.query_rank,
+        kv_lora_rank=latent.key_value_rank,
+        qk_head_dim=model.head_dim,
+        qk_pos_emb_head_dim=latent.rope_dim,
+        v_head_dim=latent.value_dim,
+        rope_type="rope",
+        rotary_base=model.rope_base,
+    )
+
+
+def build_model(config: Config, device: torch.device) -> GPTModel:
+    settings = transformer_config(config)
+    first = get_transformer_layer_offset(settings)
+    layers = range(first, first + get_num_layers_to_build(settings))
+    spec = TransformerBlockSubmodules(
+        [stock_layer_spec(settings, layer >= config.model.num_dense_layers) for layer in layers],
+        layer_norm=rms_norm,
+    )
+    if not config.kernels.stock:
+        spec = with_tileweave(
+            spec,
+            settings,
+            backend=config.kernels.backend,
+            transport=config.kernels.transport,
+            shifted=config.model.mhc == "shifted",
+        )
+    model = GPTModel(
+        settings,
+        spec,
+        vocab_size=config.model.vocab_size,
+        max_sequence_length=config.train.seq_length,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=config.model.tie_embeddings,
+        position_embedding_type="rope",
+        rotary_base=config.model.rope_base,
+        pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
+    ).to(device)
+    _draw_matrices(model, config)
+    return model
+
+
+@torch.no_grad()
+def _draw_matrices(model: GPTModel, config: Config) -> None:
+    """Seeds each matrix by its name in a checkpoint, so no layout or kernel changes its values.
+
+    Vectors start at constants, which their layers have set.
+    """
+    shards = model.sharded_state_dict()
+    apply_factories(shards)
+    for shard in nested_values(shards):
+        if not isinstance(shard, ShardedTensor) or shard.data.ndim != 2:
+            continue
+        name = (config.train.seed, shard.key, shard.global_offset[:-2])
+        generator = torch.Generator(shard.data.device).manual_seed(zlib.crc32(repr(name).encode()))
+        whole = torch.randn(shard.global_shape[-2:], generator=generator, device=generator.device)
+        std = config.model.init_std
+        if shard.key.endswith(("linear_proj.weight", "linear_fc2.weight")):
+            std /= math.sqrt(2 * config.model.num_layers)
+        row, column = shard.global_offset[-2:]
+        rows, columns = shard.data.shape
+        shard.data.copy_(whole[row : row + rows, column : column + columns] * std)

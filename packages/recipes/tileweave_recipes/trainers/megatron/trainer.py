@@ -1,0 +1,156 @@
+"""One rank of a Megatron-Core job."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # On import, Megatron lists every optional package it lacks.
+    from megatron.core import parallel_state
+    from megatron.core.distributed import (
+        DistributedDataParallel,
+        DistributedDataParallelConfig,
+        finalize_model_grads,
+    )
+    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.pipeline_parallel import get_forward_backward_func
+    from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+    from megatron.core.transformer.module import Float16Module
+    from megatron.core.transformer.moe.router import TopKRouter
+
+    from tileweave_megatron import cpu
+    from tileweave_recipes.trainers.megatron import checkpoint
+    from tileweave_recipes.trainers.megatron.model import build_model
+
+from tileweave_recipes.config import Config
+from tileweave_recipes.trainers import Batch, StepResult
+
+
+class MegatronTrainer:
+    def __init__(self, config: Config, device: torch.device) -> None:
+        self.config = config
+        if device.type == "cpu":
+            cpu.enable(force=True)
+        _silence_advice()
+        parallel_state.initialize_model_parallel(
+            tensor_model_parallel_size=config.layout.tp,
+            pipeline_model_parallel_size=config.layout.pp,
+            expert_model_parallel_size=config.layout.ep,
+            distributed_timeout_minutes=config.train.timeout_seconds / 60,
+        )
+        model_parallel_cuda_manual_seed(config.train.seed)
+        self.data_rank = parallel_state.get_data_parallel_rank()
+
+        self.model = build_model(config, device)
+        settings = self.model.config
+        wrapped = (
+            Float16Module(settings, self.model) if settings.bf16 or settings.fp16 else self.model
+        )
+        reduction = DistributedDataParallelConfig(
+            grad_reduce_in_fp32=True, use_distributed_optimizer=True
+        )
+        self.parallel_model = DistributedDataParallel(settings, reduction, wrapped)
+        self.optimizer = _build_optimizer(config, self.parallel_model)
+        settings.finalize_model_grads_func = finalize_model_grads
+        settings.grad_scale_func = self.optimizer.scale_loss
+
+        shape = (config.model.num_layers, config.model.num_experts)
+        self.expert_load = torch.zeros(shape, dtype=torch.int64, device=device)
+        for module in self.model.modules():
+            if isinstance(module, TopKRouter):
+                module.register_forward_hook(self._count_routes)
+
+    def _count_routes(self, router: TopKRouter, _: Any, result: tuple[Tensor, Tensor]) -> None:
+        if torch.is_grad_enabled():  # Once for a recomputed layer too, and never in evaluation.
+            self.expert_load[router.layer_number - 1] += result[1].sum(0)
+
+    def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.expert_load = torch.zeros_like(self.expert_load)
+        self.parallel_model.zero_grad_buffer()
+        self.optimizer.zero_grad()
+        losses = self._run(batches, training=True)
+        stepped, grad_norm, _ = self.optimizer.step()
+        return StepResult(_mean(losses), float(grad_norm) if stepped else None, self.expert_load)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> float | None:
+        return _mean(self._run(batches, training=False))
+
+    def _run(self, batches: Sequence[Batch], training: bool) -> list[dict[str, Tensor]]:
+        if self.model.training != training:
+            self.parallel_model.train(training)
+        return get_forward_backward_func()(
+            forward_step_func=_forward,
+            data_iterator=iter(batches),
+            model=self.parallel_model,
+            num_microbatches=len(batches),
+            seq_length=self.config.train.seq_length,
+            micro_batch_size=self.config.train.micro_batch_size,
+            forward_only=not training,
+        )
+
+    # The model has no dropout, so there is no random state to keep.
+    def save(self, folder: Path) -> None:
+        checkpoint.save(self.model, self.optimizer, folder)
+
+    def load(self, folder: Path) -> None:
+        checkpoint.load(self.model, self.optimizer, folder)
+
+    def close(self) -> None:
+        parallel_state.destroy_model_parallel()
+        cpu.disable()
+
+
+def _build_optimizer(config: Config, model: DistributedDataParallel) -> Any:
+    train, settings = config.train, model.config
+    optimizer = get_megatron_optimizer(
+        OptimizerConfig(
+            lr=train.lr,
+            weight_decay=train.weight_decay,
+            adam_beta1=train.beta1,
+            adam_beta2=train.beta2,
+            adam_eps=train.adam_eps,
+            clip_grad=train.clip_grad_norm,
+            bf16=settings.bf16,
+            fp16=settings.fp16,
+            params_dtype=settings.params_dtype,
+            initial_loss_scale=2.0**16,
+            use_distributed_optimizer=True,
+        ),
+        [model],
+    )
+    for group in optimizer.param_groups:
+        group["weight_decay"] = train.weight_decay * group["wd_mult"]
+    # Without Transformer Engine or Apex, Megatron falls back to torch's Adam and leaves it unfused.
+    if isinstance(optimizer.chained_optimizers[0].optimizer, torch.optim.Adam):
+        for group in optimizer.param_groups:
+            group["fused"] = True
+        checkpoint.start_adam_state(optimizer)
+    return optimizer
+
+
+def _forward(batches: Iterator[Batch], model: torch.nn.Module) -> tuple[Tensor, Any]:
+    batch = next(batches)
+    return model(batch.tokens, None, None, labels=batch.labels), _loss
+
+
+def _loss(token_losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    loss = token_losses.float().mean()
+    return loss, {"loss": loss.detach().clone()}  # Megatron goes on to scale `loss` in place.
+
+
+def _mean(losses: list[dict[str, Tensor]]) -> float | None:
+    return torch.stack([entry["loss"] for entry in losses]).mean().item() if losses else None
+
+
+def _silence_advice() -> None:
+    """Megatron's warnings are about choices that a job's settings cannot change."""
+    logging.getLogger("megatron").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module=r"megatron\.")
