@@ -93,7 +93,7 @@ def spec_of(inputs: MhcInputs, num_tokens: int, token_tile: int | None = None) -
         norm=inputs.norm_weight is not None,
         opens=inputs.previous_output is None,
         closes=inputs.phi is None,
-        element_bytes=inputs.residual.element_size(),
+        dtype=str(inputs.residual.dtype).removeprefix("torch."),
         token_tile=token_tile,
     )
 

@@ -49,8 +49,13 @@ class MhcCase:
         return self.run(mhc_reference, torch.float64)
 
     def check(self, results):
-        for name, expected in self.reference().items():
-            assert_matches(results[name], expected, self.inputs.residual.dtype, name)
+        actual, expected = dict(results), self.reference()
+        # Alpha's gradient is three sums of random signs, which can cancel to almost nothing. Bias's
+        # is made of the same terms, so the two together give the error a scale.
+        for named in (actual, expected):
+            named["grad_alpha"] = torch.cat([named["grad_alpha"], named["grad_bias"]])
+        for name in expected:
+            assert_matches(actual[name], expected[name], self.inputs.residual.dtype, name)
 
 
 def mhc_case(

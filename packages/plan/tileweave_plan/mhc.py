@@ -33,7 +33,7 @@ def _cpu_groups(spec: MhcSpec) -> list[Group]:
 def _sm90_groups(spec: MhcSpec) -> list[Group]:
     """Every op is one kernel, and the streams cross device memory once in each."""
     hidden = spec.hidden_size
-    wide = spec.element_bytes > 2 or spec.num_streams > 4
+    wide = spec.dtype != "bfloat16" or spec.num_streams > 4
 
     def tokens(preferred: int) -> int:
         """A tensor-core tile has a power of two of rows, and at least 16."""

@@ -21,12 +21,16 @@ class MhcSpec:
     norm: bool = True
     opens: bool = False
     closes: bool = False
-    element_bytes: int = 2
+    dtype: str = "bfloat16"
     token_tile: int | None = None
 
     @property
     def num_logits(self) -> int:
         return self.num_streams * (self.num_streams + 2)
+
+    @property
+    def element_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
 
     @property
     def has_block_input(self) -> bool:
@@ -61,6 +65,8 @@ def mhc_graph(spec: MhcSpec, direction: Direction) -> dict[str, Step]:
     pre = "previous_pre_mix" if spec.shifted else "pre_mix"
     steps = _forward(streams, pre) if direction == "forward" else _backward(spec, streams, pre)
     unused = set()
+    if spec.dtype != "bfloat16":
+        unused |= {"pack_phi"}
     if spec.opens:
         unused |= {"post_mix"}
     if spec.closes:

@@ -1,0 +1,146 @@
+"""The backward's passes that own columns and sum over tokens. `tiles` explains the names."""
+
+import triton
+import triton.language as tl
+
+from tileweave_kernels.triton.mhc.tiles import (
+    combine,
+    dot,
+    load,
+    load_each,
+    store,
+    task_tile,
+    zeros_each,
+)
+
+
+@triton.jit(do_not_specialize=["num_tokens", "range_blocks"])
+def parameter_grad_kernel(
+    grad_block_input,
+    streams,
+    pre,
+    norm_weight,
+    statistics,
+    grad_projected,
+    phi_sums,
+    norm_weight_sums,
+    overlap,
+    num_tokens,
+    range_blocks,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """One range of tokens' share of the gradients of phi and of the norm's weight.
+
+    The same read gives these columns' share of `overlap`, [column tiles, T]: the normalised sum of
+    the streams dotted with its gradient, which the RMSNorm's backward needs for a whole token.
+    """
+    dtype: tl.constexpr = streams.dtype.element_ty
+    HALVES: tl.constexpr = 2 if dtype == tl.bfloat16 else 1
+    row, column = task_tile(tl.cdiv(H, COLUMNS))
+    columns = column * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (columns < H) | (H % COLUMNS == 0)
+    logits = tl.arange(0, K_BLOCK)[None, :]
+    sums = zeros_each(N, COLUMNS, K_BLOCK)
+    if norm_weight is not None:
+        weight = load(norm_weight + columns, inside)
+        weight_sums = tl.zeros((BLOCK, COLUMNS), tl.float32)
+
+    first = row * range_blocks * BLOCK
+    num_blocks = tl.minimum(range_blocks, tl.cdiv(num_tokens - first, BLOCK).to(tl.int32))
+    for block in tl.range(num_blocks, num_stages=STAGES):
+        tokens = first + block * BLOCK + tl.arange(0, BLOCK)[:, None]
+        live = tokens < num_tokens
+        mask = live & inside
+        halves = ()
+        for half in tl.static_range(HALVES):
+            halves += (
+                tl.load(grad_projected + (tokens * HALVES + half) * K_BLOCK + logits, live, 0.0),
+            )
+        tiles, totals = (), ()
+        for i in tl.static_range(N):
+            stream = tl.load(streams + tokens * (N * H) + columns + i * H, mask, 0.0)
+            total = sums[i]
+            for half in tl.static_range(HALVES):
+                total = dot(tl.trans(stream), halves[half], total, dtype)
+            tiles += (stream.to(tl.float32),)
+            totals += (total,)
+        sums = totals
+        if norm_weight is not None:
+            summed = combine(load_each(pre + tokens * N, N, 1, live), 0, 1, tiles)
+            scale = load(statistics + tokens * (K + 2) + K + 1, live)
+            products = summed * scale * load(grad_block_input + tokens * H + columns, mask)
+            weight_sums += products
+            share = tl.sum(products * weight, 1, keep_dims=True)
+            tl.store(overlap + column.to(tl.int64) * num_tokens + tokens, share, live)
+
+    for i in tl.static_range(N):
+        offsets = ((row * K + logits) * N + i) * H + columns[:, None]
+        tl.store(phi_sums + offsets, sums[i], inside[:, None] & (logits < K))
+    if norm_weight is not None:
+        tl.store(norm_weight_sums + row * H + columns, tl.sum(weight_sums, 0), inside)
+
+
+@triton.jit
+def _sum_logits(
+    logit_sums,
+    num_shares,
+    grad_alpha,
+    grad_bias,
+    N: tl.constexpr,
+    K: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+):
+    HEIGHT: tl.constexpr = 4096 // K_BLOCK
+    logits = tl.arange(0, K_BLOCK)
+    biases = tl.zeros((HEIGHT, K_BLOCK), tl.float32)
+    alphas = tl.zeros((HEIGHT, K_BLOCK), tl.float32)
+    for start in range(0, num_shares, HEIGHT):
+        shares = start + tl.arange(0, HEIGHT)[:, None]
+        pointers = logit_sums + shares.to(tl.int64) * (2 * K) + logits
+        mask = (shares < num_shares) & (logits < K)
+        biases += tl.load(pointers, mask, 0.0)
+        alphas += tl.load(pointers + K, mask, 0.0)
+    tl.store(grad_bias + logits, tl.sum(biases, 0), logits < K)
+    by_logit, parts = tl.sum(alphas, 0), tl.minimum(logits // N, 2)
+    for part in tl.static_range(3):
+        tl.store(grad_alpha + part, tl.sum(tl.where(parts == part, by_logit, 0)))
+
+
+@triton.jit(do_not_specialize=["num_ranges", "num_logit_sums"])
+def parameter_sum_kernel(
+    phi_sums,
+    norm_weight_sums,
+    logit_sums,
+    grad_phi,
+    grad_alpha,
+    grad_bias,
+    grad_norm_weight,
+    num_ranges,
+    num_logit_sums,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    K_BLOCK: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Adds up the shares of every parameter's gradient, always in the same order."""
+    rows = tl.arange(0, triton.next_power_of_2(K * N))[:, None]
+    columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    offsets, mask = rows * H + columns, (rows < K * N) & (columns < H)
+    phi_total = tl.zeros(offsets.shape, tl.float32)
+    weight_total = tl.zeros((COLUMNS,), tl.float32)
+    for share in tl.range(num_ranges, num_stages=4):
+        phi_total += tl.load(phi_sums + share * (K * N * H) + offsets, mask, 0.0)
+        if grad_norm_weight is not None:
+            weight_total += tl.load(norm_weight_sums + share * H + columns, columns < H, 0.0)
+    tl.store(grad_phi + offsets, phi_total, mask)
+    if grad_norm_weight is not None:
+        store(grad_norm_weight + columns, weight_total, columns < H)
+    if tl.program_id(0) == 0:
+        _sum_logits(logit_sums, num_logit_sums, grad_alpha, grad_bias, N, K, K_BLOCK)

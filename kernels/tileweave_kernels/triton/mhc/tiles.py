@@ -1,0 +1,105 @@
+"""Device helpers shared by the mHC kernels.
+
+In every kernel N is the number of streams, H the hidden size, K = N*N + 2N the number of logits,
+and K_BLOCK the power of two that holds them. A task covers `ROWS` tokens. Values that exist once a
+stream are tuples of tiles, so that a thread holds all streams of its elements and mixes them in
+registers. A pointer is None where the form has no such tensor.
+"""
+
+import triton
+import triton.language as tl
+
+from tileweave_kernels.triton import interpreting
+
+_INTERPRETED = tl.constexpr(interpreting())
+
+
+@triton.jit
+def narrow(values, dtype: tl.constexpr):
+    """Rounds FP32 to the nearest value of `dtype`. The interpreter alone would truncate BF16."""
+    if _INTERPRETED and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), bits)
+        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(dtype)
+
+
+@triton.jit
+def store(pointers, values, mask):
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def load(pointers, mask):
+    return tl.load(pointers, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def store_halves(pointers, distance, values, mask):
+    """Stores FP32 as it is, or as two BF16 halves, `distance` apart, that add up to 16 bits."""
+    high = narrow(values, pointers.dtype.element_ty)
+    tl.store(pointers, high, mask)
+    if high.dtype == tl.bfloat16:
+        store(pointers + distance, values - high.to(tl.float32), mask)
+
+
+@triton.jit
+def dot(left, right, total, activation: tl.constexpr):
+    """A product that is accurate enough for activations of the given dtype."""
+    if activation == tl.bfloat16 and not _INTERPRETED:
+        return tl.dot(left, right, total)
+    else:
+        precision: tl.constexpr = "tf32x3" if activation == tl.float16 else "ieee"
+        return tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=precision)
+
+
+@triton.jit
+def task_tile(num_column_tiles):
+    """This program's row and column tile. Neighbours share their tokens, and so DRAM pages."""
+    task = tl.program_id(0)
+    return (task // num_column_tiles).to(tl.int64), task % num_column_tiles
+
+
+@triton.jit
+def load_each(pointers, COUNT: tl.constexpr, STRIDE: tl.constexpr, mask):
+    """`COUNT` FP32 tiles, `STRIDE` apart."""
+    tiles = ()
+    for index in tl.static_range(COUNT):
+        tiles += (load(pointers + index * STRIDE, mask),)
+    return tiles
+
+
+@triton.jit
+def combine(weights, FIRST: tl.constexpr, STRIDE: tl.constexpr, tiles):
+    """The sum over i of weights[FIRST + i * STRIDE] * tiles[i]."""
+    total = weights[FIRST] * tiles[0]
+    for index in tl.static_range(1, len(tiles)):
+        total += weights[FIRST + index * STRIDE] * tiles[index]
+    return total
+
+
+@triton.jit
+def zeros_each(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    tiles = ()
+    for _ in tl.static_range(COUNT):
+        tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
+    return tiles
+
+
+@triton.jit
+def add_products(sums, lefts, rights):
+    """Adds the row sums of every left times every right, left-major, into `sums`.
+
+    A sum has one column for each run of values that a thread holds, so no thread waits for another
+    until the caller adds up those columns, once, after its loop.
+    """
+    height: tl.constexpr = sums[0].shape[0]
+    width: tl.constexpr = sums[0].shape[1]
+    run: tl.constexpr = lefts[0].shape[1] // width
+    totals = ()
+    for left in tl.static_range(len(lefts)):
+        for right in tl.static_range(len(rights)):
+            products = tl.reshape(lefts[left] * rights[right], (height, width, run))
+            totals += (sums[left * len(rights) + right] + tl.sum(products, 2),)
+    return totals

@@ -1,0 +1,159 @@
+"""Results and gradients of both backends, against the FP64 reference."""
+
+import itertools
+
+import pytest
+import torch
+
+from tileweave import mega_mhc, mhc_post_mix
+from tileweave_kernels.mhc_interface import MhcOutputs
+from tileweave_kernels.reference.accuracy import relative_error
+from tileweave_kernels.reference.mhc import mhc_reference, post_mix_reference
+from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.mhc_cases import mhc_case
+
+pytestmark = pytest.mark.usefixtures("poisoned_memory")
+forms = pytest.mark.parametrize("shifted", [False, True], ids=["classic", "shifted"])
+MEGATRON = {"eps_inside_sqrt": False, "projection_eps": 1e-6, "round_mixes": True}
+
+
+@pytest.fixture
+def poisoned_memory(monkeypatch):
+    """Deterministic mode fills every `torch.empty` with NaN."""
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch._C._set_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch._C._set_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    return request.param
+
+
+def case_of(*sizes, **keywords):
+    """Few iterations unless a test asks for more: the interpreter spends its time on them."""
+    return mhc_case(*sizes, device=DEVICE, **{"num_iters": 2} | keywords)
+
+
+def check(backend, *sizes, token_tile=None, **keywords):
+    case = case_of(*sizes, **keywords)
+    case.check(case.run(backend=backend, token_tile=token_tile))
+
+
+@forms
+@pytest.mark.parametrize(("opens", "norm"), [*itertools.product([False, True], repeat=2)])
+def test_every_form(backend, shifted, opens, norm):
+    check(backend, 5, 40, shifted=shifted, opens=opens, norm=norm)
+
+
+@forms
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("maths", [{}, MEGATRON], ids=["default", "megatron"])
+def test_16_bit_activations_are_as_close_as_plain_pytorch(backend, shifted, dtype, maths):
+    case = case_of(32, 96, shifted=shifted, dtype=dtype, **maths)
+    ours, plain = case.run(backend=backend), case.run(mhc_reference)
+    case.check(ours)
+    for name, expected in case.reference().items():
+        assert ours[name].dtype == plain[name].dtype, name
+        # The error of three numbers is too noisy for a ratio.
+        if name != "grad_alpha":
+            bound = 1.5 * relative_error(plain[name], expected)
+            assert relative_error(ours[name], expected) <= bound, name
+
+
+@pytest.mark.parametrize(("streams", "shifted"), [(2, False), (2, True), (3, False), (8, True)])
+def test_stream_counts(backend, streams, shifted):
+    check(backend, 5, 24, streams, shifted=shifted)
+
+
+@pytest.mark.parametrize("num_iters", [1, 11, 20])
+def test_iteration_counts(backend, num_iters):
+    check(backend, 3, 16, num_iters=num_iters)
+
+
+@pytest.mark.parametrize("eps_inside_sqrt", [False, True])
+def test_each_epsilon_is_where_it_belongs(backend, eps_inside_sqrt):
+    epsilons = {"hc_eps": 0.05, "norm_eps": 0.3, "projection_eps": 0.7}
+    check(backend, 3, 16, eps_inside_sqrt=eps_inside_sqrt, **epsilons)
+
+
+@pytest.mark.parametrize("tokens", [0, (2, 0), (), (2, 3), (2, 1, 2), 1, 3, 21], ids=str)
+def test_leading_shapes(backend, tokens):
+    check(backend, tokens, 16)
+
+
+@pytest.mark.full
+@forms
+@pytest.mark.parametrize(
+    ("tokens", "hidden"), [(112, 64), (129, 64), (300, 17), (1, 2048), (3, 5120), (3, 7168)]
+)
+def test_awkward_sizes(backend, shifted, tokens, hidden):
+    if backend == "triton" and DEVICE.type == "cpu" and hidden > 2048:
+        pytest.skip("minutes in the interpreter")
+    check(backend, tokens, hidden, shifted=shifted)
+
+
+@forms
+def test_several_tiles_each_way(backend, shifted):
+    check(backend, 17, 520, 2, shifted=shifted, token_tile=7)
+
+
+@pytest.mark.parametrize("name", MhcOutputs._fields)
+def test_missing_output_gradients(backend, name):
+    case = case_of(3, 16).with_grads(name)
+    case.check(case.run(backend=backend))
+
+
+def test_the_residual_mix_is_applied_transposed(backend):
+    case = case_of(1, 16)
+    residual = torch.arange(1.0, 5.0, device=DEVICE).view(1, 4, 1).expand(1, 4, 16)
+    case = case.with_inputs(
+        residual=residual,
+        previous_output=torch.zeros_like(case.inputs.previous_output),
+        previous_residual_mix=torch.eye(4, device=DEVICE).roll(1, 1)[None],
+    )
+    new_residual = mega_mhc(*case.inputs, num_iters=1, backend=backend)[0]
+    assert new_residual[0].T.tolist() == [[4, 1, 2, 3]] * 16
+
+
+@pytest.mark.parametrize("scale", [1e-8, 30.0, 1e4])
+def test_very_large_and_very_small_logits(backend, scale):
+    case = case_of(4, 16, num_iters=3)
+    case = case.with_inputs(bias=case.inputs.bias * scale, alpha=case.inputs.alpha * min(scale, 1))
+    case.check(case.run(backend=backend))
+
+
+@forms
+@pytest.mark.parametrize("eps_inside_sqrt", [False, True])
+def test_all_zero_tokens(backend, shifted, eps_inside_sqrt):
+    case = case_of(4, 16, shifted=shifted, eps_inside_sqrt=eps_inside_sqrt)
+    case.inputs.residual[1] = 0
+    case.inputs.previous_output[1] = 0
+    results = case.run(backend=backend)
+    case.check(results)
+    assert not results["block_input"][1].any()
+
+
+def test_strided_inputs_and_gradients(backend):
+    case = case_of(5, 16, shifted=True)
+    expected = case.run(backend=backend)
+    strided = [
+        tensors._make(torch.stack([x, x], -1)[..., 0] for x in tensors)
+        for tensors in (case.inputs, case.grads)
+    ]
+    results = type(case)(*strided, case.maths).run(backend=backend)
+    assert all(torch.equal(results[name], expected[name]) for name in expected)
+
+
+def test_the_post_mix_alone(backend):
+    case = case_of((2, 3), 40)
+    output, residual, _, post, mix = case.inputs[:5]
+    narrow = [x.requires_grad_() for x in (output, residual, post, mix)]
+    wide = [x.detach().double().requires_grad_() for x in narrow]
+    ours, expected = mhc_post_mix(*narrow, backend=backend), post_mix_reference(*wide)
+    assert_matches(ours, expected)
+    ours.backward(case.grads.new_residual)
+    expected.backward(case.grads.new_residual.double())
+    for leaf, reference in zip(narrow, wide, strict=True):
+        assert_matches(leaf.grad, reference.grad)
