@@ -150,7 +150,7 @@ class MegaMhc(nn.Module):
 
         def convert(tensor: Tensor) -> Tensor:
             converted = fn(tensor)
-            if converted.dtype != torch.float32 and any(tensor is other for other in kept):
+            if converted.dtype != tensor.dtype and any(tensor is other for other in kept):
                 return tensor.to(converted.device, torch.float32)
             return converted
 
