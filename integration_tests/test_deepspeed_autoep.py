@@ -142,7 +142,8 @@ def test_what_cannot_be_replaced_is_refused():
 def _deepseek_v4(rank):
     start_deepspeed()
     for stage in (2, 3):
-        stock = engine_for(tiny_model("deepseek_v4"), stage)
+        # The eager experts call a module for each expert in use, which ZeRO-3 refuses.
+        stock = engine_for(tiny_model("deepseek_v4", experts="batched_mm"), stage)
         ours = engine_for(tileweave_transformers.apply(tiny_model("deepseek_v4")), stage)
         assert_same_training(fit(ours, rank), fit(stock, rank), f"ZeRO {stage}")
     model = tileweave_transformers.apply(tiny_model("deepseek_v4"))

@@ -55,9 +55,13 @@ def tiny_model(family, dtype=torch.float32, experts="eager", **changes):
     settings = _COMMON | _FAMILIES.get(family, {}) | changes
     config = transformers.AutoConfig.for_model(family, **settings)
     torch.manual_seed(0)
-    return transformers.AutoModelForCausalLM.from_config(
+    model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, experts_implementation=experts
     )
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):  # DeepSeek-V4's hash routes all start at expert 0.
+            table.copy_(torch.rand(len(table), 4).topk(table.shape[1]).indices)
+    return model
 
 
 def token_batch(seed, rows=2, length=12):

@@ -6,6 +6,7 @@ from deepspeed.moe.layer import MoE as StockMoE
 
 import tileweave
 import tileweave_deepspeed
+from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.deepspeed_cases import EXPERTS, HIDDEN, Expert, batch
 
@@ -36,11 +37,14 @@ def run(layer_class, training, used_token, **options):
 @pytest.mark.parametrize("k", [1, 2, 3])
 def test_results_match_the_stock_layer(k, options):
     is_used = torch.arange(30) % 3 > 0
-    for training, used_token in ((True, None), (True, is_used.long()), (False, is_used.float())):
+    for training, used_token in ((True, None), (True, is_used.long()), (False, is_used)):
         expected = run(StockMoE, training, used_token, k=k, **options)
         actual = run(tileweave_deepspeed.MoE, training, used_token, k=k, **options)
         assert actual.keys() == expected.keys()
-        for name in expected:
+        # A token with one route left has weight 1, and its gradient is a difference of equals.
+        router = "deepspeed_moe.gate.wg.weight"
+        assert relative_error(actual[router], expected[router]) < 2e-4
+        for name in expected.keys() - {router}:
             assert_matches(actual[name], expected[name], name=name)
 
 

@@ -1,9 +1,10 @@
 """MegaMoe inside the layers that DeepSpeed's AutoEP builds."""
 
+import dis
 import inspect
-import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import deepspeed
@@ -74,7 +75,13 @@ def _interface_changes(layer: AutoEPMoELayer) -> Iterator[str]:
 
 
 def _uses(method: Any) -> set[str]:
-    return set(re.findall(r"\bself\.(\w+)", inspect.getsource(method)))
+    """The attributes of `self` that a method reads or writes."""
+    steps = (step for step in dis.get_instructions(method) if step.opname != "EXTENDED_ARG")
+    return {
+        access.argval
+        for load, access in pairwise(steps)
+        if access.opname.endswith("_ATTR") and load.argrepr.rpartition(" ")[2] == "self"
+    }
 
 
 def _obstacle(layer: AutoEPMoELayer) -> str | None:

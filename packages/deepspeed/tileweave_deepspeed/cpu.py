@@ -15,6 +15,8 @@ def enable() -> None:
         # DeepSpeed would compile its shared-memory collectives, which takes minutes.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         mappings._gather_tokens = _gather_flat_tokens
+        # DeepSpeed asks for FP16 instructions, but torch computes in FP16 on any CPU.
+        get_accelerator().is_fp16_supported = lambda: True
 
 
 def _gather_flat_tokens(tokens: Tensor, dim: int = 0) -> Tensor:

@@ -33,8 +33,7 @@ class MoE(stock.MoE):
                 f"the tensor-parallel size is {tensor_parallel.group_size()}. Pass "
                 "deepspeed.initialize the mpu that the expert is sharded over."
             )
-        for name in routed.form.names:
-            stacking.pack(routed.weights(name))
+        routed.pack()
 
 
 def replace_moe[Model: nn.Module](
@@ -75,6 +74,11 @@ def _recognise(layer: stock.MoE) -> tuple[SwiGlu, int]:
             f"deepspeed_moe is a {type(routed).__name__}, whose forward would be lost. "
             "Only DeepSpeed's own MOELayer can be replaced."
         )
+    if routed.ep_group is not None:
+        raise ValueError(
+            "it has been through deepspeed.initialize, whose optimizer may own its weights. "
+            "Call replace_moe before deepspeed.initialize."
+        )
     return recognise(
         routed.experts.deepspeed_experts,
         routed.gate.wg.in_features,
@@ -91,6 +95,7 @@ def _convert(layer: stock.MoE, form: SwiGlu, num_shards: int, backend: str, tran
     # `copy.deepcopy` drops these tags, and DeepSpeed would then average different experts.
     for weight in routed.experts.parameters():
         weight.allreduce, weight.group_name = False, layer.expert_group_name
+    routed.pack()
 
 
 class MegaMoELayer(MOELayer):
@@ -108,6 +113,11 @@ class MegaMoELayer(MOELayer):
 
     def weights(self, name: str) -> list[Tensor]:
         return [expert.get_parameter(name) for expert in self.experts.deepspeed_experts]
+
+    def pack(self) -> None:
+        """Only before an optimizer has moved the weights into its own buffers."""
+        for name in self.form.names:
+            stacking.pack(self.weights(name))
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> Tensor:
         if self.ep_size > 1 and self.ep_group is None:

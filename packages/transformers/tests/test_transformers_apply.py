@@ -62,7 +62,7 @@ def test_logits_and_gradients_match_the_eager_model(family, calls):
 @pytest.mark.parametrize("use_reentrant", [False, True])
 def test_gradient_checkpointing(use_reentrant):
     ours = tileweave_transformers.apply(tiny_model("deepseek_v4"))
-    ours.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    ours.activation_checkpointing_enable({"use_reentrant": use_reentrant})
     assert_same_results(results(ours), results(tiny_model("deepseek_v4")))
 
 

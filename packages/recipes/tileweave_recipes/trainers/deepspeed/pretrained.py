@@ -75,7 +75,7 @@ def load(config: Config) -> nn.Module:
         config.model.pretrained, dtype=getattr(torch, config.train.dtype)
     )
     if config.train.recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     if not (config.kernels.stock or uses_autoep(config)):
         tileweave_transformers.apply(model, backend=config.kernels.backend)
     return model

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tileweave_deepspeed import cpu
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import Batch, StepResult
-from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
+from tileweave_recipes.trainers.deepspeed import settings_of
 from tileweave_recipes.trainers.deepspeed.decoder import Decoder
 from tileweave_recipes.trainers.deepspeed.engine import build_engine
 from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
@@ -36,9 +36,13 @@ class DeepSpeedTrainer:
         grid = groups.mpu = Grid(tp) if tp > 1 else None
         self._forward: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
         if config.model.pretrained:
-            from tileweave_recipes.trainers.deepspeed import pretrained
+            from tileweave_recipes.trainers.deepspeed import export, pretrained
 
-            self.engine = build_engine(config, pretrained.load(config), grid)
+            model = pretrained.load(config)
+            self._export = partial(
+                export.export, model, [*model.state_dict()], config.data.tokenizer
+            )
+            self.engine = build_engine(config, model, grid)
             self._forward = partial(pretrained.forward, config, self.engine)
         else:
             model = Decoder(config, self.data_rank, tp_rank).to(device)
@@ -69,9 +73,8 @@ class DeepSpeedTrainer:
         if dist.get_rank() == 0:
             sharding = {"version": _SHARDING_VERSION, **_sharding(self.config)}
             (folder / _SHARDING).write_text(json.dumps(sharding, indent=1))
-            is_whole = settings_of(self.config).zero_stage < 3 and not uses_autoep(self.config)
-            if self.config.model.pretrained and is_whole:
-                self.engine.module.save_pretrained(folder / "huggingface")
+        if self.config.model.pretrained:
+            self._export(folder / "huggingface")
 
     def load(self, folder: Path) -> None:
         check_sharding(folder, self.config)

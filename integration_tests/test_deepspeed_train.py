@@ -1,0 +1,214 @@
+"""`framework=deepspeed` in the training loop: parity, resume and fine-tuning."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from tileweave_recipes import checkpoints, loop
+from tileweave_recipes.compose import load_config
+from tileweave_recipes.data.batches import Batches
+from tileweave_recipes.metrics import read_metrics
+from tileweave_recipes.trainers.deepspeed.trainer import check_sharding
+from tileweave_testing.jobs import run_command, trace
+from tileweave_testing.ranks import run_ranks
+from tileweave_testing.transformers_cases import tiny_model
+
+SMALL = """framework=deepspeed train.device=cpu train.tensorboard=false train.steps=10
+    train.seq_length=8 train.global_batch_size=4 train.warmup_steps=2 train.validation_batches=1
+    checkpoint.at_end=false"""
+NARROW = "model.hidden_size=32 model.head_dim=8 model.num_experts=4 model.sinkhorn_iters=3"
+LATENT = "{query_rank:16,key_value_rank:8,rope_dim:4,value_dim:8}"
+
+
+def job(root, words):
+    return load_config(f"{SMALL} data.cache_dir={root}/cache {words}".split())
+
+
+def _train_all(rank, root, jobs):
+    for name, config in jobs.items():
+        loop.train(config, root / name)
+
+
+def train(root, **jobs):
+    """Runs the jobs, which have as many ranks as each other, in one set of processes."""
+    configs = {name: job(root, words) for name, words in jobs.items()}
+    [num_ranks] = {config.layout.num_ranks for config in configs.values()}
+    run_ranks(num_ranks, _train_all, root, configs)
+    return {name: read_metrics(root / name) for name in jobs}
+
+
+def assert_agree(actual, expected, label, tolerance=1e-4):
+    for row, wanted in zip(actual, expected, strict=True):
+        assert row["loss"] == pytest.approx(wanted["loss"], abs=tolerance), label
+        assert row["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=10 * tolerance), label
+    assert actual[-1]["validation_loss"] == pytest.approx(wanted["validation_loss"], abs=tolerance)
+
+
+def assert_agree_with_stock(root, *settings):
+    jobs = {
+        f"{kernels}{index}": f"{NARROW} {words} kernels={kernels}"
+        for index, words in enumerate(settings)
+        for kernels in ("auto", "stock")
+    }
+    rows = train(root, **jobs)
+    for index, words in enumerate(settings):
+        assert len(rows[f"auto{index}"]) == 10
+        assert_agree(rows[f"auto{index}"], rows[f"stock{index}"], words)
+    return [rows[f"auto{index}"] for index in range(len(settings))]
+
+
+def test_ten_steps_agree_with_stock_and_between_layouts(tmp_path):
+    # The balancing loss is a product of means over one rank's tokens, so it depends on the layout.
+    layouts = [
+        "layout.ep=2",
+        "layout.ep=1 layout.tp=2",
+        "framework.autoep=true framework.zero_stage=3",
+    ]
+    first, *others = assert_agree_with_stock(
+        tmp_path, *(f"{layout} model.aux_loss_weight=0" for layout in layouts)
+    )
+    assert first[-1]["loss"] < first[0]["loss"] - 0.3
+    for layout, rows in zip(layouts[1:], others, strict=True):
+        assert_agree(rows, first, layout)
+
+
+def test_other_models_agree_with_stock(tmp_path):
+    assert_agree_with_stock(
+        tmp_path,
+        "model.mhc=shifted model.top_k=3 model.swiglu_limit=0.1 train.recompute=true "
+        "framework.zero_stage=2 train.micro_batch_size=1",
+    )
+
+
+@pytest.mark.full
+def test_more_models_agree_with_stock(tmp_path):
+    native, autoep, *_ = assert_agree_with_stock(
+        tmp_path,
+        "model.swiglu_limit=0.1",
+        "model.swiglu_limit=0.1 framework.autoep=true train.recompute=true",
+        "model.mhc=none model.top_k=1 model.tie_embeddings=true layout.ep=1 layout.dp=2",
+        f"model.latent_attention={LATENT} model.qk_norm=true model.num_dense_layers=1 "
+        "layout.ep=1 layout.tp=2",
+    )
+    assert_agree(autoep, native, "AutoEP")
+
+
+@pytest.mark.full
+def test_ten_steps_agree_with_stock_on_four_ranks(tmp_path):
+    layouts = ["layout.ep=2 layout.tp=2", "layout.ep=2 layout.dp=2"]
+    runs = assert_agree_with_stock(tmp_path, *(f"{w} model.aux_loss_weight=0" for w in layouts))
+    assert_agree(*runs, "tp against dp")
+
+
+def assert_resumes(root, *settings):
+    jobs = {}
+    for index, words in enumerate(settings):
+        words = f"{NARROW} train.steps=4 {words}"
+        jobs[f"whole{index}"] = f"{words} checkpoint.every=2"
+        jobs[f"resumed{index}"] = (
+            f"{words} checkpoint.resume={root}/whole{index}/checkpoints/step-00000002"
+        )
+    rows = train(root, **jobs)
+    for index, words in enumerate(settings):
+        assert trace(rows[f"resumed{index}"]) == trace(rows[f"whole{index}"])[2:], words
+
+
+def test_resume_is_exact(tmp_path):
+    assert_resumes(tmp_path, "train.dtype=bfloat16", "layout.ep=1 layout.tp=2")
+
+
+@pytest.mark.full
+def test_resume_is_exact_in_float16_and_with_autoep(tmp_path):
+    assert_resumes(
+        tmp_path,
+        "train.dtype=float16 framework.zero_stage=2",
+        "train.dtype=bfloat16 framework.autoep=true framework.zero_stage=3",
+        "framework.autoep=true",
+    )
+
+
+def test_a_stored_sharding_is_read_and_another_layout_is_refused(tmp_path):
+    shutil.copy(Path(__file__).parent / "formats/sharding.json", tmp_path)
+    check_sharding(tmp_path, job(tmp_path, "layout.ep=2 kernels=stock"))
+    with pytest.raises(ValueError, match=r"resume with layout\.ep=2 framework\.zero_stage=1$"):
+        check_sharding(tmp_path, job(tmp_path, "layout.ep=1 framework.zero_stage=2"))
+
+
+def assert_fine_tunes(root, family, *settings, **changes):
+    tiny_model(family, **changes).save_pretrained(root / "model")
+    common = f"model.pretrained={root}/model train.steps=3 model.aux_loss_weight=0.01"
+    jobs = {f"ours{i}": f"{common} {w} checkpoint.at_end=true" for i, w in enumerate(settings)}
+    rows = train(root, stock=f"{common} layout.ep=1 layout.dp=2 kernels=stock", **jobs)
+    for name, words in jobs.items():
+        assert_agree(rows[name], rows["stock"], words)
+        assert rows[name][0]["expert_load"] == rows["stock"][0]["expert_load"]
+        [saved] = checkpoints.list_checkpoints(root / name / "checkpoints")
+        tuned, report = transformers.AutoModelForCausalLM.from_pretrained(
+            saved / "deepspeed/huggingface", output_loading_info=True
+        )
+        assert not any(report.values()), report
+        losses = [
+            torch.nn.functional.cross_entropy(tuned(batch.tokens).logits.mT, batch.labels).item()
+            for rank in range(2)
+            for batch in Batches(job(root, words)).validation(0, rank, torch.device("cpu"))
+        ]
+        assert sum(losses) / 2 == pytest.approx(rows[name][-1]["validation_loss"], abs=1e-4), words
+
+
+def test_fine_tuning_agrees_with_stock_and_exports_the_trained_model(tmp_path):
+    layouts = ["layout.ep=1 layout.dp=2", "layout.ep=2 framework.zero_stage=3"]
+    assert_fine_tunes(tmp_path, "mixtral", *layouts, tie_word_embeddings=True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        ("qwen3_moe", "layout.ep=2 train.recompute=true"),
+        ("deepseek_v3", "layout.ep=2 framework.zero_stage=2"),
+        ("deepseek_v4", "layout.ep=1 layout.dp=2 framework.zero_stage=3"),
+        ("granitemoe", "layout.ep=1 layout.dp=2 train.recompute=true"),
+    ],
+)
+def test_other_families_fine_tune(tmp_path, family, layout):
+    assert_fine_tunes(tmp_path, family, layout)
+
+
+@pytest.mark.full
+def test_the_finetune_recipe_trains_only_the_named_weights(tmp_path):
+    before = tiny_model("granitemoe", torch.bfloat16)
+    before.save_pretrained(tmp_path / "model")
+    words = (
+        "recipe=finetune model.pretrained=model data.tokenizer=bytes framework.trainable=experts"
+    )
+    words += " train.device=cpu train.steps=2 train.seq_length=8 train.lr=0.1 hydra.run.dir=out"
+    run_command(tmp_path, "train", *words.split())
+    after = type(before).from_pretrained(
+        tmp_path / "out/checkpoints/step-00000002/deepspeed/huggingface"
+    )
+    for name, weight in before.named_parameters():
+        assert torch.equal(after.get_parameter(name), weight) == ("experts" not in name), name
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("layout.pp=2", "needs framework=megatron"),
+        ("framework.zero_stage=4", "is not 1, 2 or 3"),
+        ("framework.zero_stage=3", "set framework.autoep=true"),
+        ("framework.autoep=true layout.tp=2", "layout.tp=2 does not work"),
+        ("layout.tp=2 model.shared_expert_size=3", "shared_expert_size=3"),
+        ("framework.trainable='*'", "not a regular expression"),
+        ("model.pretrained={root}", "not a Hugging Face model's name or folder"),
+        ("model.pretrained={root}/llama", "has no routed experts"),
+        ("model.pretrained={root}/granitemoe layout.ep=2", "no preset for granitemoe"),
+    ],
+)
+def test_impossible_jobs_are_refused_before_any_rank_starts(tmp_path, words, complaint):
+    for family in ("llama", "granitemoe"):
+        transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / family)
+    with pytest.raises(ValueError, match=complaint):
+        job(tmp_path, words.format(root=tmp_path))
