@@ -69,6 +69,8 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path, expected)
     with Command(tmp_path, *words, "framework.stall_at_save=2") as command:
         command.wait_until((tmp_path / "checkpoints/step-00000004.partial/toy/model.pt").exists)
         processes = command.descendants()
+        assert "another job is running" in run_command(tmp_path, *words, code=1)
+        assert JobRecord.read(tmp_path).status == "unfinished"
         command.process.kill()
     assert_all_end(processes)
     assert "resuming after step 2" in run_command(tmp_path, *words)

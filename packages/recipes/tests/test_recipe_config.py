@@ -12,6 +12,7 @@ from tileweave_recipes.config import TrainConfig
 from tileweave_recipes.estimate import estimate
 from tileweave_recipes.loop import learning_rate
 from tileweave_recipes.preflight import Machine, prepare
+from tileweave_recipes.records import JobRecord
 
 
 @pytest.mark.parametrize(
@@ -103,6 +104,13 @@ def test_a_dry_run_of_a_users_own_config(tmp_path, capsys):
     assert " 1,108,303," in output  # 38 more layers of 11.507 billion.
     assert "estimated memory a rank" in output
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.parametrize("name", ["Köln.txt", "book (1).txt", "语料.txt", "it's a=b.txt"])
+def test_a_file_name_needs_no_second_layer_of_quotes(tmp_path, name):
+    words = [f"data.path={name}", "dry_run=true", f"hydra.run.dir={tmp_path / name}"]
+    assert cli.main(["train", *words]) == 0
+    assert JobRecord.read(tmp_path / name).config["data"]["path"] == name
 
 
 def test_schedules():

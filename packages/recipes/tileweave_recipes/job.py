@@ -6,7 +6,8 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from omegaconf import DictConfig
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from tileweave_recipes import checkpoints, launch, loop, signals
+from tileweave_recipes import checkpoints, folder_lock, launch, loop, signals
 from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.estimate import describe, estimate
@@ -33,35 +34,33 @@ def run_job(
     machine = Machine(num_ranks=_ranks_already_started())
     is_first = machine.num_ranks is None or os.environ["RANK"] == "0"
     record = JobRecord(list(overrides))
-    try:
-        with signals.on_stop_signal(signals.interrupt):
-            config = prepare(raw, machine)
-            if config.dry_run:
-                if is_first:
-                    print(describe(config), flush=True)
-                record.status = "dry run"
-            else:
-                batches = Batches(config)
-                checkpoints.find_start(config, folder)
-            record.config = asdict(config)
-            if not config.dry_run:
-                if is_first:
-                    record.write(folder)
-                    _announce(config, batches, folder)
-                _run_ranks(config, folder, machine, preload)
-                record.status = "finished"
-    except signals.Interrupted as stop:
-        record.status, record.reason = "interrupted", stop.signal.name
-    except Exception as error:
-        record.status = "failed" if record.config else "refused"
-        record.reason = str(error) or repr(error)
-        _logger.error("%s: %s", record.status, record.reason)
-        if record.config or not isinstance(error, ValueError | OSError):
-            details = error.details if isinstance(error, launch.RankError) else None
-            _keep_traceback(details or traceback.format_exc(), folder if is_first else None)
-    if is_first:
-        record.write(folder)
-        _conclude(record, folder)
+    owns_folder = False
+    with ExitStack() as locks:
+        try:
+            if is_first:
+                locks.enter_context(folder_lock.hold(folder, "hydra.run.dir"))
+                owns_folder = True
+            with signals.on_stop_signal(signals.interrupt):
+                config = prepare(raw, machine)
+                if config.dry_run:
+                    record.status, record.config = "dry run", asdict(config)
+                    if is_first:
+                        print(describe(config), flush=True)
+                else:
+                    batches = Batches(config)
+                    checkpoints.find_start(config, folder)
+                    if is_first:
+                        _begin(config, batches, folder, record, locks)
+                    record.config = asdict(config)
+                    _run_ranks(config, folder, machine, preload)
+                    record.status = "finished"
+        except signals.Interrupted as stop:
+            record.status, record.reason = "interrupted", stop.signal.name
+        except Exception as error:
+            _note_failure(error, record, folder if owns_folder else None)
+        if owns_folder:
+            record.write(folder)
+            _conclude(record, folder)
     if record.reason == signals.REQUEUE.name:
         signal.raise_signal(signals.REQUEUE)
     return record
@@ -114,12 +113,20 @@ def _train_rank(device: torch.device, config: Config, folder: Path) -> int | Non
     for logger in loggers:
         logger.propagate = False
         logger.setLevel(logging.INFO if is_first else logging.ERROR)
-        logger.handlers = [logging.FileHandler(folder / "train.log")] if is_first else []
+        logger.handlers = [logging.StreamHandler(sys.stdout)]
+        if is_first:
+            logger.addHandler(logging.FileHandler(folder / "train.log"))
     with logging_redirect_tqdm(loggers):
         return loop.train(config, folder, device)
 
 
-def _announce(config: Config, batches: Batches, folder: Path) -> None:
+def _begin(
+    config: Config, batches: Batches, folder: Path, record: JobRecord, locks: ExitStack
+) -> None:
+    root = checkpoints.checkpoint_dir(config, folder)
+    if config.checkpoint.dir and root.resolve() != folder.resolve():
+        locks.enter_context(folder_lock.hold(root, "checkpoint.dir"))
+    replace(record, config=asdict(config)).write(folder)
     layout = config.layout
     _logger.info(
         f"{config.framework.name} with kernels={config.kernels.backend} on {layout.num_ranks} "
@@ -130,7 +137,13 @@ def _announce(config: Config, batches: Batches, folder: Path) -> None:
     _logger.info("writing to %s", folder)
 
 
-def _keep_traceback(text: str, folder: Path | None) -> None:
+def _note_failure(error: Exception, record: JobRecord, folder: Path | None) -> None:
+    record.status = "failed" if record.config else "refused"
+    record.reason = str(error) or repr(error)
+    _logger.error("%s: %s", record.status, record.reason)
+    if record.status == "refused" and isinstance(error, ValueError | OSError):
+        return  # A mistake in the settings, which its message names.
+    text = getattr(error, "details", "") or traceback.format_exc()
     if folder is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
         print(text, file=sys.stderr)
     if folder:
