@@ -37,15 +37,18 @@ def estimate(config: Config) -> Estimate:
     own_experts = routed / layout.ep
     whole = own_dense + own_experts
     sharded = own_dense / layout.num_data_ranks + own_experts / (layout.dp * layout.tp)
-    stage = load_framework(config.framework.name).zero_stage(config)
+    framework = load_framework(config.framework.name)
+    stage, trained = framework.zero_stage(config), framework.trained_share(config)
     width = 4 if config.train.dtype == "float32" else 2
     return Estimate(
         num_parameters=dense + experts,
         num_active_parameters=dense + experts * model.top_k // model.num_experts,
         weight_bytes=math.ceil(width * (sharded if stage >= 3 else whole)),
-        gradient_bytes=math.ceil(4 * (sharded if stage >= 2 else whole)),
+        gradient_bytes=math.ceil(4 * trained * (sharded if stage >= 2 else whole)),
         # Two moments, and beside 16-bit weights their FP32 master copy.
-        optimizer_bytes=math.ceil((8 if width == 4 else 12) * (sharded if stage >= 1 else whole)),
+        optimizer_bytes=math.ceil(
+            (8 if width == 4 else 12) * trained * (sharded if stage >= 1 else whole)
+        ),
         activation_bytes=_activation_bytes(config, width),
     )
 

@@ -96,6 +96,10 @@ class Framework(ABC):
         """For memory estimates: 1 shards optimizer state, 2 gradients too, 3 weights too."""
         return 0
 
+    def trained_share(self, config: Config) -> float:
+        """For memory estimates: the fraction of the parameters that is not frozen."""
+        return 1.0
+
     @abstractmethod
     def build(self, config: Config, device: "torch.device") -> Trainer:
         """Called on every rank, with the default process group up and torch seeded."""
