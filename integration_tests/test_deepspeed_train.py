@@ -10,6 +10,7 @@ import transformers
 from tileweave_recipes import checkpoints, loop
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.data.batches import Batches
+from tileweave_recipes.estimate import estimate
 from tileweave_recipes.metrics import read_metrics
 from tileweave_recipes.trainers.deepspeed.trainer import check_sharding
 from tileweave_testing.jobs import run_command, trace
@@ -193,6 +194,14 @@ def test_the_finetune_recipe_trains_only_the_named_weights(tmp_path):
         assert torch.equal(after.get_parameter(name), weight) == ("experts" not in name), name
 
 
+def test_frozen_weights_count_for_no_optimizer_state(tmp_path):
+    tiny_model("mixtral").save_pretrained(tmp_path)
+    frozen = estimate(
+        job(tmp_path, f"model.pretrained={tmp_path} framework.trainable=lm_head layout.ep=1")
+    )
+    assert frozen.optimizer_bytes == pytest.approx(8 * 256 * 32, abs=1)
+
+
 @pytest.mark.parametrize(
     ("words", "complaint"),
     [
@@ -201,7 +210,9 @@ def test_the_finetune_recipe_trains_only_the_named_weights(tmp_path):
         ("framework.zero_stage=3", "set framework.autoep=true"),
         ("framework.autoep=true layout.tp=2", "layout.tp=2 does not work"),
         ("layout.tp=2 model.shared_expert_size=3", "shared_expert_size=3"),
-        ("framework.trainable='*'", "not a regular expression"),
+        ("framework.trainable=experts", "set model.pretrained"),
+        ("model.pretrained={root}/granitemoe framework.trainable='*'", "not a regular expression"),
+        ("model.pretrained={root}/granitemoe framework.trainable=wizard", "matches no weight"),
         ("model.pretrained={root}", "not a Hugging Face model's name or folder"),
         ("model.pretrained={root}/llama", "has no routed experts"),
         ("model.pretrained={root}/granitemoe layout.ep=2", "no preset for granitemoe"),

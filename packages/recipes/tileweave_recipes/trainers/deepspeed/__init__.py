@@ -1,7 +1,6 @@
 """Trains with DeepSpeed's engine: a decoder of our own, or a pretrained Hugging Face model."""
 
 import os
-import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ class DeepSpeedConfig(FrameworkConfig):
     name: str = "deepspeed"
     zero_stage: int = 1  # 1, 2, or 3 with autoep or a pretrained model.
     autoep: bool = False  # AutoEP's layers in place of deepspeed.moe.layer.MoE.
-    trainable: str | None = None  # A regular expression. Weights whose names lack it are frozen.
+    trainable: str | None = None  # A regular expression. Pretrained weights without it are frozen.
 
 
 def settings_of(config: Config) -> DeepSpeedConfig:
@@ -66,12 +65,7 @@ class DeepSpeedFramework(Framework):
                 raise ValueError(
                     f"layout.tp={layout.tp} does not divide model.{name}={size}; change one of them"
                 )
-        try:
-            re.compile(settings.trainable or "")
-        except re.error as error:
-            raise ValueError(
-                f"framework.trainable={settings.trainable} is not a regular expression: {error}"
-            ) from error
+        self.trained_share(config)
         if model.pretrained and uses_autoep(config):
             from tileweave_recipes.trainers.deepspeed.pretrained import check_autoep
 
@@ -79,6 +73,17 @@ class DeepSpeedFramework(Framework):
 
     def zero_stage(self, config: Config) -> int:
         return settings_of(config).zero_stage
+
+    def trained_share(self, config: Config) -> float:
+        if (trainable := settings_of(config).trainable) is None:
+            return 1.0
+        if not config.model.pretrained:
+            raise ValueError(
+                f"framework.trainable={trainable} would freeze random weights; set model.pretrained"
+            )
+        from tileweave_recipes.trainers.deepspeed.pretrained import trained_share
+
+        return trained_share(config.model.pretrained, trainable)
 
     def build(self, config: Config, device: "torch.device") -> Trainer:
         # DeepSpeed reads this when it is imported, and otherwise takes any GPU that it finds.

@@ -1,7 +1,6 @@
 """A job's settings as a DeepSpeed engine."""
 
 import io
-import re
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -21,7 +20,6 @@ def build_engine(config: Config, model: nn.Module, grid: Grid | None) -> Any:
     kernels = {"backend": config.kernels.backend, "transport": config.kernels.transport}
     has_experts = config.model.num_dense_layers < config.model.num_layers
     replaces, autoep = has_experts and not config.kernels.stock, has_experts and uses_autoep(config)
-    _freeze(model, settings_of(config).trainable)
     if replaces and not (autoep or config.model.pretrained):
         tileweave_deepspeed.replace_moe(model, **kernels)
     with redirect_stdout(io.StringIO()):  # DeepSpeed announces each process group on every rank.
@@ -35,18 +33,6 @@ def build_engine(config: Config, model: nn.Module, grid: Grid | None) -> Any:
     if replaces and autoep:
         tileweave_deepspeed.replace_autoep(engine, **kernels)
     return engine
-
-
-def _freeze(model: nn.Module, trainable: str | None) -> None:
-    if trainable is None:
-        return
-    weights = dict(model.named_parameters())
-    for name, weight in weights.items():
-        weight.requires_grad_(re.search(trainable, name) is not None)
-    if not any(weight.requires_grad for weight in weights.values()):
-        raise ValueError(
-            f"framework.trainable={trainable} matches no weight; names look like {[*weights][1]}"
-        )
 
 
 def _optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:

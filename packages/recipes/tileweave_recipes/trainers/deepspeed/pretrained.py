@@ -2,7 +2,7 @@
 
 import re
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import tileweave_transformers
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers.deepspeed import uses_autoep
+from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
 from tileweave_transformers.experts import is_experts
 
 # Each `ModelConfig` field, and the names that model families give it.
@@ -70,10 +70,37 @@ def check_autoep(name: str, ep: int) -> None:
         )
 
 
+@cache
+def trained_share(name: str, trainable: str) -> float:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(_read_config(name))
+    _freeze(model, trainable)
+    return model.num_parameters(only_trainable=True) / model.num_parameters()
+
+
+def _freeze(model: nn.Module, trainable: str) -> None:
+    try:
+        pattern = re.compile(trainable)
+    except re.error as error:
+        raise ValueError(
+            f"framework.trainable={trainable} is not a regular expression: {error}"
+        ) from error
+    weights = dict(model.named_parameters())
+    if not any(map(pattern.search, weights)):
+        raise ValueError(
+            f"framework.trainable={trainable} matches no weight; names look like {[*weights][1]}"
+        )
+    for name, weight in weights.items():
+        if not pattern.search(name):
+            weight.requires_grad_(False)
+
+
 def load(config: Config) -> nn.Module:
     model = transformers.AutoModelForCausalLM.from_pretrained(
         config.model.pretrained, dtype=getattr(torch, config.train.dtype)
     )
+    if (trainable := settings_of(config).trainable) is not None:
+        _freeze(model, trainable)
     if config.train.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
     if not (config.kernels.stock or uses_autoep(config)):
