@@ -21,7 +21,9 @@ def draw(jobs: list["Job"], path: Path) -> None:
     for job, color in zip(jobs, colors, strict=True):
         loss, validation = job.series("loss"), job.series("validation_loss")
         label = f"{job.name}  {job.label}"
-        axes["loss"].plot(list(loss), list(loss.values()), color=color, label=label)
+        # A stock job's curve lies on its twin's, which shows through the gaps.
+        style = "--" if job.is_stock else "-"
+        axes["loss"].plot(list(loss), list(loss.values()), style, color=color, label=label)
         axes["loss"].scatter(list(validation), list(validation.values()), color=color, zorder=3)
     axes["loss"].set(title="Loss (dots: validation)", xlabel="step", ylabel="nats a token")
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
@@ -32,7 +34,7 @@ def draw(jobs: list["Job"], path: Path) -> None:
         ("stock", "Speed against stock", "{:.2f}x", [job.against_stock or 0 for job in jobs]),
         ("memory", "Peak memory a rank, GiB", "{:.2f}", [job.peak_memory / 2**30 for job in jobs]),
     ):
-        bars = axes[panel].barh(names, values, color=colors)
+        bars = axes[panel].barh(range(len(jobs)), values, color=colors, tick_label=names)
         axes[panel].bar_label(bars, [pattern.format(v) if v else "" for v in values], padding=2)
         axes[panel].set(title=title, ylabel="job", xlim=(0, 1.2 * max(*values, 1e-9)))
         axes[panel].invert_yaxis()

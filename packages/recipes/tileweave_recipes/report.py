@@ -30,6 +30,10 @@ class Job:
     def peak_memory(self) -> int:
         return max(row["peak_memory_bytes"] for row in self.rows)
 
+    @property
+    def is_stock(self) -> bool:
+        return (self.record.config or {})["kernels"]["backend"] == "stock"
+
     def series(self, name: str) -> dict[int, Any]:
         return {row["step"]: row[name] for row in self.rows if name in row}
 
@@ -56,9 +60,9 @@ def load_jobs(folder: Path) -> list[Job]:
         for path, record in found.items()
     ]
     finished = [job for job in jobs if job.rows and job.record.status == "finished"]
-    for baseline in filter(_is_stock, finished):
+    for baseline in (job for job in finished if job.is_stock):
         for job in finished:
-            if not _is_stock(job) and _experiment(job) == _experiment(baseline):
+            if not job.is_stock and _experiment(job) == _experiment(baseline):
                 job.against_stock = job.speed / baseline.speed
     return jobs
 
@@ -111,10 +115,6 @@ def _cells(job: Job) -> list[str]:
         format_bytes(job.peak_memory),
         f"{fmean(imbalance):.2f}x" if imbalance else "-",
     ]
-
-
-def _is_stock(job: Job) -> bool:
-    return (job.record.config or {})["kernels"]["backend"] == "stock"
 
 
 def _experiment(job: Job) -> dict[str, Any]:
