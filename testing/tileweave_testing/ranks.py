@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 # Ranks fork from a server that has imported these once and has never run autograd or a thread pool.
-_PRELOAD = ["tileweave_testing.preload"]
+PRELOAD = ["tileweave_testing.preload"]
 
 
 def run_ranks(num_ranks, function, *args, timeout=240):
@@ -23,7 +23,7 @@ def run_ranks(num_ranks, function, *args, timeout=240):
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     call = cloudpickle.dumps((function, args))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOAD)
+    context.set_forkserver_preload(PRELOAD)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(num_ranks)]
         processes = [

@@ -31,8 +31,8 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
     ) -> None:
         super().__init__(config, submodules, layer_number, **keywords)
         if num_layers_in_stage is None:
-            pp_rank = self.pg_collection.pp.rank()
-            num_layers_in_stage = get_num_layers_to_build(config, self.vp_stage, pp_rank)
+            vp_stage, pp_rank = keywords.get("vp_stage"), self.pg_collection.pp.rank()
+            num_layers_in_stage = get_num_layers_to_build(config, vp_stage, pp_rank)
         self.place = Place(layer_number - 1, num_layers_in_stage)
         Boundary.adopt(self.self_attention_hyper_connection, options)
         Boundary.adopt(self.mlp_hyper_connection, options)

@@ -127,6 +127,11 @@ def _swap_moe(layer: ModuleSpec, options: Options) -> ModuleSpec:
 def _swap_mhc(layer: ModuleSpec, options: Options, count: int | None) -> ModuleSpec:
     """Megatron's usual specs leave the mHC slots empty whatever the config says, so fill them."""
     _require(get_module(layer), (*_STOCK_LAYERS, TileweaveLayer), "layer")
+    if IdentityOp in (layer.submodules.self_attention, layer.submodules.mlp):
+        raise ValueError(
+            "the spec has an mHC layer without attention or without an MLP; build such a model "
+            "with HybridModel, or keep the stock spec"
+        )
     slots = ("self_attention_hyper_connection", "mlp_hyper_connection")
     for slot in slots:
         kind, _ = _parts(getattr(layer.submodules, slot))

@@ -26,6 +26,14 @@ def start_adam_state(optimizer: ChainedOptimizer) -> None:
                 }
 
 
+def separate_adam_steps(optimizer: ChainedOptimizer) -> None:
+    """A load hands torch's Adam one step tensor for all parameters, and each would advance it."""
+    for part in optimizer.chained_optimizers:
+        for moments in part.optimizer.state.values():
+            if "step" in moments:
+                moments["step"] = moments["step"].clone()
+
+
 def save(model: torch.nn.Module, optimizer: ChainedOptimizer, folder: Path) -> None:
     weights = model.sharded_state_dict(metadata=dict(_METADATA))
     state = {
@@ -61,7 +69,4 @@ def load(model: torch.nn.Module, optimizer: ChainedOptimizer, folder: Path) -> N
         if "grad_scaler" in saved:
             state["grad_scaler"] = saved["grad_scaler"]
         part.load_state_dict(state)
-        # Megatron hands torch's Adam one step tensor for all parameters, and each would advance it.
-        for moments in part.optimizer.state.values():
-            if "step" in moments:
-                moments["step"] = moments["step"].clone()
+    separate_adam_steps(optimizer)

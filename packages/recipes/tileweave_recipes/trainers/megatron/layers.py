@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
 from megatron.core.transformer.hyper_connection import HyperConnectionModule
 from megatron.core.transformer.hyper_connection_transformer_layer import (
@@ -49,6 +50,8 @@ def stock_layer_spec(config: TransformerConfig, has_experts: bool) -> ModuleSpec
         qk_layernorm=config.qk_layernorm,
         normalization="RMSNorm",
     )
+    if has_experts and config.moe_grouped_gemm:
+        layer.mlp = get_moe_module_spec(use_te=True, num_experts=config.num_moe_experts)
     attention = layer.self_attention.submodules
     attention.core_attention = CausalAttention
     for slot in ("q_layernorm", "k_layernorm", "kv_layernorm"):

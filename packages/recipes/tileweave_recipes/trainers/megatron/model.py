@@ -19,11 +19,12 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 
 from tileweave_megatron import with_tileweave
 from tileweave_recipes.config import Config
+from tileweave_recipes.trainers.megatron import settings_of
 from tileweave_recipes.trainers.megatron.layers import rms_norm, stock_layer_spec
 
 
 def transformer_config(config: Config) -> TransformerConfig:
-    model, layout = config.model, config.layout
+    model, layout, stock = config.model, config.layout, settings_of(config)
     dtype = getattr(torch, config.train.dtype)
     is_moe = [int(layer >= model.num_dense_layers) for layer in range(model.num_layers)]
     settings = {
@@ -52,10 +53,13 @@ def transformer_config(config: Config) -> TransformerConfig:
         "moe_router_topk": model.top_k,
         "moe_router_pre_softmax": model.top_k == 1,
         "moe_router_dtype": "fp32",
+        "moe_token_dispatcher_type": stock.dispatcher,
+        "moe_grouped_gemm": stock.grouped_gemm,
         # Balanced within each sequence, so the loss does not depend on how a batch is split.
         "moe_router_load_balancing_type": "seq_aux_loss",
         "moe_aux_loss_coeff": model.aux_loss_weight,
         "enable_mhc_connections": model.mhc != "none",
+        "use_fused_mhc": stock.fused_mhc and model.mhc != "none",
         "mhc_num_residual_streams": model.num_streams,
         "mhc_sinkhorn_iterations": model.sinkhorn_iters,
         "expert_model_parallel_size": layout.ep,

@@ -21,6 +21,7 @@ with warnings.catch_warnings():
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
     from megatron.core.transformer.module import Float16Module
+    from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
     from megatron.core.transformer.moe.router import TopKRouter
 
     from tileweave_megatron import cpu
@@ -104,6 +105,7 @@ class MegatronTrainer:
         checkpoint.load(self.model, self.optimizer, folder)
 
     def close(self) -> None:
+        destroy_moe_metrics_tracker()
         parallel_state.destroy_model_parallel()
         cpu.disable()
 

@@ -1,0 +1,75 @@
+"""Megatron's distributed checkpoints go from stock to Tileweave and back, and across layouts."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tileweave_testing.megatron_cases import case, names, run_selected
+
+PLAIN = {"use_distributed_optimizer": False}
+
+# The stock job, the Tileweave job that takes over from it, and keywords of each save and load.
+TRIPS = {
+    "ep2_to_ep4": (case(ep=2), case(ep=4), {}),
+    "ep2_to_tp2_ep2": (case(ep=2), case(ep=2, tp=2), {}),
+    "ep2_weights_to_ep1": (case(ep=2), case(), {"with_optimizer": False}),
+    "plain_optimizer": (case(ep=2, ddp=PLAIN), case(ep=2, ddp=PLAIN), {}),
+}
+TRIPS_FULL = {
+    "bf16": (case(ep=2, bf16=True), case(ep=2, bf16=True), {}),
+    "key_for_each_expert": (case(ep=2), case(ep=2, tp=2), {"singleton_local_shards": True}),
+    "hybrid": (case(ep=2, pattern="*E"), case(ep=4, pattern="*E"), {}),
+    "dense_among_moe": 2 * (case(ep=2, spec="megatron", moe_layer_freq=2),) + ({},),
+    "tp2_ep2_to_pp2_ep2": (case(ep=2, tp=2), case(ep=2, pp=2), {}),
+}
+
+
+def round_trip(root, trip):
+    from megatron.core.dist_checkpointing import load_plain_tensors
+
+    from tileweave_testing.megatron_job import Job
+
+    name, (stock_case, our_case, keywords) = trip
+    first, second = root / f"{name}-stock", root / f"{name}-tileweave"
+    later = range(1, 3)  # The second of these steps shows the optimizer's state.
+
+    stock = Job(stock_case, swapped=False)
+    stock.step(0)
+    stock.save(first, **keywords)
+    back = Job(stock_case, swapped=False, seed=1)
+    expected = stock if keywords.get("with_optimizer", True) else back.load(first, **keywords)
+    expected = expected.train(later)
+
+    ours = Job(our_case, swapped=True, seed=2).load(first, **keywords)
+    ours.save(second, **keywords)
+    resumed = ours.train(later)
+    returned = Job(stock_case, swapped=False, seed=3).load(second, **keywords).train(later)
+    stored = [_tensors(load_plain_tensors(str(folder))) for folder in (first, second)]
+    return expected, resumed, returned, stored
+
+
+def _tensors(state):
+    return {key: value for key, value in state.items() if isinstance(value, torch.Tensor)}
+
+
+@pytest.fixture(scope="module")
+def trips(request, tmp_path_factory):
+    cases = {name: (name, trip) for name, trip in (TRIPS | TRIPS_FULL).items()}
+    return run_selected(request, 4, partial(round_trip, tmp_path_factory.mktemp("saved")), cases)
+
+
+@pytest.mark.parametrize("name", names(TRIPS, TRIPS_FULL))
+def test_stock_to_tileweave_and_back(trips, name):
+    with_optimizer = (TRIPS | TRIPS_FULL)[name][2].get("with_optimizer", True)
+    for expected, resumed, returned, (by_stock, by_tileweave) in trips(name):
+        torch.testing.assert_close(by_tileweave, by_stock, rtol=0, atol=0)
+        moments = [key for key in by_stock if "exp_avg" in key and ".experts." in key]
+        assert bool(moments) == with_optimizer
+
+        close = 2e-2 if name == "bf16" else 1e-5
+        assert resumed["losses"] == pytest.approx(expected["losses"], rel=close)
+        assert resumed["norms"] == pytest.approx(expected["norms"], rel=5 * close)
+
+        assert returned["losses"] == expected["losses"]
+        torch.testing.assert_close(returned["end"], expected["end"], rtol=0, atol=0)
