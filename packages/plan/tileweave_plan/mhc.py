@@ -64,6 +64,7 @@ def _sm90_groups(spec: MhcSpec) -> list[Group]:
         Group("mapping_grad", ("mapping_grad",), mapping_rows, hidden),
         Group("parameter_grad", ("norm_grad", "phi_grad"), range_rows, columns),
         Group("parameter_sum", ("parameter_sum",), None, 32),
+        Group("overlap_sum", ("overlap_sum",), 32, hidden),
         Group("streams_grad", streams_grad, 16, split(16, 4 * _SM90_MULTIPROCESSORS)),
         Group("mix_sum", ("mix_sum",), 64, hidden),
     ]

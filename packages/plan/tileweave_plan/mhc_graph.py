@@ -77,7 +77,7 @@ def mhc_graph(spec: MhcSpec, direction: Direction) -> dict[str, Step]:
     if not spec.has_block_input:
         unused |= {"input_mix", "input_mix_grad"}
     if not spec.norm:
-        unused |= {"rms_norm", "norm_grad"}
+        unused |= {"rms_norm", "norm_grad", "overlap_sum"}
     if spec.opens and not spec.shifted:
         unused |= {"mix_sum"}
     return {name: step for name, step in steps.items() if name not in unused}
@@ -107,7 +107,8 @@ def _backward(spec: MhcSpec, streams: str, pre: str) -> dict[str, Step]:
             (*mixes, "pre_sums", "projected", "square_sum", "alpha", "bias"),
             ("grad_projected", "stream_gain", "alpha_sums", "bias_sums"),
         ),
-        "norm_grad": Step(block, ("overlap", "norm_weight_sums")),
+        "norm_grad": Step(block, ("overlap_sums", "norm_weight_sums")),
+        "overlap_sum": Step(("overlap_sums",), ("overlap",)),
         "phi_grad": Step((streams, "grad_projected"), ("phi_sums",)),
         "projection_grad": Step(
             (streams, "grad_projected", "stream_gain", "phi", "packed_phi"), ("grad_streams",)

@@ -71,6 +71,10 @@ def norm_grad(state: State, rows: slice, columns: slice) -> None:
     state.overlap[rows] += products @ state.norm_weight[columns].float()
 
 
+def overlap_sum(state: State, rows: slice, columns: slice) -> None:
+    """Nothing to do: tasks run one at a time here, and `norm_grad` adds into `overlap` itself."""
+
+
 def phi_grad(state: State, rows: slice, columns: slice) -> None:
     streams = state.stream_tile(rows, columns)
     product = state.grad_projected[rows].T @ streams.flatten(1)
@@ -131,6 +135,7 @@ STEPS = {
         pre_grad,
         mapping_grad,
         norm_grad,
+        overlap_sum,
         phi_grad,
         projection_grad,
         input_mix_grad,

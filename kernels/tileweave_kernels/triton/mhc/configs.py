@@ -35,5 +35,6 @@ def config_of(op: MhcOp, spec: MhcSpec) -> Config:
         "streams_grad": Config(
             streams_grad.streams_grad_kernel, 4, *((64, 3) if tuned else (32, 1))
         ),
+        "overlap_sum": Config(streams_grad.overlap_sum_kernel),
         "mix_sum": Config(streams_grad.mix_sum_kernel),
     }[op.name]

@@ -12,6 +12,7 @@ from tileweave_kernels.triton.mhc.tiles import (
     store,
     store_halves,
     task_tile,
+    widen,
 )
 
 
@@ -89,7 +90,7 @@ def streams_kernel(
                 tl.store(new_residual + tokens * (N * H) + columns + i * H, stream, mask)
             else:
                 stream = sources[i].to(dtype)
-            streams += (stream.to(tl.float32),)
+            streams += (widen(stream),)
             if packed_phi is not None:
                 phi_mask = (stacked % K_BLOCK < K) & inside
                 phi = tl.load(packed_phi + phi_rows + columns + i * H, phi_mask, 0.0)

@@ -158,6 +158,7 @@ def _prepare(
         "logit_sums": workspace("mapping_grad", down["mapping_grad"], 2, num_logits),
         "phi_sums": workspace("phi_grad", num_ranges, num_logits, n * hidden),
         "norm_weight_sums": workspace("norm_grad", num_ranges, hidden),
-        "overlap": workspace("norm_grad", num_overlaps, num_tokens),
+        "overlap_sums": workspace("norm_grad", num_overlaps, num_tokens),
+        "overlap": workspace("norm_grad", num_tokens),
         "mix_sums": workspace("mix_sum", num_splits, num_logits, num_tokens),
     }

@@ -92,10 +92,13 @@ def _sinkhorn_grad(grad, start, hc_eps, NUM_ITERS: tl.constexpr, N: tl.constexpr
 
 @triton.jit
 def _sum_splits(pointers, mask, num_splits, stride):
-    total = tl.load(pointers, mask, 0.0)
-    for _ in range(1, num_splits):
-        pointers += stride
-        total += tl.load(pointers, mask, 0.0)
+    """Four loads at a time, because their latency is what this kernel waits for."""
+    total = tl.zeros(pointers.shape, tl.float32)
+    for first in range(0, num_splits, 4):
+        for ahead in tl.static_range(4):
+            total += tl.load(
+                pointers + (first + ahead) * stride, mask & (first + ahead < num_splits), 0.0
+            )
     return total
 
 

@@ -10,6 +10,7 @@ from tileweave_kernels.triton.mhc.tiles import (
     load_each,
     store,
     task_tile,
+    widen,
     zeros_each,
 )
 
@@ -24,7 +25,7 @@ def parameter_grad_kernel(
     grad_projected,
     phi_sums,
     norm_weight_sums,
-    overlap,
+    overlap_sums,
     num_tokens,
     range_blocks,
     N: tl.constexpr,
@@ -37,7 +38,7 @@ def parameter_grad_kernel(
 ):
     """One range of tokens' share of the gradients of phi and of the norm's weight.
 
-    The same read gives these columns' share of `overlap`, [column tiles, T]: the normalised sum of
+    The same read gives these columns' share of `overlap_sums`, [column tiles, T]: the normalised sum of
     the streams dotted with its gradient, which the RMSNorm's backward needs for a whole token.
     """
     dtype: tl.constexpr = streams.dtype.element_ty
@@ -68,7 +69,7 @@ def parameter_grad_kernel(
             total = sums[i]
             for half in tl.static_range(HALVES):
                 total = dot(tl.trans(stream), halves[half], total, dtype)
-            tiles += (stream.to(tl.float32),)
+            tiles += (widen(stream),)
             totals += (total,)
         sums = totals
         if norm_weight is not None:
@@ -77,7 +78,7 @@ def parameter_grad_kernel(
             products = summed * scale * load(grad_block_input + tokens * H + columns, mask)
             weight_sums += products
             share = tl.sum(products * weight, 1, keep_dims=True)
-            tl.store(overlap + column.to(tl.int64) * num_tokens + tokens, share, live)
+            tl.store(overlap_sums + column.to(tl.int64) * num_tokens + tokens, share, live)
 
     for i in tl.static_range(N):
         offsets = ((row * K + logits) * N + i) * H + columns[:, None]

@@ -10,6 +10,7 @@ from tileweave_kernels.triton.mhc.tiles import (
     add_products,
     combine,
     dot,
+    in_runs,
     load,
     load_each,
     store,
@@ -56,16 +57,16 @@ def pre_grad_kernel(
         tl.store(pre_sums + token * N + i, total)
 
 
-@triton.jit
-def _sum_overlap(overlap, row, num_tokens, COUNT: tl.constexpr, ROWS: tl.constexpr):
-    """Adds up the [COUNT, T] shares of the normalised v dotted with its gradient."""
-    tokens = row * ROWS + tl.arange(0, ROWS)[:, None]
-    total = tl.zeros((ROWS, 64), tl.float32)
-    for start in range(0, COUNT, 64):
-        shares = (start + tl.arange(0, 64)[None, :]).to(tl.int64)
-        mask = (tokens < num_tokens) & (shares < COUNT)
-        total += tl.load(overlap + shares * num_tokens + tokens, mask, 0.0)
-    return tl.sum(total, 1, keep_dims=True)
+@triton.jit(do_not_specialize=["num_tokens"])
+def overlap_sum_kernel(
+    overlap_sums, overlap, num_tokens, NUM_OVERLAPS: tl.constexpr, ROWS: tl.constexpr
+):
+    """Adds up the shares of the normalised v dotted with its gradient."""
+    tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    shares = tl.arange(0, triton.next_power_of_2(NUM_OVERLAPS))[:, None].to(tl.int64)
+    mask = (tokens < num_tokens) & (shares < NUM_OVERLAPS)
+    total = tl.sum(tl.load(overlap_sums + shares * num_tokens + tokens, mask, 0.0), 0)
+    tl.store(overlap + tokens, total, tokens < num_tokens)
 
 
 @triton.jit
@@ -100,11 +101,10 @@ def streams_grad_kernel(
     K: tl.constexpr,
     K_BLOCK: tl.constexpr,
     SHIFTED: tl.constexpr,
-    NUM_OVERLAPS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    RUN: tl.constexpr = 8,
+    FLIP: tl.constexpr = False,
 ):
     """Builds the streams' gradient in registers, and takes it back through the post-mix.
 
@@ -122,15 +122,15 @@ def streams_grad_kernel(
         weights = load_each(pre + tokens * N, N, 1, live)
     if norm_weight is not None:
         scale = load(statistics + tokens * (K + 2) + K + 1, live)
-        along = _sum_overlap(overlap, row, num_tokens, NUM_OVERLAPS, ROWS) * scale / H
+        along = load(overlap + tokens, live) * scale / H
     if packed_phi is not None:
         # The high halves are enough here: the sum they go into is rounded to as few bits.
         HALVES: tl.constexpr = 2 if dtype == tl.bfloat16 else 1
         logits = tl.arange(0, K_BLOCK)
         grad_logits = tl.load(grad_projected + tokens * (HALVES * K_BLOCK) + logits, live, 0.0)
         gain = load(stream_gain + tokens, live)
-    pre_sums, post_sums = zeros_each(N, ROWS, BLOCK // RUN), zeros_each(N, ROWS, BLOCK // RUN)
-    residual_mix_sums = zeros_each(N * N, ROWS, BLOCK // RUN)
+    pre_sums, post_sums = zeros_each(N, ROWS, BLOCK // 8), zeros_each(N, ROWS, BLOCK // 8)
+    residual_mix_sums = zeros_each(N * N, ROWS, BLOCK // 8)
 
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
     for block in tl.range(split * split_blocks, last, num_stages=STAGES):
@@ -151,8 +151,6 @@ def streams_grad_kernel(
             if norm_weight is not None:
                 grad_v *= load(norm_weight + columns, inside)
                 grad_v = scale * (grad_v - along * combine(weights, 0, 1, streams))
-            if SHIFTED:
-                pre_sums = add_products(pre_sums, (grad_v,), streams)
 
         grads = ()
         for i in tl.static_range(N):
@@ -165,9 +163,16 @@ def streams_grad_kernel(
             if packed_phi is not None:
                 phi_offsets = logits[:, None] * (N * H) + columns + i * H
                 phi = tl.load(packed_phi + phi_offsets, (logits[:, None] < K) & inside, 0.0)
-                grad += tl.fma(gain, streams[i], dot(grad_logits, phi, None, dtype))
+                if FLIP:
+                    product = tl.trans(dot(tl.trans(phi), tl.trans(grad_logits), None, dtype))
+                else:
+                    product = dot(grad_logits, phi, None, dtype)
+                grad += tl.fma(gain, streams[i], in_runs(product))
             grads += (grad,)
 
+        if SHIFTED:
+            # Adding zero gives these sums the gradients' layout, so the streams are built once.
+            pre_sums = add_products(pre_sums, (grad_v + 0 * grads[0],), streams)
         if previous_output is not None:
             for j in tl.static_range(N):
                 store(grad_residual + several + j * H, combine(mix, j * N, 1, grads), mask)

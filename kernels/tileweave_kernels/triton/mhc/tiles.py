@@ -21,8 +21,25 @@ def narrow(values, dtype: tl.constexpr):
         bits = values.to(tl.uint32, bitcast=True)
         bits = tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), bits)
         return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    elif dtype == tl.bfloat16:
+        # Two at a time: the scalar conversion runs at an eighth of the rate.
+        return tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], tl.bfloat16, is_pure=True, pack=2
+        )
     else:
         return values.to(dtype)
+
+
+@triton.jit
+def widen(values):
+    """To FP32, in one instruction a value."""
+    if values.dtype == tl.bfloat16 and not _INTERPRETED:
+        code: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return tl.inline_asm_elementwise(
+            code, "=r,=r,r", [values], tl.float32, is_pure=True, pack=2
+        )
+    else:
+        return values.to(tl.float32)
 
 
 @triton.jit
@@ -32,7 +49,7 @@ def store(pointers, values, mask):
 
 @triton.jit
 def load(pointers, mask):
-    return tl.load(pointers, mask, 0.0).to(tl.float32)
+    return widen(tl.load(pointers, mask, 0.0))
 
 
 @triton.jit
@@ -52,6 +69,19 @@ def dot(left, right, total, activation: tl.constexpr):
     else:
         precision: tl.constexpr = "tf32x3" if activation == tl.float16 else "ieee"
         return tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=precision)
+
+
+@triton.jit
+def in_runs(tile):
+    """The same values, held as loads and stores hold them: a run of 8 columns in each thread.
+
+    Triton spreads a product's layout to everything computed from it, which would scatter a token
+    over all warps. It does not spread one through a gather, so this gathers along an axis of one.
+    """
+    NUM_RUNS: tl.constexpr = tile.numel // 8
+    runs = tl.trans(tl.reshape(tile, (NUM_RUNS, 8)))[:, :, None]
+    runs = tl.gather(runs, tl.zeros(runs.shape, tl.int32), 2)
+    return tl.reshape(tl.trans(tl.reshape(runs, (8, NUM_RUNS))), tile.shape)
 
 
 @triton.jit

@@ -1,0 +1,124 @@
+"""One whole mHC boundary, with its RMSNorm, as each contender computes it.
+
+A builder takes the problem's inputs and returns a `Boundary` on its own copy of them, in the
+dtypes and layouts that it prefers.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from tileweave import mega_mhc
+from tileweave_kernels.reference.mhc import sinkhorn_reference
+
+_EPS, _NUM_ITERS = 1e-6, 20
+
+
+class Boundary(NamedTuple):
+    forward: Callable[[], tuple[Tensor, ...]]
+    """Returns what `mega_mhc` does, in any shapes of the same sizes."""
+    leaves: list[Tensor]
+
+
+def _leaves(*tensors: Tensor | None) -> list[Any]:
+    return [None if x is None else x.detach().contiguous().requires_grad_() for x in tensors]
+
+
+def _boundary(function: Callable[..., Any], leaves: list[Any], *others: Tensor) -> Boundary:
+    return Boundary(partial(function, *leaves), [x for x in (*leaves, *others) if x is not None])
+
+
+def tileweave(inputs: Any, backend: str = "auto") -> Boundary:
+    return _boundary(partial(mega_mhc, backend=backend), _leaves(*inputs))
+
+
+def _plain(*inputs: Any) -> tuple[Tensor, ...]:
+    """The mixes are broadcasts and sums, which a compiler fuses, not tiny batched products."""
+    output, residual, previous_pre, previous_post, previous_mix, phi, alpha, bias, weight = inputs
+    n = residual.shape[1]
+    mixed = previous_post[:, :, None] * output[:, None]
+    for source, weights in zip(residual.unbind(1), previous_mix.unbind(1), strict=True):
+        mixed = mixed + weights[:, :, None] * source[:, None]
+    streams = mixed.to(residual.dtype)
+    flat = streams.flatten(1).float()
+    projected = flat @ phi.T * torch.rsqrt(flat.square().mean(1, keepdim=True) + _EPS)
+    parts, biases = projected.split([n, n, n * n], 1), bias.split([n, n, n * n])
+    pre, post, mix = (alpha[part] * parts[part] + biases[part] for part in range(3))
+    pre, post = pre.sigmoid() + _EPS, 2 * post.sigmoid()
+    mix = sinkhorn_reference(mix.unflatten(1, (n, n)), _EPS, _NUM_ITERS)
+    summed = ((pre if previous_pre is None else previous_pre)[:, :, None] * streams).sum(1)
+    block_input = rms_norm(summed.to(streams.dtype), weight.shape, weight, _EPS)
+    return streams, pre, post, mix, block_input
+
+
+def compiled(inputs: Any) -> Boundary:
+    return _boundary(torch.compile(_plain, dynamic=False), _leaves(*inputs))
+
+
+def liger(inputs: Any) -> Boundary:
+    """With `phi` in the activations' dtype, as Liger's own module holds it."""
+    from liger_kernel.transformers import functional
+
+    def boundary(*leaves: Any) -> tuple[Tensor, ...]:
+        output, residual, previous_pre, previous_post, previous_mix, weight, *parameters = leaves
+        streams = functional.liger_mhc_post_res(residual, output, previous_post, previous_mix)
+        pre, post, mix = functional.liger_mhc_coeffs(
+            streams, *parameters, allow_fp32=True, tmax=_NUM_ITERS, pre_eps=_EPS
+        )
+        streams = streams.to(residual.dtype)
+        summed = functional.liger_mhc_pre(streams, pre if previous_pre is None else previous_pre)
+        normed = functional.liger_rms_norm(summed.to(residual.dtype), weight, _EPS, in_place=False)
+        return streams, pre, post, mix, normed
+
+    if not inputs.residual.is_cuda:
+        raise NotImplementedError("needs a CUDA device")
+    # Liger applies the residual mix untransposed.
+    state = (*inputs[:4], inputs.previous_residual_mix.mT, inputs.norm_weight)
+    phi = inputs.phi.T.to(inputs.residual.dtype)
+    return _boundary(boundary, _leaves(*state, phi, inputs.bias, *inputs.alpha))
+
+
+def megatron(inputs: Any, fused: bool) -> Boundary:
+    """The steps of `HyperConnectionModule.forward`, on the mix that the form asks for."""
+    from megatron.core.transformer import TransformerConfig
+    from megatron.core.transformer import hyper_connection as stock
+
+    _, n, hidden_size = inputs.residual.shape
+    if fused and not inputs.residual.is_cuda:
+        raise NotImplementedError("needs a CUDA device")
+    config = TransformerConfig(
+        num_layers=1,
+        hidden_size=hidden_size,
+        num_attention_heads=1,
+        enable_mhc_connections=True,
+        mhc_num_residual_streams=n,
+        use_fused_mhc=fused,
+    )
+    module = stock.HyperConnectionModule(config, 1).to(inputs.residual.device)
+    alphas = dict(zip(("alpha_pre", "alpha_post", "alpha_res"), inputs.alpha[:, None], strict=True))
+    module.load_state_dict({"mapping_proj.weight": inputs.phi, "bias": inputs.bias} | alphas)
+
+    def boundary(*leaves: Any) -> tuple[Tensor, ...]:
+        output, residual, previous_pre, previous_post, previous_mix, weight = leaves
+        streams = module.fused_h_res_h_post_bda(
+            previous_mix, residual.flatten(2), previous_post, (output, None), 0.0, True, True
+        )
+        mapped, summed, kept = stock.BroadcastTensorFused.apply(streams, stock.native_fused_add_3)
+        pre, post, mix = module.compute_mappings(mapped)
+        summed = module.aggregate(summed, pre if previous_pre is None else previous_pre)
+        return kept, pre, post, mix, rms_norm(summed, weight.shape, weight, _EPS)
+
+    state = [None if x is None else x[:, None].to(inputs.residual.dtype) for x in inputs[:5]]
+    return _boundary(boundary, _leaves(*state, inputs.norm_weight), *module.parameters())
+
+
+PEERS: dict[str, Callable[[Any], Boundary]] = {
+    "megatron": partial(megatron, fused=False),
+    "megatron-fused": partial(megatron, fused=True),
+    "liger": liger,
+    "compiled": compiled,
+}
