@@ -62,15 +62,12 @@ def assert_agree_with_stock(root, *settings):
 
 
 def test_ten_steps_agree_with_stock_and_between_layouts(tmp_path):
-    # The balancing loss is a product of means over one rank's tokens, so it depends on the layout.
     layouts = [
         "layout.ep=2",
         "layout.ep=1 layout.tp=2",
         "framework.autoep=true framework.zero_stage=3",
     ]
-    first, *others = assert_agree_with_stock(
-        tmp_path, *(f"{layout} model.aux_loss_weight=0" for layout in layouts)
-    )
+    first, *others = assert_agree_with_stock(tmp_path, *layouts)
     assert first[-1]["loss"] < first[0]["loss"] - 0.3
     for layout, rows in zip(layouts[1:], others, strict=True):
         assert_agree(rows, first, layout)
@@ -100,7 +97,7 @@ def test_more_models_agree_with_stock(tmp_path):
 @pytest.mark.full
 def test_ten_steps_agree_with_stock_on_four_ranks(tmp_path):
     layouts = ["layout.ep=2 layout.tp=2", "layout.ep=2 layout.dp=2"]
-    runs = assert_agree_with_stock(tmp_path, *(f"{w} model.aux_loss_weight=0" for w in layouts))
+    runs = assert_agree_with_stock(tmp_path, *layouts)
     assert_agree(*runs, "tp against dp")
 
 

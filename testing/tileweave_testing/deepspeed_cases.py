@@ -11,6 +11,10 @@ from torch.nn import functional
 from tileweave_deepspeed import cpu
 from tileweave_recipes.trainers.deepspeed.grid import forget_groups
 from tileweave_recipes.trainers.deepspeed.layers import seeded_weight
+from tileweave_testing.ranks import PRELOAD
+
+if not torch.cuda.device_count():  # Importing DeepSpeed would start CUDA, which no fork survives.
+    PRELOAD.extend([__name__, "tileweave_recipes.trainers.deepspeed.pretrained"])
 
 HIDDEN, WIDTH, EXPERTS, TOKENS = 64, 32, 4, 8
 DROPLESS = {"k": 2, "drop_tokens": False, "min_capacity": 0, "top2_2nd_expert_sampling": False}

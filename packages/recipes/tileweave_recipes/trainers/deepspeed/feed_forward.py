@@ -3,7 +3,9 @@
 Each block returns its output, its balancing loss and the number of routes to each expert.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +18,9 @@ from tileweave_recipes.trainers.deepspeed.layers import SwiGlu
 
 Draw = Callable[..., Tensor]
 """`draw(name, *shape)`: the initial value of one of this block's weights."""
+
+Routed = tuple[Tensor, Tensor, Tensor]
+"""The output for x [B, S, H], and each token's router logits and chosen experts."""
 
 
 def build_feed_forward(config: Config, index: int) -> "DenseBlock | NativeBlock | AutoEPBlock":
@@ -55,14 +60,20 @@ class _RoutedBlock(nn.Module):
         width = config.model.shared_expert_size
         self.shared = _swiglu(config, width) if width else None
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def route(self, x: Tensor) -> Routed:
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        output, balancing_loss, counts = self.route(x)
+        """The loss is taken over each sequence. DeepSpeed's own, over a rank's whole batch, would
+        change with the layout."""
+        output, logits, ids = self.route(x)
+        probabilities = logits.float().softmax(-1).view(*x.shape[:2], -1).mean(1)
+        ids = ids.long().reshape(len(x), -1)
+        counts = torch.zeros_like(probabilities).scatter_add_(1, ids, torch.ones_like(ids).float())
+        balancing_loss = (probabilities * counts).mean() * counts.shape[1] ** 2 / ids.shape[1]
         if self.shared is not None:
             output = output + self.shared(x)
-        return output, balancing_loss, counts.float()
+        return output, balancing_loss, counts.sum(0)
 
 
 class NativeBlock(_RoutedBlock):
@@ -83,6 +94,8 @@ class NativeBlock(_RoutedBlock):
             enable_expert_tensor_parallelism=layout.tp > 1,
             top2_2nd_expert_sampling=False,
         )
+        if layout.tp > 1:
+            self.routed.deepspeed_moe.gate.register_forward_hook(partial(_pad_capacity, layout.tp))
 
     def load_routed(self, draw: Draw, data_rank: int, tp_rank: int) -> None:
         layer = self.routed.deepspeed_moe
@@ -92,8 +105,11 @@ class NativeBlock(_RoutedBlock):
             for name, linear in expert.named_children():
                 linear.load_shard(draw(f"{number}.{name}", *linear.whole_shape), tp_rank)
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        return self.routed(x)
+    def route(self, x: Tensor) -> Routed:
+        gate = self.routed.deepspeed_moe.gate
+        with _outputs_of(gate) as choices:
+            output, _, _ = self.routed(x)
+        return output, gate.wg(x), choices[0][3].t()  # The gate does not return its logits.
 
 
 class AutoEPBlock(_RoutedBlock):
@@ -101,7 +117,7 @@ class AutoEPBlock(_RoutedBlock):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        model = self.model = config.model
+        model = config.model
         count, hidden, width = model.num_experts, model.hidden_size, model.expert_size
         experts = nn.Module()
         experts.gate_up_proj = nn.Parameter(torch.empty(count, 2 * width, hidden))
@@ -117,21 +133,21 @@ class AutoEPBlock(_RoutedBlock):
             for number, weight in enumerate(stacked.data):
                 weight.copy_(draw(f"{number}.{name}", *weight.shape))
 
-    def route(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        seen: list[Any] = []
-
-        def record(module: nn.Module, inputs: Any, outputs: Any) -> None:
-            seen.append(outputs)
-
+    def route(self, x: Tensor) -> Routed:
         router = self.routed.router
-        with router.gate.register_forward_hook(record), router.register_forward_hook(record):
+        with _outputs_of(router.gate) as logits, _outputs_of(router) as choices:
             output = self.routed(x)
-        logits, (_, _, counts) = seen
-        return output, self._balancing_loss(logits.float().softmax(-1), counts), counts
+        return output, logits[0], choices[0][1]
 
-    def _balancing_loss(self, probabilities: Tensor, counts: Tensor) -> Tensor:
-        """AutoEP has none. This is DeepSpeed's gate's, which for top-2 counts first choices."""
-        count = self.model.num_experts
-        if self.model.top_k == 2:
-            counts = nn.functional.one_hot(probabilities.argmax(-1), count).sum(0)
-        return count * probabilities.mean(0).dot(counts / counts.sum())
+
+@contextmanager
+def _outputs_of(module: nn.Module) -> Iterator[list[Any]]:
+    seen: list[Any] = []
+    with module.register_forward_hook(lambda _module, _inputs, outputs: seen.append(outputs)):
+        yield seen
+
+
+def _pad_capacity(tp: int, gate: nn.Module, inputs: Any, outputs: Any) -> tuple[Any, ...]:
+    """The stock layer splits its capacity over tp, but with sharded experts does not round it."""
+    l_aux, capacity, *routes = outputs
+    return l_aux, capacity + -capacity % tp, *routes
