@@ -5,10 +5,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from tileweave_kernels import observe
 from tileweave_kernels.moe_interface import Launch, MoeInputs, MoeProgram, WeightGrads
 from tileweave_kernels.torch.moe_passes import BackwardPass, ForwardPass
 from tileweave_kernels.torch.moe_routing import build_routing, routing_size
+from tileweave_plan import Plan
 from tileweave_plan.moe import MoeSpec, MoeSplit, cpu_split, plan_moe
+
+
+def _run(plan: Plan, state: ForwardPass | BackwardPass) -> None:
+    times = observe.run_tasks(plan, state.run, state.inputs.x.device)
+    if times is not None:
+        counts = [rows.stop - rows.start for rows in state.routing.expert_rows]
+        observe.report(plan, times, counts, state.tensors())
 
 
 @dataclass(frozen=True)
@@ -24,8 +33,7 @@ class TorchMoeProgram:
     def forward(self, inputs: MoeInputs, z: Tensor | None) -> Tensor:
         plan = plan_moe(self.spec, self.split, "forward")
         state = ForwardPass(plan, inputs, z)
-        for task in plan.tasks:
-            state.run(task)
+        _run(plan, state)
         return state.y
 
     def backward(
@@ -33,8 +41,7 @@ class TorchMoeProgram:
     ) -> tuple[Tensor, Tensor]:
         plan = plan_moe(self.spec, self.split, "backward")
         state = BackwardPass(plan, inputs, z, dy, weight_grads)
-        for task in plan.tasks:
-            state.run(task)
+        _run(plan, state)
         return state.dx, state.dweights
 
 

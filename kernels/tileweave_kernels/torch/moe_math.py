@@ -4,6 +4,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_CACHE_LINE = 64
+
+
+def aligned(rows: Tensor) -> Tensor:
+    """`rows`, or a copy where their alignment would depend on the row that they start at.
+
+    An FP32 BLAS on the CPU picks its order of summation by the alignment of its operands.
+    """
+    if rows.is_cpu and rows.dtype == torch.float32 and rows.stride(0) * 4 % _CACHE_LINE:
+        return rows.clone()
+    return rows
+
+
+def project(rows: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
+    """rows · weight, written over `out` or added to it, with the same bits wherever they lie."""
+    result = aligned(out)
+    if accumulate:
+        result.addmm_(aligned(rows), weight)
+    else:
+        torch.mm(aligned(rows), weight, out=result)
+    if result is not out:
+        out.copy_(result)
+
 
 def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
     gate, up = gate.float(), up.float()
@@ -45,6 +68,7 @@ def sum_routes(rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tenso
 
 def weight_grad(dout: Tensor, inputs: Tensor, into: Tensor, accumulate: bool) -> None:
     """doutᵀ · inputs, written over `into` or added to it."""
+    dout, inputs = aligned(dout), aligned(inputs)
     if not accumulate:
         torch.mm(dout.T, inputs, out=into)
     elif into.dtype == dout.dtype:

@@ -4,7 +4,14 @@ import torch
 from torch import Tensor
 
 from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
-from tileweave_kernels.torch.moe_math import sum_routes, swiglu, swiglu_grad, weight_grad
+from tileweave_kernels.torch.moe_math import (
+    aligned,
+    project,
+    sum_routes,
+    swiglu,
+    swiglu_grad,
+    weight_grad,
+)
 from tileweave_kernels.torch.moe_routing import read_routing
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Plan, Task, Tile
@@ -49,6 +56,11 @@ class _Pass:
             if rows.start < rows.stop:
                 getattr(self, task.op)(expert, rows, task.tile.column)
 
+    def tensors(self) -> dict[str, Tensor]:
+        """What the tasks have read and written, by the names in the plan."""
+        named = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return named | self.buffers | {"x": self.inputs.x, "weights": self.inputs.weights}
+
     def _rows_of(self, tokens: Tensor, copy: str, rows: slice) -> Tensor:
         """The copy that a dispatch task made, or else a fresh gather."""
         if copy in self.buffers:
@@ -78,16 +90,16 @@ class ForwardPass(_Pass):
         gate, up = self._halves(self.z[rows], columns)
         gate_up = self.inputs.experts.gate_up
         if len(gate_up) == 1 and self.split.up_proj >= self.width:
-            torch.mm(x_rows, gate_up[0][expert].T, out=self.z[rows])
+            project(x_rows, gate_up[0][expert].T, out=self.z[rows])
         else:
             for weight, out in zip(self.w1_halves, (gate, up), strict=True):
-                torch.mm(x_rows, weight[expert, columns].T, out=out)
+                project(x_rows, weight[expert, columns].T, out=out)
         swiglu(gate, up, self.inputs.swiglu_limit, self.buffers["a"][rows, columns])
 
     def down_proj(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.down_proj)
         weight = self.inputs.experts.down[expert, columns]
-        torch.mm(self.buffers["a"][rows], weight.T, out=self.buffers["y_rows"][rows, columns])
+        project(self.buffers["a"][rows], weight.T, out=self.buffers["y_rows"][rows, columns])
 
     def combine(self, tile: Tile) -> None:
         tokens = _part(tile.row, self.split.combine)
@@ -123,7 +135,7 @@ class BackwardPass(_Pass):
     def act_grad(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.act_grad)
         dy_rows = self._rows_of(self.dy, "dy_rows", rows)
-        da = (dy_rows @ self.inputs.experts.down[expert, :, columns]).float()
+        da = (aligned(dy_rows) @ self.inputs.experts.down[expert, :, columns]).float()
         weights = self.row_weights[rows]
         gate, up = self._halves(self.z[rows], columns)
         dgate, dup = self._halves(self.buffers["dz"][rows], columns)
@@ -135,9 +147,9 @@ class BackwardPass(_Pass):
         columns = _part(column, self.split.gate_grad)
         dz, out = self.buffers["dz"][rows], self.buffers["dx_rows"][rows, columns]
         weights = [weight[expert, :, columns] for weight in self.inputs.experts.gate_up]
-        torch.mm(dz[:, : len(weights[0])], weights[0], out=out)
+        project(dz[:, : len(weights[0])], weights[0], out=out)
         if len(weights) == 2:
-            out.addmm_(dz[:, self.width :], weights[1])
+            project(dz[:, self.width :], weights[1], out, accumulate=True)
 
     def w1_grad(self, tile: Tile) -> None:
         if self.weight_grads is None:

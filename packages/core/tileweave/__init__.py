@@ -3,6 +3,19 @@
 from tileweave.mhc import MegaMhc, MegaMhcGrad, mega_mhc, mhc_post_mix
 from tileweave.moe.functional import mega_moe
 from tileweave.moe.module import MegaMoe
+from tileweave.transports.session import close
+from tileweave_kernels.peer_error import PeerError
 from tileweave_kernels.status import check
+from tileweave_kernels.triton.moe.tiling import use_tile_table
 
-__all__ = ["MegaMhc", "MegaMhcGrad", "MegaMoe", "check", "mega_mhc", "mega_moe", "mhc_post_mix"]
+__all__ = [
+    "MegaMhc",
+    "MegaMhcGrad",
+    "MegaMoe",
+    "PeerError",
+    "check",
+    "close",
+    "mega_mhc",
+    "mega_moe",
+    "mhc_post_mix", "use_tile_table",
+]

@@ -21,6 +21,8 @@ from tileweave_plan.builder import PlanBuilder
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.model import Direction, Op, Plan, Tile
 
+BLOCK_OPS = frozenset({"dispatch", "redispatch", "up_proj", "down_proj", "act_grad", "gate_grad"})
+
 
 @dataclass(frozen=True)
 class MoeSpec:
@@ -57,6 +59,8 @@ class MoeSplit:
     copies: frozenset[str] = frozenset()
     """Which of `x_rows`, `dy_rows` and `x_rows_again` are written out by tasks of their own.
     The matmuls gather the others as they read."""
+    group: int = 1
+    """How many rows of tiles go through the columns together, and so share operands in L2."""
 
 
 class SplitMoe(NamedTuple):
@@ -72,6 +76,9 @@ class SplitMoe(NamedTuple):
         if block_rows is None:
             return shape.num_experts
         return max_blocks(shape.num_tokens * shape.top_k, shape.num_experts, block_rows)
+
+    def blocks_of(self, group: int) -> range:
+        return range(self.num_blocks)[group * self.split.group : (group + 1) * self.split.group]
 
 
 def max_blocks(num_routes: int, num_experts: int, block_rows: int) -> int:
@@ -108,19 +115,20 @@ def _add_forward(builder: PlanBuilder, problem: SplitMoe) -> tuple[Op, ...]:
     spec, split = problem
     copy_x = "x_rows" in split.copies
 
-    def dispatch(block: int) -> None:
-        builder.add("dispatch", [Tile(block)], signals=[f"x_rows[{block}]"])
+    def dispatch(group: int) -> None:
+        for block in problem.blocks_of(group):
+            builder.add("dispatch", [Tile(block)], signals=[f"x_rows[{block}]"])
 
-    def up_proj(block: int) -> None:
-        tiles = _block_tiles(block, spec.intermediate_size, split.up_proj)
-        builder.add("up_proj", tiles, [f"x_rows[{block}]"] * copy_x, [f"a[{block}]"])
+    def up_proj(group: int) -> None:
+        for tile in _group_tiles(problem.blocks_of(group), spec.intermediate_size, split.up_proj):
+            builder.add("up_proj", [tile], [f"x_rows[{tile.row}]"] * copy_x, [f"a[{tile.row}]"])
 
-    def down_proj(block: int) -> None:
-        tiles = _block_tiles(block, spec.hidden_size, split.down_proj)
-        builder.add("down_proj", tiles, [f"a[{block}]"], ["y_rows"])
+    def down_proj(group: int) -> None:
+        for tile in _group_tiles(problem.blocks_of(group), spec.hidden_size, split.down_proj):
+            builder.add("down_proj", [tile], [f"a[{tile.row}]"], ["y_rows"])
 
-    _pipeline([dispatch] * copy_x + [up_proj, down_proj], problem)
-    builder.add("combine", _token_tiles(problem), waits=["y_rows"])
+    pipeline([dispatch] * copy_x + [up_proj, down_proj], problem)
+    builder.add("combine", token_tiles(problem), waits=["y_rows"])
     return (
         *[Op("dispatch", "vector", ("x",), ("x_rows",))] * copy_x,
         Op("up_proj", "cube", ("x_rows" if copy_x else "x", "w1"), ("z", "a")),
@@ -137,33 +145,34 @@ def _add_backward(builder: PlanBuilder, problem: SplitMoe) -> tuple[Op, ...]:
     # after them in the queue anyway, which makes a counter per expert pointless.
     all_dz = [] if whole_experts else ["dz"]
 
-    def dispatch(block: int) -> None:
-        builder.add("dispatch", [Tile(block)], signals=[f"dy_rows[{block}]"])
+    def dispatch(group: int) -> None:
+        for block in problem.blocks_of(group):
+            builder.add("dispatch", [Tile(block)], signals=[f"dy_rows[{block}]"])
 
-    def act_grad(block: int) -> None:
-        tiles = _block_tiles(block, spec.intermediate_size, split.act_grad)
-        signals = [f"dz[{block}]", *all_dz]
-        builder.add("act_grad", tiles, [f"dy_rows[{block}]"] * copy_dy, signals)
-        if copy_x:
-            builder.add("redispatch", [Tile(block)], signals=all_dz or signals)
+    def act_grad(group: int) -> None:
+        for tile in _group_tiles(problem.blocks_of(group), spec.intermediate_size, split.act_grad):
+            waits = [f"dy_rows[{tile.row}]"] * copy_dy
+            builder.add("act_grad", [tile], waits, [f"dz[{tile.row}]", *all_dz])
+        for block in problem.blocks_of(group) if copy_x else ():
+            builder.add("redispatch", [Tile(block)], signals=all_dz or [f"dz[{block}]"])
 
-    def gate_grad(block: int) -> None:
-        tiles = _block_tiles(block, spec.hidden_size, split.gate_grad)
-        builder.add("gate_grad", tiles, [f"dz[{block}]"], ["dx_rows"])
+    def gate_grad(group: int) -> None:
+        for tile in _group_tiles(problem.blocks_of(group), spec.hidden_size, split.gate_grad):
+            builder.add("gate_grad", [tile], [f"dz[{tile.row}]"], ["dx_rows"])
 
     def weight_grads(expert: int) -> None:
         waits = all_dz or [f"dz[{expert}]"]
-        hidden, width = spec.hidden_size, spec.intermediate_size
-        builder.add("w2_grad", _weight_tiles(expert, 1, hidden, width, split.w2_grad), waits)
-        builder.add("w1_grad", _weight_tiles(expert, 2, width, hidden, split.w1_grad), waits)
+        hidden, width, group = spec.hidden_size, spec.intermediate_size, split.group
+        builder.add("w2_grad", weight_tiles(expert, 1, hidden, width, split.w2_grad, group), waits)
+        builder.add("w1_grad", weight_tiles(expert, 2, width, hidden, split.w1_grad, group), waits)
 
     steps = [dispatch] * copy_dy + [act_grad, gate_grad]
-    combine = _token_tiles(problem)
+    combine = token_tiles(problem)
     if whole_experts:
-        _pipeline([*steps, weight_grads], problem)
+        pipeline([*steps, weight_grads], problem)
         builder.add("combine", combine, waits=["dx_rows"])
     else:
-        _pipeline(steps, problem)
+        pipeline(steps, problem)
         # Combine is bound by memory and the weight gradients by arithmetic, so they alternate.
         share = ceil_div(len(combine), spec.num_experts)
         for expert in range(spec.num_experts):
@@ -182,23 +191,31 @@ def _add_backward(builder: PlanBuilder, problem: SplitMoe) -> tuple[Op, ...]:
     )
 
 
-def _pipeline(steps: Sequence[Callable[[int], None]], problem: SplitMoe) -> None:
-    """Adds each step for every block, each `lag` blocks behind the step before it."""
-    num_blocks, lag = problem.num_blocks, problem.split.lag
-    for front in range(num_blocks + lag * (len(steps) - 1)):
+def pipeline(steps: Sequence[Callable[[int], None]], problem: SplitMoe) -> None:
+    """Adds each step for every group of blocks, each `lag` blocks behind the step before it."""
+    size = problem.split.group
+    num_groups, lag = ceil_div(problem.num_blocks, size), ceil_div(problem.split.lag, size)
+    for front in range(num_groups + lag * (len(steps) - 1)):
         for position, step in enumerate(steps):
-            if 0 <= (block := front - position * lag) < num_blocks:
-                step(block)
+            if 0 <= (group := front - position * lag) < num_groups:
+                step(group)
 
 
-def _block_tiles(block: int, width: int, columns: int) -> list[Tile]:
-    return [Tile(block, column) for column in range(ceil_div(width, columns))]
+def block_tiles(block: int, width: int, columns: int) -> list[Tile]:
+    return _group_tiles([block], width, columns)
 
 
-def _weight_tiles(expert: int, parts: int, height: int, width: int, tile: Extent) -> list[Tile]:
-    rows, columns = parts * ceil_div(height, tile.rows), ceil_div(width, tile.columns)
-    return [Tile(row, column, expert) for row in range(rows) for column in range(columns)]
+def _group_tiles(rows: Sequence[int], width: int, columns: int, expert: int = 0) -> list[Tile]:
+    return [Tile(row, column, expert) for column in range(ceil_div(width, columns)) for row in rows]
 
 
-def _token_tiles(problem: SplitMoe) -> list[Tile]:
+def weight_tiles(
+    expert: int, parts: int, height: int, width: int, tile: Extent, group: int = 1
+) -> list[Tile]:
+    rows = range(parts * ceil_div(height, tile.rows))
+    groups = (rows[first : first + group] for first in rows[::group])
+    return [each for rows in groups for each in _group_tiles(rows, width, tile.columns, expert)]
+
+
+def token_tiles(problem: SplitMoe) -> list[Tile]:
     return [Tile(row) for row in range(ceil_div(problem.shape.num_tokens, problem.split.combine))]

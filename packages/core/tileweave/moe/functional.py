@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave.moe.call import MoeOptions, check_options, make_call
+from tileweave.moe.call import MoeCall, MoeOptions, check_options, make_call
 from tileweave.moe.ops import local_moe
+from tileweave.transports.autograd import parallel_moe
+from tileweave.transports.options import GroupOptions, check_group_options, seconds_to_wait
 
 
 def mega_moe(
@@ -23,6 +26,8 @@ def mega_moe(
     transport: str = "auto",
     launch: str = "auto",
     main_grads: Sequence[Tensor] | None = None,
+    capacity: int | None = None,
+    timeout: float | None = None,
 ) -> Tensor:
     """y[t] = sum over k of topk_weights[t, k] * W2[e] · swiglu(W1[e] · x[t]), e = topk_ids[t, k].
 
@@ -40,10 +45,26 @@ def mega_moe(
         launch: On Triton, "megakernel" for one launch a pass or "staged" for one an op.
         main_grads: One FP32 tensor for each weight tensor, in the same order and shape. The
             backward adds the weights' gradients to these and leaves their `.grad` alone.
+        capacity: The most rows (routes) that a rank of `ep_group` may receive; more is an error on
+            every rank. With it, push and pull on Triton read nothing back from the device.
+        timeout: Seconds to wait for another rank before raising `PeerError`. The default is
+            `TILEWEAVE_TIMEOUT` from the environment, or 600.
     """
-    check_options(swiglu_limit, layout=layout, transport=transport, launch=launch)
-    limit = None if swiglu_limit is None else float(swiglu_limit)
-    options = MoeOptions(layout, limit, backend, launch)
-    call = make_call(x, topk_ids, topk_weights, gate_up_weight, down_weight, main_grads, options)
-    y = local_moe(call)
+    check_group_options(ep_group, capacity, timeout)
+
+    def check() -> MoeCall:
+        check_options(swiglu_limit, layout=layout, transport=transport, launch=launch)
+        limit = None if swiglu_limit is None else float(swiglu_limit)
+        options = MoeOptions(layout, limit, backend, launch)
+        weights = (gate_up_weight, down_weight)
+        return make_call(x, topk_ids, topk_weights, *weights, main_grads, options)
+
+    if ep_group is None or ep_group.size() == 1:
+        y = local_moe(check())
+    else:
+        # The ranks talk on the host in each pass, which a compiled graph cannot hold.
+        run = (
+            torch.compiler.disable(parallel_moe) if torch.compiler.is_compiling() else parallel_moe
+        )
+        y = run(x, check, GroupOptions(ep_group, transport, capacity, seconds_to_wait(timeout)))
     return y if x.dim() == 2 else y.view(x.shape)

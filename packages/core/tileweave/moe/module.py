@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from tileweave.moe.call import check_options
 from tileweave.moe.functional import mega_moe
+from tileweave.transports.options import check_group_options
 
 
 class MegaMoe(nn.Module):
@@ -24,11 +25,14 @@ class MegaMoe(nn.Module):
         backend: str = "auto",
         transport: str = "auto",
         launch: str = "auto",
+        capacity: int | None = None,
+        timeout: float | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         check_options(swiglu_limit, layout=layout, transport=transport, launch=launch)
+        check_group_options(ep_group, capacity, timeout)
         _check_sizes(
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
@@ -47,6 +51,7 @@ class MegaMoe(nn.Module):
         self.first_expert = ep_rank * self.num_local_experts
         self.layout, self.swiglu_limit, self.ep_group = layout, swiglu_limit, ep_group
         self.backend, self.transport, self.launch = backend, transport, launch
+        self.capacity, self.timeout = capacity, timeout
 
         def stacked(outputs: int, inputs: int) -> nn.Parameter:
             matrix = (outputs, inputs) if layout == "EOI" else (inputs, outputs)
@@ -92,6 +97,8 @@ class MegaMoe(nn.Module):
             backend=self.backend,
             transport=self.transport,
             launch=self.launch,
+            capacity=self.capacity,
+            timeout=self.timeout,
         )
 
     def extra_repr(self) -> str:

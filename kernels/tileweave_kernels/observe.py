@@ -1,0 +1,101 @@
+"""Where backends report their passes, for the profiler and the debug dump.
+
+With no observer, a pass pays one test of an empty list, and kernels are compiled without timers.
+"""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tileweave_plan import Plan, Task
+
+
+class PassRecord(NamedTuple):
+    plan: Plan
+    times: Tensor
+    """[tasks, 4] int64: the worker, then when the task was drawn, started and ended. They are
+    nanoseconds on the clock of the device that the tensor is on."""
+    rows_per_expert: Tensor
+    """Empty if the plan's tasks report the experts' work themselves."""
+    first_expert: int
+    """The global id of the plan's expert 0."""
+    buffers: Mapping[str, Tensor]
+    """By their names in `plan.ops`, as the pass left them. Valid during the report only."""
+
+
+class Observer(Protocol):
+    reads_buffers: bool
+
+    def record(self, run: PassRecord) -> None: ...
+
+
+observers: list[Observer] = []
+_first_expert = ContextVar("first_expert", default=0)
+
+
+def reads_buffers() -> bool:
+    """Whether each buffer must keep its own storage until the pass is reported."""
+    return any(observer.reads_buffers for observer in observers)
+
+
+def new_times(plan: Plan, device: torch.device) -> Tensor | None:
+    """What a kernel fills in for `report`, or None if nobody is watching."""
+    if not observers:
+        return None
+    return torch.zeros((len(plan.tasks), 4), dtype=torch.int64, device=device)
+
+
+def run_tasks(
+    plan: Plan,
+    run: Callable[[Task], object],
+    device: torch.device,
+    wait: Callable[[Task], object] | None = None,
+) -> Tensor | None:
+    """Runs a plan on the host, as its only worker. Returns the times if anybody is watching."""
+    if not observers:
+        for task in plan.tasks:
+            if wait:
+                wait(task)
+            run(task)
+        return None
+
+    def now() -> int:
+        if device.type != "cpu":
+            torch.accelerator.current_stream(device).synchronize()
+        return time.time_ns()
+
+    times = []
+    for task in plan.tasks:
+        drawn = started = now()
+        if wait:
+            wait(task)
+            started = now()
+        run(task)
+        times.append((0, drawn, started, now()))
+    return torch.tensor(times, dtype=torch.int64, device="cpu")
+
+
+def report(
+    plan: Plan,
+    times: Tensor,
+    rows_per_expert: Tensor | Sequence[int],
+    buffers: Mapping[str, Tensor],
+) -> None:
+    rows = torch.as_tensor(rows_per_expert, dtype=torch.int64).clone()
+    for observer in observers:
+        observer.record(PassRecord(plan, times, rows, _first_expert.get(), buffers))
+
+
+@contextmanager
+def experts_from(first_expert: int) -> Iterator[None]:
+    """Says which global expert the plans reported inside call expert 0."""
+    token = _first_expert.set(first_expert)
+    try:
+        yield
+    finally:
+        _first_expert.reset(token)

@@ -1,0 +1,201 @@
+"""Runs a push or pull plan as its rank's only worker, over shared host memory."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tileweave_kernels import observe
+from tileweave_kernels.ep_interface import Link
+from tileweave_kernels.fence import fence
+from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
+from tileweave_kernels.peer_error import Wait, name_experts
+from tileweave_kernels.torch.moe_math import sum_routes
+from tileweave_kernels.torch.moe_passes import BackwardPass, ForwardPass
+from tileweave_kernels.torch.moe_routing import build_routing, read_routing, routing_size
+from tileweave_plan import Direction, Task, Tile
+from tileweave_plan.moe import cpu_split, plan_moe
+from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe, remote_events
+
+_MATMULS = frozenset({"up_proj", "down_proj", "act_grad", "gate_grad", "w1_grad", "w2_grad"})
+_SIGNALS_ONLY = frozenset({"announce", "release", "finish"})
+
+
+def _starts(counts: np.ndarray) -> np.ndarray:
+    """Where each entry of [rank, a, b] begins, with a rank's entries laid end to end."""
+    return counts.reshape(len(counts), -1).cumsum(1).reshape(counts.shape) - counts
+
+
+class _Pass:
+    """The link tasks of one pass. The one-rank pass in `experts` runs the matmuls."""
+
+    experts: ForwardPass | BackwardPass
+
+    def __init__(self, link: Link, inputs: MoeInputs, direction: Direction) -> None:
+        shape, num_ranks = link.shape, len(link.windows)
+        spec = ParallelMoe(shape, cpu_split(shape), num_ranks, link.num_rows, link.transport)
+        self.plan = plan_parallel_moe(spec, direction, link.rank)
+        self.remote_events = remote_events(self.plan)
+        self.owner_plan = plan_moe(*spec.owner, direction)
+        self.link, self.inputs, self.home = link, inputs, link.windows[link.rank]
+        self.counters = [window.counters.numpy() for window in link.windows]
+
+        own_size = routing_size(inputs.weights.numel(), num_ranks * shape.num_experts)
+        self.routing = read_routing(inputs.routing[:own_size], len(inputs.x), shape.top_k, None)
+        counts = inputs.routing[own_size:].numpy().reshape(num_ranks, num_ranks, -1)
+        self.lengths = counts.tolist()
+        self.source_starts = _starts(counts).tolist()
+        self.owner_starts = _starts(counts.transpose(1, 2, 0)).tolist()
+        self.rows_per_expert = torch.from_numpy(counts[:, link.rank].sum(0, dtype=np.int32))
+
+        # The rows arrive sorted, so the routing of the experts' side is the identity.
+        rows = torch.arange(int(self.rows_per_expert.sum()), dtype=torch.int32, device="cpu")
+        self.received = inputs._replace(
+            x=self.home.x_rows[: len(rows)],
+            weights=self.home.row_weights[: len(rows), None],
+            routing=torch.cat([rows, rows, self.rows_per_expert]),
+        )
+        self.home.returned[self.routing.num_rows] = 0
+
+    def run_plan(self, **tensors: Tensor) -> None:
+        times = observe.run_tasks(self.plan, self.run, self.inputs.x.device, self.wait)
+        # Every signal of this pass has been awaited, and the next pass begins with a barrier.
+        self.counters[self.link.rank][: len(self.plan.events)] = 0
+        if times is not None:
+            buffers = self.home._asdict() | self.experts.tensors() | tensors
+            buffers |= {"x": self.inputs.x, "weights": self.inputs.weights}
+            observe.report(self.plan, times, self.rows_per_expert, buffers)
+
+    def run(self, task: Task) -> None:
+        if task.op in _MATMULS:
+            self.experts.run(task)
+        elif task.op not in _SIGNALS_ONLY:
+            getattr(self, task.op)(task.tile)
+        for event in task.peer_signals:
+            fence()
+            self.counters[task.tile.peer][event, self.link.rank] += 1
+
+    def wait(self, task: Task) -> None:
+        """A lone worker has already run its local producers, so only peers can be late."""
+        for event in task.waits:
+            if event in self.remote_events:
+                self._wait_for(event, task)
+
+    def _wait_for(self, event: int, task: Task) -> None:
+        name, threshold = self.plan.events[event]
+        link, share = self.link, threshold // self.plan.num_ranks
+        signals = self.counters[link.rank][event]
+
+        def poll() -> tuple[int, list[int]]:
+            counts = signals.tolist()
+            return sum(counts), [rank for rank, count in enumerate(counts) if count < share]
+
+        first, count = link.rank * link.shape.num_experts, link.shape.num_experts
+        if task.op in _MATMULS:
+            first, count = first + (task.tile.expert if task.op == "w1_grad" else task.tile.row), 1
+        wait = Wait(link.rank, task.op, name_experts(first, count), name, threshold)
+        link.wait(poll, wait, link.timeout)
+
+    def segment(self, source: int, owner: int, expert: int) -> tuple[slice, slice]:
+        """The same rows, as the source and as the owner number them."""
+        length = self.lengths[source][owner][expert]
+        sent = self.source_starts[source][owner][expert]
+        received = self.owner_starts[owner][expert][source]
+        return slice(sent, sent + length), slice(received, received + length)
+
+    def send(self, tile: Tile, name: str, values: Tensor, into: str) -> None:
+        """Gathers one segment of `values`, which has an entry for each token or for each route."""
+        link, by_route = self.link, values.dim() == 1
+        pulls = link.transport == "pull"
+        source, owner = (tile.peer, link.rank) if pulls else (link.rank, tile.peer)
+        sent, received = self.segment(source, owner, tile.row)
+        if sent.start == sent.stop:
+            return
+        if pulls:
+            values = getattr(link.windows[source], f"published_{name}")
+            index = link.windows[source].published_routes[sent]
+            index = index if by_route else index // link.shape.top_k
+        else:
+            index = (self.routing.row_route if by_route else self.routing.row_token)[sent]
+        torch.index_select(values, 0, index, out=getattr(link.windows[owner], into)[received])
+
+    def publish(self, tile: Tile) -> None:
+        self.home.published_x[: len(self.inputs.x)] = self.inputs.x
+        self.home.published_routes[: self.routing.num_rows] = self.routing.row_route
+
+
+class _Forward(_Pass):
+    def __init__(self, link: Link, inputs: MoeInputs, z: Tensor | None) -> None:
+        super().__init__(link, inputs, "forward")
+        self.experts = ForwardPass(self.owner_plan, self.received, z)
+        self.experts.buffers["x_rows"] = self.home.x_rows
+        self.y = torch.empty_like(inputs.x)
+
+    def dispatch(self, tile: Tile) -> None:
+        self.send(tile, "x", self.inputs.x, "x_rows")
+
+    def combine(self, tile: Tile) -> None:
+        sent, received = self.segment(tile.peer, self.link.rank, tile.row)
+        self.link.windows[tile.peer].returned[sent] = self.experts.buffers["y_rows"][received]
+
+    def reduce(self, tile: Tile) -> None:
+        route_row = self.routing.route_row
+        weights = self.inputs.weights.masked_fill(route_row == self.routing.num_rows, 0)
+        self.y.copy_(sum_routes(self.home.returned, route_row, weights))
+
+
+class _Backward(_Pass):
+    experts: BackwardPass
+
+    def __init__(
+        self, link: Link, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
+    ) -> None:
+        super().__init__(link, inputs, "backward")
+        dy_rows = self.home.dy_rows[: len(self.received.x)]
+        self.experts = BackwardPass(self.owner_plan, self.received, z, dy_rows, weight_grads)
+        self.experts.buffers |= {"dy_rows": dy_rows, "x_rows_again": self.home.x_rows}
+        self.experts.row_weights = self.received.weights
+        self.home.returned_dweights[self.routing.num_rows] = 0
+        self.dy, self.dx, self.dweights = dy, torch.empty_like(dy), torch.empty_like(inputs.weights)
+
+    def publish(self, tile: Tile) -> None:
+        super().publish(tile)
+        self.home.published_dy[: len(self.dy)] = self.dy
+        self.home.published_weights[: self.dweights.numel()] = self.inputs.weights.view(-1)
+
+    def dispatch(self, tile: Tile) -> None:
+        self.send(tile, "dy", self.dy, "dy_rows")
+        self.send(tile, "weights", self.inputs.weights.view(-1), "row_weights")
+
+    def redispatch(self, tile: Tile) -> None:
+        self.send(tile, "x", self.inputs.x, "x_rows")
+
+    def combine(self, tile: Tile) -> None:
+        sent, received = self.segment(tile.peer, self.link.rank, tile.row)
+        window = self.link.windows[tile.peer]
+        window.returned[sent] = self.experts.buffers["dx_rows"][received]
+        torch.sum(self.experts.dweight_parts[received], 1, out=window.returned_dweights[sent])
+
+    def reduce(self, tile: Tile) -> None:
+        self.dx.copy_(sum_routes(self.home.returned, self.routing.route_row, None))
+        self.dweights.copy_(self.home.returned_dweights[self.routing.route_row])
+
+
+class TorchOneSided:
+    counts_on_device = False
+
+    def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Tensor:
+        assert counts is not None
+        everyone = torch.from_numpy(counts.astype(np.int32)).view(-1)
+        return torch.cat([build_routing(topk_ids, counts.shape[1]), everyone])
+
+    def forward(self, link: Link, inputs: MoeInputs, z: Tensor | None) -> Tensor:
+        state = _Forward(link, inputs, z)
+        state.run_plan(y=state.y)
+        return state.y
+
+    def backward(
+        self, link: Link, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
+    ) -> tuple[Tensor, Tensor]:
+        state = _Backward(link, inputs, z, dy, weight_grads)
+        state.run_plan(dy=dy, dx=state.dx, dweights=state.dweights)
+        return state.dx, state.dweights

@@ -1,0 +1,60 @@
+"""What a transport is given: the options that concern several ranks, and a pass's tensors."""
+
+import math
+import os
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+
+from tileweave_kernels.moe_interface import Experts
+
+_TIMEOUT_VARIABLE = "TILEWEAVE_TIMEOUT"
+_DEFAULT_TIMEOUT = 600.0
+
+
+class GroupOptions(NamedTuple):
+    group: dist.ProcessGroup
+    transport: str
+    capacity: int | None
+    timeout: float
+
+
+class Operands(NamedTuple):
+    tokens: Tensor
+    """[T, H], contiguous: x in the forward, and the gradient of y in the backward."""
+    weights: Tensor
+    """[T, K] FP32, contiguous"""
+    experts: Experts
+    swiglu_limit: float | None
+
+
+def check_group_options(ep_group: Any, capacity: Any, timeout: Any) -> None:
+    if ep_group is not None and not isinstance(ep_group, dist.ProcessGroup):
+        raise TypeError(
+            f"ep_group={ep_group!r} must be a process group that this rank belongs to, or None"
+        )
+    if capacity is not None:
+        if isinstance(capacity, bool) or not isinstance(capacity, int):
+            raise TypeError(f"capacity={capacity!r} must be a number of rows, or None to grow")
+        if capacity < 1:
+            raise ValueError(f"capacity={capacity} must be at least 1 row, or None to grow")
+    if timeout is not None:
+        if isinstance(timeout, bool) or not isinstance(timeout, Real):
+            raise TypeError(f"timeout={timeout!r} must be a number of seconds")
+        if not 0 < float(timeout) < math.inf:
+            raise ValueError(f"timeout={timeout!r} must be a positive, finite number of seconds")
+
+
+def seconds_to_wait(timeout: float | None = None) -> float:
+    if timeout is not None:
+        return float(timeout)
+    text = os.environ.get(_TIMEOUT_VARIABLE)
+    try:
+        seconds = float(text or _DEFAULT_TIMEOUT)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise ValueError(f"{_TIMEOUT_VARIABLE}={text!r} must be a positive number of seconds")
+    return seconds

@@ -1,0 +1,50 @@
+"""Splits a one-process MoE problem over the ranks of a group."""
+
+from dataclasses import replace
+
+import torch.distributed as dist
+
+from tileweave_testing.accuracy import assert_matches
+from tileweave_testing.moe_cases import moe_case
+
+TRANSPORTS = ("collective", "push", "pull")
+_PER_TOKEN = ("y", "dx", "dweights")
+
+
+class SplitCase:
+    """`whole` with its tokens dealt out in rank order, `num_tokens[r]` of them to rank r."""
+
+    def __init__(self, num_tokens, ids=None, group=None, **keywords):
+        self.group = group or dist.group.WORLD
+        rank = self.group.rank()
+        self.whole = moe_case(sum(num_tokens), **keywords)
+        if ids is not None:
+            self.whole = self.whole.with_ids(ids)
+        num_local = len(self.whole.experts[0]) // self.group.size()
+        self.tokens = slice(sum(num_tokens[:rank]), sum(num_tokens[: rank + 1]))
+        self.experts = slice(rank * num_local, (rank + 1) * num_local)
+        self.own = replace(
+            self.whole,
+            experts=tuple(weight[self.experts] for weight in self.whole.experts),
+            **{
+                name: getattr(self.whole, name)[self.tokens]
+                for name in ("x", "ids", "weights", "dy")
+            },
+        )
+
+    def start(self, **keywords):
+        return self.own.start(ep_group=self.group, **keywords)
+
+    def run(self, **keywords):
+        return self.own.finish(*self.start(**keywords))
+
+    def share_of(self, results):
+        """This rank's part of one process's results."""
+        return {
+            name: tensor[self.tokens if name in _PER_TOKEN else self.experts]
+            for name, tensor in results.items()
+        }
+
+    def check(self, results):
+        for name, expected in self.share_of(self.whole.reference()).items():
+            assert_matches(results[name], expected, self.whole.x.dtype, name)
