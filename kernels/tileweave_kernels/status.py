@@ -20,6 +20,8 @@ class DeferredError:
 
     def record(self, device: torch.device) -> Tensor:
         """The int64 slots to hand to a kernel on `device`."""
+        if device.type == "meta":
+            return torch.empty(RECORD_SIZE, dtype=torch.int64, device=device)
         if (self, device) not in _records:
             pinned = device.type == "cuda"
             slots = torch.zeros(RECORD_SIZE, dtype=torch.int64, device="cpu", pin_memory=pinned)

@@ -17,5 +17,6 @@ __all__ = [
     "close",
     "mega_mhc",
     "mega_moe",
-    "mhc_post_mix", "use_tile_table",
+    "mhc_post_mix",
+    "use_tile_table",
 ]

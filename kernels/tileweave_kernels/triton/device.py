@@ -1,0 +1,51 @@
+"""Device functions that hide the differences between a GPU and Triton's interpreter."""
+
+import triton
+import triton.language as tl
+
+from tileweave_kernels.triton import interpreting
+
+INTERPRETED = tl.constexpr(interpreting())
+
+
+@triton.jit
+def narrow(values, dtype: tl.constexpr):
+    """Rounds FP32 to the nearest value of `dtype`. The interpreter alone would truncate BF16."""
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = values.to(tl.uint32, bitcast=True)
+        bits = tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), bits)
+        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return values.to(dtype)
+
+
+@triton.jit
+def dot(left, right, total, PRECISION: tl.constexpr):
+    """`total` + `left` · `right`. The interpreter's own BF16 product is wrong."""
+    if INTERPRETED:
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total, input_precision=PRECISION)
+
+
+@triton.jit
+def execute(INSTRUCTION: tl.constexpr):
+    """Has every thread run a PTX fence or wait, which the interpreter has no need of."""
+    if not INTERPRETED:
+        tl.inline_asm_elementwise(INSTRUCTION, "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def prefetch(pointers):
+    """Starts moving the cache lines at `pointers` into L2."""
+    if not INTERPRETED:
+        instruction: tl.constexpr = "prefetch.global.L2 [$1];"
+        tl.inline_asm_elementwise(instruction, "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def report(record, details):
+    """Fills in the record of a `DeferredError`."""
+    for index in tl.static_range(len(details)):
+        tl.store(record + 1 + index, details[index])
+    execute("fence.acq_rel.sys;")
+    tl.store(record, 1)

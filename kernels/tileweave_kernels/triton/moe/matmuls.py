@@ -1,0 +1,181 @@
+"""The six matmul ops, each as the function that computes one task.
+
+`call` is a `launch.Call`, `rows` the three last sections of the routing table, `S` a `Stage`, and
+`left`, `right` and `out` the op's operands. A task covers `S.span` tiles side by side, in one loop
+whose loads run on from one tile into the next. Padding rows of dz and of the weighted activation
+are zero, so the weight gradients need no mask.
+"""
+
+import triton
+import triton.language as tl
+
+from tileweave_kernels.triton.device import dot, narrow, prefetch
+from tileweave_kernels.triton.moe.operands import (
+    load_rows,
+    load_tile,
+    split_columns,
+    store_tile,
+    within,
+)
+from tileweave_kernels.triton.moe.routing import read_block, read_expert
+
+
+@triton.jit
+def read_routes(row_route, first_row, COUNT: tl.constexpr):
+    """The routes of a run of rows. Padding gives -1."""
+    return tl.load(row_route + first_row + tl.arange(0, COUNT)) - 1
+
+
+@triton.jit
+def tokens_of(routes, S: tl.constexpr):
+    return ((routes + S.top_k).to(tl.uint32) // S.top_k).to(tl.int32) - 1
+
+
+@triton.jit
+def _block_product(left, right, tokens, block, expert, column, S: tl.constexpr, T: tl.constexpr):
+    """A block's rows times a tile's worth of its expert's weights, transposed if `T`."""
+    steps_a_half: tl.constexpr = (S.left.width + S.depth - 1) // S.depth
+    total = tl.zeros((S.block_rows, S.columns), tl.float32)
+    for step in tl.range(S.left.halves * steps_a_half, num_stages=S.stages):
+        half = step // steps_a_half if S.left.halves == 2 else 0
+        inner = (step - half * steps_a_half) * S.depth
+        inputs = load_rows(left, S.left, tokens, block, half, 0, inner)
+        if T:
+            weights = load_tile(right, S.right, expert, 0, column, inner).T
+        else:
+            weights = load_tile(right, S.right, expert, half, inner, column)
+        total = dot(inputs, weights, total, S.precision)
+    return total
+
+
+@triton.jit
+def _store_parts(out, matrix, half, row, column, total, S: tl.constexpr):
+    parts = split_columns(total, S.out.tile_columns)
+    for index in tl.static_range(len(parts)):
+        first = column + index * S.out.tile_columns
+        store_tile(out, S.out, matrix, half, row, first, parts[index], S.accumulate)
+
+
+@triton.jit
+def _locate_z(z, first_row, num_rows, column, S: tl.constexpr):
+    """The gate's pointers and the mask of one epilogue step. The up half is `S.width` further."""
+    rows = tl.arange(0, S.block_rows)[:, None]
+    columns = column + tl.arange(0, S.out.tile_columns)[None, :]
+    pointers = z + first_row.to(tl.int64) * (2 * S.width) + (rows * (2 * S.width) + columns)
+    return pointers, (rows < num_rows) & within(columns, S.width, S.out.tile_columns)
+
+
+@triton.jit
+def _clamp(gate, up, S: tl.constexpr):
+    if S.limit is not None:
+        gate = tl.minimum(gate, S.limit, propagate_nan=tl.PropagateNan.ALL)
+        up = tl.clamp(up, -S.limit, S.limit, propagate_nan=tl.PropagateNan.ALL)
+    return gate, up
+
+
+@triton.jit
+def up_proj(call, rows, left, right, out, block, column, S: tl.constexpr):
+    """z = x · W1ᵀ and a = swiglu(z). A tile holds the same columns of the gate and of the up."""
+    expert, first_z_row, num_rows = read_block(rows[2], block)
+    num_kept = tl.minimum(num_rows, call.z_rows)
+    tokens = tokens_of(read_routes(rows[1], block * S.block_rows, S.block_rows), S)
+    for tile in tl.range(S.span, num_stages=S.stages, flatten=S.span > 1):
+        first = (column * S.span + tile) * (S.columns // 2)
+        total = _block_product(left, right, tokens, block, expert, first, S, True)
+        parts = split_columns(total, S.out.tile_columns)
+        for index in tl.static_range(len(parts) // 2):
+            start = first + index * S.out.tile_columns
+            gate = narrow(parts[index], call.x.dtype.element_ty)
+            up = narrow(parts[len(parts) // 2 + index], call.x.dtype.element_ty)
+            pointers, mask = _locate_z(call.z, first_z_row, num_kept, start, S)
+            tl.store(pointers, gate, mask)
+            tl.store(pointers + S.width, up, mask)
+            gate, up = _clamp(gate.to(tl.float32), up.to(tl.float32), S)
+            store_tile(out, S.out, block, 0, 0, start, gate * tl.sigmoid(gate) * up, False)
+
+
+@triton.jit
+def project(rows, left, right, out, block, column, S: tl.constexpr):
+    """down_proj, y rows = a · W2ᵀ, and gate_grad, dx rows = dz · W1."""
+    expert, _, _ = read_block(rows[2], block)
+    for tile in tl.range(S.span, num_stages=S.stages, flatten=S.span > 1):
+        first = (column * S.span + tile) * S.columns
+        total = _block_product(left, right, None, block, expert, first, S, S.op == "down_proj")
+        _store_parts(out, block, 0, 0, first, total, S)
+
+
+@triton.jit
+def _prefetch_z(z, first_row, num_rows, column, S: tl.constexpr):
+    lines: tl.constexpr = (S.columns + 63) // 64
+    rows = first_row + tl.minimum(tl.arange(0, S.block_rows), num_rows - 1)[:, None]
+    columns = tl.minimum(column + 64 * tl.arange(0, lines), S.width - 1)[None, :]
+    pointers = z + rows.to(tl.int64) * (2 * S.width) + columns
+    prefetch(pointers)
+    prefetch(pointers + S.width)
+
+
+@triton.jit
+def act_grad(call, rows, left, right, out, block, column, S: tl.constexpr):
+    """da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient."""
+    expert, first_z_row, num_rows = read_block(rows[2], block)
+    routes = read_routes(rows[1], block * S.block_rows, S.block_rows)
+    first = column * S.columns
+    _prefetch_z(call.z, first_z_row, num_rows, first, S)
+    total = _block_product(left, right, tokens_of(routes, S), block, expert, first, S, False)
+
+    weights = tl.load(call.weights + routes, routes >= 0, 0.0)[:, None]
+    products = tl.zeros((S.block_rows,), tl.float32)
+    parts = split_columns(total, S.out.tile_columns)
+    lines = block.to(tl.int64) * S.block_rows + tl.arange(0, S.block_rows)
+    for index in tl.static_range(len(parts)):
+        start = first + index * S.out.tile_columns
+        pointers, mask = _locate_z(call.z, first_z_row, num_rows, start, S)
+        raw_gate = tl.load(pointers, mask, 0.0).to(tl.float32)
+        raw_up = tl.load(pointers + S.width, mask, 0.0).to(tl.float32)
+        gate, up = _clamp(raw_gate, raw_up, S)
+        sigmoid = tl.sigmoid(gate)
+        silu = gate * sigmoid
+        da = tl.where(mask, parts[index], 0.0)
+        products += tl.sum(da * (silu * up), 1)
+        da *= weights
+        dgate, dup = da * up * (sigmoid + silu * (1 - sigmoid)), da * silu
+        if S.limit is not None:
+            dgate, dup = tl.where(gate == raw_gate, dgate, 0.0), tl.where(up == raw_up, dup, 0.0)
+        store_tile(out, S.out, block, 0, 0, start, dgate, False)
+        store_tile(out, S.out, block, 1, 0, start, dup, False)
+        columns = start + tl.arange(0, S.out.tile_columns)[None, :]
+        weighted_a = narrow(silu * up * weights, call.weighted_a.dtype.element_ty)
+        inside = within(columns, S.width, S.out.tile_columns)
+        tl.store(call.weighted_a + lines[:, None] * S.width + columns, weighted_a, inside)
+    tl.store(call.dweight_parts + lines * S.num_dweight_parts + column, products)
+
+
+@triton.jit
+def weight_grad(call, rows, left, right, out, row, column, expert, S: tl.constexpr):
+    """w1_grad, dW1 = dzᵀ · x, and w2_grad, dW2 = dyᵀ · weighted a, over one expert's rows."""
+    first_block, num_rows = read_expert(call.routing, expert)
+    tiles_a_half: tl.constexpr = (S.out.height + S.out.tile_rows - 1) // S.out.tile_rows
+    half, top = row // tiles_a_half, row % tiles_a_half * S.out.tile_rows
+    first_row, num_steps = first_block * S.block_rows, tl.cdiv(num_rows, S.depth)
+    if num_steps > 0:
+        # These loops take the kernel's depth. With one of their own, they would stage the routes.
+        for tile in tl.range(S.span, flatten=S.span > 1):
+            first = (column * S.span + tile) * S.columns
+            total = tl.zeros((S.out.tile_rows, S.columns), tl.float32)
+            # Routes are read a step ahead, or the gather that needs them could not run ahead.
+            row_route = rows[1] + tl.arange(0, S.depth)
+            routes = tl.load(row_route + first_row)
+            for step in range(num_steps):
+                tokens = tokens_of(routes - 1, S)
+                start = first_row + step * S.depth
+                routes = tl.load(row_route + start + S.depth)
+                block, line = start // S.block_rows, start % S.block_rows
+                outputs = load_rows(left, S.left, tokens, block, half, line, top)
+                inputs = load_rows(right, S.right, tokens, block, 0, line, first)
+                total = dot(outputs.T, inputs, total, S.precision)
+            _store_parts(out, expert, half, top, first, total, S)
+    elif not S.accumulate:
+        zeros = tl.zeros((S.out.tile_rows, S.out.tile_columns), tl.float32)
+        for offset in range(0, S.span * S.columns, S.out.tile_columns):
+            start = column * S.span * S.columns + offset
+            store_tile(out, S.out, expert, half, top, start, zeros, False)

@@ -1,0 +1,126 @@
+"""How a matmul tile reads and writes its matrices.
+
+Every operand is a stack [matrix, half, row, column]. The matrix is an expert or a block of rows.
+W1, its gradient and dz have two halves, gate and up; the others have one.
+"""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from tileweave_kernels.triton.device import narrow
+
+Access = Literal["tma", "pointers", "gather"]
+_TMA_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class View:
+    """The compile-time part of an operand. "gather" reads a block's rows from [T, H] by token."""
+
+    access: Access
+    halves: int
+    height: int
+    width: int
+    matrix_stride: int
+    row_stride: int
+    column_stride: int
+    tile_halves: int
+    tile_rows: int
+    tile_columns: int
+
+
+def fits_tma(strides: tuple[int, ...], itemsize: int) -> bool:
+    *outer, inner = strides
+    return inner == 1 and all(s > 0 and s * itemsize % _TMA_ALIGNMENT == 0 for s in outer)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % _TMA_ALIGNMENT == 0
+
+
+def bind(view: View, tensors: tuple[Tensor, ...]) -> Any:
+    """The kernel argument for a view of one [matrices, halves·height, width] or of two halves."""
+    first = tensors[0]
+    if view.access == "tma":
+        return TensorDescriptor(
+            first,
+            [len(first), view.halves, view.height, view.width],
+            [view.matrix_stride, view.height * view.row_stride, view.row_stride, 1],
+            [1, view.tile_halves, view.tile_rows, view.tile_columns],
+        )
+    return tensors if len(tensors) == view.halves else (first, first[:, view.height :])
+
+
+@triton.jit
+def _locate(operand, V: tl.constexpr, matrix, half, row, column):
+    """The pointers and the mask of a tile."""
+    lines = tl.arange(0, V.tile_halves * V.tile_rows)[:, None]
+    rows, columns = row + lines % V.tile_rows, column + tl.arange(0, V.tile_columns)[None, :]
+    base = operand[0]
+    if V.tile_halves == 2:
+        base = tl.where(lines < V.tile_rows, base, operand[1])
+    elif V.halves == 2:
+        base = tl.where(half == 0, base, operand[1])
+    base += matrix.to(tl.int64) * V.matrix_stride
+    pointers = base + (rows.to(tl.int64) * V.row_stride + columns.to(tl.int64) * V.column_stride)
+    return pointers, within(rows, V.height, V.tile_rows) & within(columns, V.width, V.tile_columns)
+
+
+@triton.jit
+def within(indices, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """`indices` < SIZE, which costs nothing where tiles divide the size."""
+    return tl.full(indices.shape, True, tl.int1) if SIZE % TILE == 0 else indices < SIZE
+
+
+@triton.jit
+def load_tile(operand, V: tl.constexpr, matrix, half, row, column):
+    """Zero outside the matrix. A tile of both halves has the gate's rows above the up's."""
+    if V.access == "tma":
+        tile = operand.load([matrix, half, row, column])
+        return tile.reshape(V.tile_halves * V.tile_rows, V.tile_columns)
+    else:
+        pointers, mask = _locate(operand, V, matrix, half, row, column)
+        return tl.load(pointers, mask, 0.0)
+
+
+@triton.jit
+def load_rows(operand, V: tl.constexpr, tokens, block, half, row, column):
+    """A tile of a block's rows. A gather reads `tokens`, where a negative one gives zeros."""
+    if V.access == "gather":
+        columns = column + tl.arange(0, V.tile_columns)[None, :]
+        pointers = operand[0] + tokens[:, None].to(tl.int64) * V.row_stride + columns
+        mask = (tokens[:, None] >= 0) & within(columns, V.width, V.tile_columns)
+        return tl.load(pointers, mask, 0.0)
+    else:
+        return load_tile(operand, V, block, half, row, column)
+
+
+@triton.jit
+def store_tile(operand, V: tl.constexpr, matrix, half, row, column, values, ADD: tl.constexpr):
+    """Writes FP32 `values` over a tile, or adds them to it. Only this task touches the tile."""
+    if V.access == "tma":
+        tile = values.reshape(1, 1, V.tile_rows, V.tile_columns)
+        if ADD:
+            tile += operand.load([matrix, half, row, column])
+        operand.store([matrix, half, row, column], narrow(tile, operand.dtype))
+    else:
+        pointers, mask = _locate(operand, V, matrix, half, row, column)
+        if ADD:
+            values += tl.load(pointers, mask)
+        tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def split_columns(values, WIDTH: tl.constexpr):
+    """A tuple of tiles of `WIDTH` columns. An epilogue that takes them in turn saves registers."""
+    if values.shape[1] == WIDTH:
+        return (values,)
+    else:
+        pairs = values.reshape(values.shape[0], 2, values.shape[1] // 2).permute(0, 2, 1)
+        left, right = pairs.split()
+        return split_columns(left, WIDTH) + split_columns(right, WIDTH)

@@ -1,0 +1,146 @@
+"""Tile sizes: the committed table, and the rule that picks an entry for a shape."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, fields
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tileweave_plan.moe import MoeSpec
+
+FORMAT_VERSION = 1
+BUILT_IN_TABLE = Path(__file__).with_name("tiles.json")
+KINDS = ("wide", "narrow", "fine", "small", "portable", "float32")
+BLOCK_ROWS = (16, 32, 64, 128)
+MATMULS = ("up_proj", "down_proj", "act_grad", "gate_grad", "w1_grad", "w2_grad")
+COPIES = ("x_rows", "dy_rows", "x_rows_again")
+
+
+class OpTile(NamedTuple):
+    columns: int
+    depth: int
+    """The step along the summed axis."""
+    stages: int
+    """How many steps' operands are in shared memory at once."""
+    warps: int
+    """The megakernel runs with the most that any op of its pass asks for."""
+    span: int = 1
+    """The most tiles in one task. A task of act_grad always has one."""
+    epilogue: int = 64
+    """How many columns are written at a time."""
+    tma_store: bool = False
+
+
+@dataclass(frozen=True)
+class Tiling:
+    block_rows: int
+    weight_rows: int
+    """The height of a weight gradient's tile."""
+    group: int
+    lag: int
+    tma: bool
+    copies: tuple[str, ...]
+    forward: str
+    backward: str
+    """What `launch="auto"` means in each direction."""
+    up_proj: OpTile
+    down_proj: OpTile
+    act_grad: OpTile
+    gate_grad: OpTile
+    w1_grad: OpTile
+    w2_grad: OpTile
+
+
+def kind_of(spec: MoeSpec, arch: int) -> str:
+    """Only "small" depends on the token count, so a layer compiles for at most two kinds."""
+    if spec.dtype == "float32":
+        return "float32"
+    if arch != 90:
+        return "portable"
+    weight_bytes = 6 * spec.num_experts * spec.hidden_size * spec.intermediate_size
+    if weight_bytes >= 2**26 and spec.num_tokens * spec.top_k <= 64 * spec.num_experts:
+        return "small"
+    if spec.intermediate_size <= 384:
+        return "fine"
+    return "narrow" if spec.intermediate_size < 1536 else "wide"
+
+
+_overrides: dict[str, Tiling] = {}
+
+
+def tiling_for(spec: MoeSpec, arch: int) -> Tiling:
+    kind = kind_of(spec, arch)
+    return _overrides.get(kind) or built_in_table()[kind]
+
+
+def use_tile_table(path: str | os.PathLike[str] | None) -> None:
+    """Takes MoE tile sizes from a table that the tile sweep wrote. None restores the built-in one.
+
+    Kinds that the table leaves out keep their built-in tiles. Call it between steps, not between
+    a forward and its backward.
+    """
+    table = {} if path is None else read_table(Path(path))
+    _overrides.clear()
+    _overrides.update(table)
+
+
+@cache
+def built_in_table() -> dict[str, Tiling]:
+    return read_table(BUILT_IN_TABLE)
+
+
+def write_table(path: Path, table: dict[str, Tiling], measured_on: str) -> None:
+    """Writes one line for each op, so that a new sweep reads well as a diff."""
+    entries = []
+    for kind, tiling in table.items():
+        values = asdict(tiling) | {op: getattr(tiling, op)._asdict() for op in MATMULS}
+        lines = ",\n".join(f'      "{key}": {json.dumps(value)}' for key, value in values.items())
+        entries.append(f'    "{kind}": {{\n{lines}\n    }}')
+    head = f'  "version": {FORMAT_VERSION},\n  "measured_on": {json.dumps(measured_on)},\n'
+    path.write_text("{\n" + head + '  "kinds": {\n' + ",\n".join(entries) + "\n  }\n}\n")
+
+
+def read_table(path: Path) -> dict[str, Tiling]:
+    try:
+        document = json.loads(path.read_bytes())
+        _require(isinstance(document, dict), "it is not a JSON object")
+        version = document.get("version")
+        _require(
+            version == FORMAT_VERSION,
+            f"its version is {version!r}, and this release reads version {FORMAT_VERSION}",
+        )
+        _require(isinstance(document.get("kinds"), dict), "it has no object 'kinds'")
+        return {kind: _read_tiling(kind, entry) for kind, entry in document["kinds"].items()}
+    except (OSError, TypeError, ValueError) as error:
+        raise ValueError(f"the tile table {path} cannot be used: {error}") from error
+
+
+def _read_tiling(kind: str, entry: Any) -> Tiling:
+    _require(kind in KINDS, f"the kind {kind!r} is none of {KINDS}")
+    names = [field.name for field in fields(Tiling)]
+    _require(isinstance(entry, dict) and {*entry} == {*names}, f"{kind} needs the keys {names}")
+    tiles = {op: OpTile(**entry[op]) for op in MATMULS}
+    tiling = Tiling(**entry | tiles | {"copies": tuple(entry["copies"])})
+    launches, sizes, switch = ("megakernel", "staged"), (16, 32, 64, 128, 256), (False, True)
+    _check_choices(kind, tiling, block_rows=BLOCK_ROWS, weight_rows=sizes, tma=switch)
+    _check_choices(kind, tiling, group=range(1, 1025), lag=range(1025))
+    _check_choices(kind, tiling, forward=launches, backward=launches)
+    _require({*tiling.copies} <= {*COPIES}, f"{kind}.copies may only hold {COPIES}")
+    for op, tile in tiles.items():
+        _check_choices(f"{kind}.{op}", tile, columns=sizes[1:], depth=sizes, epilogue=sizes)
+        _check_choices(f"{kind}.{op}", tile, stages=range(1, 9), warps=(4, 8, 16))
+        _check_choices(f"{kind}.{op}", tile, span=range(1, 1025), tma_store=switch)
+    return tiling
+
+
+def _check_choices(where: str, entry: Any, **choices: Any) -> None:
+    for name, allowed in choices.items():
+        value = getattr(entry, name)
+        valid = type(value) is type(allowed[0]) and value in allowed
+        _require(valid, f"{where}.{name} is {value!r}, which is not in {allowed}")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)
