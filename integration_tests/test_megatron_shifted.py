@@ -86,7 +86,7 @@ def test_the_mix_crosses_stages_and_recomputed_spans(layouts, name):
 
 
 def load_each_form_as_the_other(rank, root):
-    from megatron.core.dist_checkpointing.core import CheckpointingException
+    from torch.distributed.checkpoint import CheckpointException
 
     from tileweave_testing.megatron_job import Job
 
@@ -100,9 +100,9 @@ def load_each_form_as_the_other(rank, root):
             jobs[form].models[0].load_state_dict(jobs[other].models[0].state_dict(), strict=False)
         with pytest.raises(ValueError, match=message):
             jobs[form].load(root / other, with_optimizer=False, strict="log_all")
-        with pytest.raises((CheckpointingException, KeyError), match="mapping_proj"):
+        with pytest.raises(CheckpointException, match=r"mapping_proj\.weight from model not in"):
             jobs[form].load(root / other, with_optimizer=False)
-    with pytest.raises((CheckpointingException, KeyError), match="mapping_proj"):
+    with pytest.raises(CheckpointException, match=r"mapping_proj\.weight from model not in"):
         Job(shifted, swapped=False).load(root / "shifted", with_optimizer=False)
 
 

@@ -7,10 +7,10 @@ import cloudpickle
 import pytest
 import torch
 
-from tileweave_testing import ranks
+from tileweave_testing.ranks import PRELOAD, run_ranks
 
 if not torch.cuda.device_count():  # Importing Megatron would start CUDA, which no fork survives.
-    ranks.PRELOAD.append("tileweave_testing.megatron_job")
+    PRELOAD.extend(["tileweave_testing.megatron_job", "megatron.training.training"])
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def run_selected(request, num_ranks, function, cases):
     }
     selected = {name: value for name, value in cases.items() if name in wanted}
     cloudpickle.register_pickle_by_value(request.module)
-    outcomes = ranks.run_ranks(num_ranks, _run_each, function, selected, timeout=540)
+    outcomes = run_ranks(num_ranks, _run_each, function, selected, timeout=540)
 
     def results(name):
         if failures := [outcome[name] for outcome in outcomes if isinstance(outcome[name], str)]:

@@ -21,6 +21,7 @@ from megatron.core.transformer import TransformerConfig, multi_token_prediction
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
 
+import tileweave
 from tileweave_megatron import cpu, with_tileweave
 from tileweave_recipes.trainers.megatron.checkpoint import separate_adam_steps, start_adam_state
 from tileweave_testing.megatron_specs import SPECS, stack_spec
@@ -83,6 +84,7 @@ def arrange_ranks(config, device="cpu"):
     layout = {name: getattr(config, name) for name in names}
     if layout != _layout:
         dist.barrier()
+        tileweave.close()
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(**layout, distributed_timeout_minutes=2)
         _layout.update(layout)

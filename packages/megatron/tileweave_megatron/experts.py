@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 import tileweave
 from tileweave_megatron.expert_checkpoints import StackedExperts
+from tileweave_megatron.job import check_no_matrix_optimizer
 from tileweave_megatron.options import Options
 
 
@@ -91,6 +92,7 @@ class RoutedExperts(StackedExperts):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """x is [T, H]; ids and weights are [T, K]."""
+        check_no_matrix_optimizer(self.down_weight)
         if self.tp_group.size() == 1:
             return self._run(x, ids, weights)
         # Each rank of the group holds a slice of I, so it needs all of the group's tokens.

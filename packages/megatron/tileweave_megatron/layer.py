@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.hyper_connection_transformer_layer import (
     HyperConnectionTransformerLayer,
@@ -102,4 +101,5 @@ def _is_plain_rms_norm(norm: nn.Module) -> bool:
     """Torch's or Transformer Engine's own class. A subclass may compute something else."""
     kind = type(norm)
     from_engine = kind.__module__.startswith("transformer_engine.") and kind.__name__ == "RMSNorm"
-    return kind is torch.nn.RMSNorm or from_engine
+    is_known = kind is nn.RMSNorm or from_engine
+    return is_known and norm.weight is not None and norm.eps is not None

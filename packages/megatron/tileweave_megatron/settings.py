@@ -39,7 +39,7 @@ HONOURED = frozenset(
     recompute_granularity recompute_method recompute_num_layers recompute_modules
     mhc_recompute_layer_num moe_layer_recompute distribute_saved_activations
     num_microbatches_with_partial_activation_checkpoints gdp_num_chunk_states_to_recompute
-    apply_residual_connection_post_layernorm
+    apply_residual_connection_post_layernorm dsa_indexer_rotate_activation
     """.split()  # noqa: SIM905
 )
 """Tileweave computes the same, or leaves the work to the part of Megatron that reads it."""

@@ -28,6 +28,7 @@ with warnings.catch_warnings():
     from tileweave_recipes.trainers.megatron import checkpoint
     from tileweave_recipes.trainers.megatron.model import build_model
 
+import tileweave
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import Batch, StepResult
 
@@ -105,6 +106,7 @@ class MegatronTrainer:
         checkpoint.load(self.model, self.optimizer, folder)
 
     def close(self) -> None:
+        tileweave.close()
         destroy_moe_metrics_tracker()
         parallel_state.destroy_model_parallel()
         cpu.disable()

@@ -1,0 +1,159 @@
+"""`tileweave train` and `tileweave bench step` on Megatron-Core."""
+
+import json
+from functools import partial
+
+import pytest
+
+from tileweave_recipes import loop
+from tileweave_recipes.bench.step_contenders import contenders
+from tileweave_recipes.compose import load_config
+from tileweave_recipes.metrics import read_metrics
+from tileweave_testing.jobs import run_command, trace
+from tileweave_testing.megatron_cases import run_ranks
+
+SHORT = "train.steps=10 train.seq_length=16 train.global_batch_size=4 train.validate_every=0"
+LATENT = """
+    +model.latent_attention={query_rank:16,key_value_rank:16,rope_dim:8,value_dim:16}
+    model.num_dense_layers=1 model.tie_embeddings=true model.swiglu_limit=0.2
+"""
+
+
+def train_all(rank, jobs):
+    for folder, config in jobs.items():
+        loop.train(config, folder)
+
+
+def train(root, num_ranks, **jobs):
+    """Each job's metrics, by name."""
+    common = f"{SHORT} train.device=cpu train.tensorboard=false data.cache_dir={root}/cache"
+    configs = {
+        root / name: load_config(f"{common} kernels=torch layout.ep=1 {job}".split())
+        for name, job in jobs.items()
+    }
+    run_ranks(num_ranks, train_all, configs)
+    return {name: read_metrics(root / name) for name in jobs}
+
+
+def resuming(root, name):
+    return f"checkpoint.resume={root}/{name}/checkpoints/step-00000005 checkpoint.at_end=false"
+
+
+def assert_agree(actual, expected, close=1e-4):
+    assert [row["step"] for row in actual] == [row["step"] for row in expected] != []
+    for figure in ("loss", "grad_norm"):
+        values = [[row[figure] for row in rows] for rows in (actual, expected)]
+        assert values[0] == pytest.approx(values[1], abs=close), figure
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("jobs")
+
+
+@pytest.fixture(scope="module")
+def runs(root):
+    unsaved = "checkpoint.at_end=false"
+    alone = train(root, 1, ep1="checkpoint.every=5", stock_ep1=f"kernels=stock {unsaved}")
+    paired = train(
+        root,
+        2,
+        ep2="layout.ep=2 checkpoint.every=5",
+        stock_ep2=f"layout.ep=2 kernels=stock {unsaved}",
+        tp2=f"layout.tp=2 {unsaved}",
+        pp2=f"layout.pp=2 train.micro_batch_size=2 train.recompute=true {unsaved}",
+        ep2_again=f"layout.ep=2 {resuming(root, 'ep2')}",
+        stock_ep2_after_ep1=f"layout.ep=2 kernels=stock {resuming(root, 'ep1')}",
+    )
+    return alone | paired | train(root, 1, ep1_after_ep2=resuming(root, "ep2"))
+
+
+@pytest.mark.parametrize("layout", ["ep1", "ep2"])
+def test_ten_steps_agree_with_stock(runs, layout):
+    assert_agree(runs[layout], runs[f"stock_{layout}"])
+
+
+@pytest.mark.parametrize("layout", ["ep2", "tp2", "pp2"])
+def test_the_layout_does_not_change_the_run(runs, layout):
+    assert_agree(runs[layout], runs["ep1"])
+    assert runs[layout][0]["expert_load"] == runs["ep1"][0]["expert_load"]
+
+
+def test_a_resumed_run_equals_an_unbroken_one(runs):
+    assert trace(runs["ep2_again"]) == trace(runs["ep2"][5:])
+
+
+@pytest.mark.parametrize("name", ["ep1_after_ep2", "stock_ep2_after_ep1"])
+def test_a_run_resumes_under_another_layout(runs, name):
+    assert_agree(runs[name], runs["ep1"][5:])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("job", "close"),
+    [(LATENT, 1e-4), ("train.dtype=bfloat16", 0.2), ("train.dtype=float16 model.mhc=none", 0.1)],
+    ids=["latent_attention", "bfloat16", "float16"],
+)
+def test_other_models_and_dtypes_agree_with_stock_and_resume(tmp_path, job, close):
+    job += " layout.ep=2"
+    runs = partial(train, tmp_path, 2)
+    first = runs(ours=f"{job} checkpoint.every=5", stock=f"{job} kernels=stock")
+    assert_agree(first["ours"], first["stock"], close)
+    assert trace(runs(again=f"{job} {resuming(tmp_path, 'ours')}")["again"]) == trace(
+        first["ours"][5:]
+    )
+
+
+@pytest.mark.full
+def test_the_shifted_form_trains_alike_in_a_pipeline(tmp_path):
+    job = "model.mhc=shifted train.micro_batch_size=2"
+    runs = train(tmp_path, 2, ep2=f"{job} layout.ep=2", pp2=f"{job} layout.pp=2")
+    assert_agree(runs["pp2"], runs["ep2"])
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ("kernels=stock model.mhc=shifted", "have no model.mhc=shifted"),
+        ("layout.tp=2 model.expert_size=63", "layout.tp=2 does not divide model.expert_size=63"),
+        ("layout.tp=2 train.seq_length=15", "does not divide train.seq_length=15"),
+        ("framework.dispatcher=flex", "is not alltoall or allgather"),
+        ("framework.grouped_gemm=true", "needs train.device=cuda"),
+    ],
+)
+def test_an_impossible_job_is_refused_before_any_rank_starts(job, message):
+    with pytest.raises(ValueError, match=message):
+        load_config(["train.device=cpu", *job.split()])
+
+
+def test_the_default_recipe_learns_english(tmp_path):
+    run_command(tmp_path, "train", "train.device=cpu", "train.steps=30", "hydra.run.dir=run")
+    assert read_metrics(tmp_path / "run")[-1]["loss"] < 3.0
+
+
+def test_the_benchmark_names_its_stock_layers_and_keeps_overrides():
+    found = contenders(["train.device=cpu", "model.top_k=2"])
+    assert [contender.name for contender in found if contender.case.endswith("no mHC")] == [
+        "SequentialMLP, alltoall",
+        "SequentialMLP, allgather",
+        "Tileweave",
+    ]
+    assert {(job.layout.ep, job.model.top_k, job.model.num_experts) for *_, job in found} == {
+        (2, 2, 32)
+    }
+    with pytest.raises(ValueError, match="kernels=stock is always measured"):
+        contenders(["train.device=cpu", "kernels=stock"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("framework", ["megatron", "deepspeed"])
+def test_the_benchmark_times_the_same_model_on_each_contender(tmp_path, framework):
+    job = (f"framework={framework}", "model=tiny", "train.device=cpu", *SHORT.split())
+    run_command(tmp_path, "bench", "step", *job, "--steps=1", "--output=report")
+    results = json.loads((tmp_path / "report/step.json").read_text())["results"]
+    figures = [result["figures"] for result in results]
+    assert len(figures) >= 3
+    for row in figures:
+        assert row["first_loss"] == pytest.approx(figures[0]["first_loss"], abs=1e-4)
+        assert row["tokens_per_second"] == pytest.approx(64e3 / row["step_ms"])
+        assert row["peak_mib"] > 1
