@@ -107,28 +107,25 @@ def test_data_parallel_ranks_that_use_different_experts_do_not_stall():
     run_ranks(2, _ranks_use_different_experts)
 
 
-def _train_both(rank, stage, dtype, config=None, **options):
-    runs = []
-    for convert in (lambda model: model, replace_moe):
-        model = convert(Net(2, **options))
-        engine = make_engine(model, stage, dtype, **config or {})
-        before = model.weights()
-        torch.manual_seed(rank)
-        losses = train(engine, [batch(step, rank, 24) for step in range(2)], aux_weight=0.1)
-        runs.append((losses, updates(model, before), engine))
-    return runs
+def one_large_step(model, rank, stage, dtype=torch.float32, **config):
+    """The updates of a step that dwarfs the rounding of a 16-bit weight."""
+    engine = make_engine(model, stage, dtype, partial(torch.optim.SGD, lr=100), **config)
+    before = model.weights()
+    torch.manual_seed(rank)
+    train(engine, [batch(0, rank, 24)], aux_weight=0.1)
+    assert engine.skipped_steps == 0
+    return updates(model, before)
 
 
 def _dtypes_match_stock(rank):
     start()
+    # With every expert chosen, rounding cannot change the routes.
+    exact = one_large_step(Net(2, k=4), rank, 0)
     for stage, dtype in itertools.product(STAGES, (torch.bfloat16, torch.float16)):
-        # With every expert chosen, rounding cannot change the routes.
-        (stock_losses, stock, _), (losses, ours, engine) = _train_both(rank, stage, dtype, k=4)
-        assert engine.skipped_steps == 0
-        assert_matches(losses, stock_losses, dtype)
-        # An update is a few units in the last place of a 16-bit weight.
-        tolerance = {torch.bfloat16: 0.1, torch.float16: 0.02}[dtype]
-        assert_same_updates(ours, stock, f"ZeRO {stage}, {dtype}", tolerance)
+        stock = one_large_step(Net(2, k=4), rank, stage, dtype)
+        for name, update in one_large_step(Net(2, k=4, moe=MoE), rank, stage, dtype).items():
+            error, stock_error = (relative_error(u, exact[name]) for u in (update, stock[name]))
+            assert error < 1.5 * stock_error < 0.1, f"ZeRO {stage}, {dtype}: {name}"
 
     for stage in STAGES:
         model = Net(2, moe=MoE)
@@ -141,11 +138,13 @@ def _dtypes_match_stock(rank):
         assert not any(update.any() for update in updates(model, before).values())
         assert train(engine, [batch(1, rank)]).isfinite().all()
         assert engine.skipped_steps == 1
+    with pytest.raises(ValueError, match=r"before deepspeed\.initialize"):
+        replace_moe(engine)
 
     noisy = {"drop_tokens": True, "noisy_gate_policy": "Jitter", "use_residual": True}
     for k in (1, 2, 3):
-        timed = {"wall_clock_breakdown": True}
-        (_, stock, _), (_, ours, _) = _train_both(rank, 2, torch.float32, timed, k=k, **noisy)
+        stock = one_large_step(Net(2, k=k, **noisy), rank, 2)
+        ours = one_large_step(replace_moe(Net(2, k=k, **noisy)), rank, 2, wall_clock_breakdown=True)
         assert_same_updates(ours, stock, f"k = {k}")
 
 
