@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from tileweave_kernels import observe
 from tileweave_plan import Plan
 from tileweave_plan.geometry import GEOMETRIES, geometry_of
 from tileweave_plan.reuse import StorageReuse
@@ -19,11 +20,12 @@ def allocate(
 ) -> dict[str, Tensor]:
     """Uninitialised buffers for those of `shapes` that the plan writes.
 
-    Two of the same shape are one tensor if the planner proves that the plan allows it.
+    Two of the same shape are one tensor if the planner proves that the plan allows it, unless
+    a debug dump is going to read them.
     """
     written = {name for op in plan.ops for name in op.writes}
     names = tuple(name for name in shapes if name in written)
-    hosts = _shared_storage(plan, names)
+    hosts = {} if observe.reads_buffers() else _shared_storage(plan, names)
     shared = {name: host for name, host in hosts.items() if shapes[name] == shapes[host]}
     buffers = {
         name: torch.empty(shapes[name], dtype=like.dtype, device=like.device)

@@ -13,8 +13,10 @@ _GROUP = "tileweave.backends"
 _BUILT_IN = {
     "torch": "tileweave_kernels.torch:TorchBackend",
     "triton": "tileweave_kernels.triton:TritonBackend",
+    "npu": "tileweave_kernels.npu:NpuBackend",
+    "torch-ascend910b": "tileweave_kernels.torch.ascend:TorchAscendBackend",
 }
-_PREFERRED = {"cuda": "triton"}
+_PREFERRED = {"cuda": "triton", "npu": "npu"}
 
 _logger = logging.getLogger("tileweave")
 

@@ -21,6 +21,7 @@ order, apart from the peer, and a task comes after its producers on every rank. 
 unfinished task in the group can always run, however few workers each rank has.
 """
 
+from dataclasses import replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -77,7 +78,9 @@ def remote_events(plan: Plan[ParallelMoe]) -> frozenset[int]:
 class _Graph:
     def __init__(self, spec: ParallelMoe, rank: int) -> None:
         self.builder = PlanBuilder()
-        self.spec, self.split, self.owner = spec, spec.split, spec.owner
+        self.spec, self.split = spec, spec.split
+        # Each step here adds one block, so `pipeline` must not count in groups of them.
+        self.owner = spec.owner._replace(split=replace(spec.split, group=1))
         self.hidden, self.width = spec.shape.hidden_size, spec.shape.intermediate_size
         self.pulls = spec.transport == "pull"
         self.tokens = token_tiles(SplitMoe(spec.shape, spec.split))

@@ -19,7 +19,7 @@ _NUM_LOCAL_EXPERTS, _TOP_K, _NUM_STREAMS = 3, 2, 4
 
 
 class Finding(NamedTuple):
-    status: Literal["ok", "FAILED", "unavailable"]
+    status: Literal["ok", "FAILED", "unavailable", "note"]
     detail: str
 
 

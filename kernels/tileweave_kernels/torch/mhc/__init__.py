@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import ClassVar, cast
+from typing import ClassVar
 
 import torch
 
@@ -18,6 +18,7 @@ from tileweave_kernels.torch.mhc.state import State
 from tileweave_plan import Direction, Plan
 from tileweave_plan.mhc import plan_mhc
 from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+from tileweave_plan.order import running_order
 
 type StepFunction = Callable[[State, slice, slice], None]
 
@@ -60,10 +61,12 @@ class TorchMhc:
 
     def run(self, plan: Plan[MhcSpec], state: State) -> None:
         """Runs the tasks that hold tokens. Partial sums are added up in the order they run in."""
-        ops = {op.name: cast(MhcOp, op) for op in plan.ops}
+        ops = {op.name: op for op in plan.ops if isinstance(op, MhcOp)}
         num_tokens = len(state.residual)
         with torch.autocast(state.residual.device.type, enabled=False):
-            for task in plan.tasks:
+            for task in running_order(plan):
+                if task.op not in ops:
+                    continue
                 op, tile = ops[task.op], task.tile
                 height = op.rows or num_tokens
                 if tile.row * height < num_tokens:

@@ -10,6 +10,7 @@ from torch import Tensor
 from tileweave.backends import select_backend
 from tileweave.moe.call import MoeCall
 from tileweave.transports.agreement import Disagreement, Terms, agree, refuse
+from tileweave.transports.ascend import AscendExchange
 from tileweave.transports.buffers import BufferKind
 from tileweave.transports.choice import choose, one_sided_kernels
 from tileweave.transports.collective import CollectiveExchange
@@ -19,8 +20,9 @@ from tileweave.transports.session import Session
 from tileweave_kernels.ep_interface import overflow
 from tileweave_kernels.moe_interface import Experts, bad_expert_id
 from tileweave_kernels.status import raise_deferred
+from tileweave_kernels.torch.ascend.moe import AscendKernels
 
-Exchange = CollectiveExchange | OneSidedExchange
+Exchange = AscendExchange | CollectiveExchange | OneSidedExchange
 
 
 @contextmanager
@@ -63,6 +65,8 @@ def open_exchange(session: Session, call: MoeCall, options: GroupOptions) -> tup
     if options.capacity is not None:
         on_device = transport != "collective" and one_sided_kernels(backend).counts_on_device
         counts = None if on_device else _counts_within_capacity(session, ids, terms, timeout)
+    if isinstance(kernels := select_backend(backend, x.device).moe, AscendKernels):
+        return AscendExchange(options, kernels, int(numbers[:, 0].max())), terms
     if transport == "collective":
         assert counts is not None
         return CollectiveExchange(options, call.options, counts), terms

@@ -4,7 +4,7 @@ P ranks hold L experts and S tokens each. A source has room for S rows for every
 token's repeated routes are merged first. Routing weights are applied outside the plan.
 
     op                      tile
-    dispatch, combine       expert: local to its owner; peer: the other end; row: a run of the S rows
+    dispatch, combine       expert: local to its owner; peer: the other end; row: a run of S rows
     swiglu, swiglu_grad     expert; row: a run of the expert's P·S rows
     each matmul             expert; column: one cube core's share of the output's columns
 """

@@ -8,14 +8,19 @@ from tileweave_plan.geometry.ascend import AscendGeometry
 from tileweave_plan.geometry.base import Geometry
 from tileweave_plan.geometry.mhc import MhcGeometry
 from tileweave_plan.geometry.moe import MoeGeometry
+from tileweave_plan.geometry.moe_ep import ChunkedGeometry, ParallelGeometry
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.model import Plan
 from tileweave_plan.moe import SplitMoe
+from tileweave_plan.moe_chunks import ChunkedMoe
+from tileweave_plan.moe_ep import ParallelMoe
 
 GEOMETRIES: dict[type, Callable[[Plan[Any]], Geometry]] = {
     AscendMoe: AscendGeometry,
     MhcSpec: MhcGeometry,
     SplitMoe: MoeGeometry,
+    ParallelMoe: ParallelGeometry,
+    ChunkedMoe: ChunkedGeometry,
 }
 """By the type of `Plan.spec`."""
 

@@ -4,7 +4,7 @@ Row (e·P + p)·S + s of a buffer is the s-th row that local expert e exchanges 
 packs the rows that exist in the same order.
 """
 
-from tileweave_plan.ascend.moe import OPS, AscendMoe, plan_ascend_group
+from tileweave_plan.ascend.moe import OPS, AscendMoe, plan_ascend_moe
 from tileweave_plan.geometry.base import (
     SWIGLU_OPERATIONS,
     Buffer,
@@ -23,6 +23,7 @@ class AscendGeometry(Geometry):
     def __init__(self, plan: Plan[AscendMoe]) -> None:
         super().__init__(plan)
         self.spec = spec = plan.spec
+        self.value_bytes = spec.dtype_size
         self.units = {op.name: op.unit for op in OPS[plan.direction][:-1]}
         self.expert_rows = spec.ep * spec.num_tokens
         self.pair_rows = spec.num_tokens * min(spec.top_k / spec.num_experts, 1)
@@ -37,10 +38,8 @@ class AscendGeometry(Geometry):
                 axes.get(name, "received"), rows, width, rows * width * spec.dtype_size
             )
 
-    def group(self) -> list[Plan[AscendMoe]]:
-        plans = plan_ascend_group(self.spec, self.plan.direction)
-        plans[self.plan.rank] = self.plan
-        return plans
+    def plan_of(self, rank: int) -> Plan[AscendMoe]:
+        return plan_ascend_moe(self.spec, self.plan.direction, rank)
 
     def region(self, task: Task, buffer: str, writing: bool) -> Region:
         spec, rank, unit = self.spec, self.plan.rank, self.units.get(task.op)
@@ -55,7 +54,7 @@ class AscendGeometry(Geometry):
             return rank, part(row, spec.split, self.expert_rows, expert * self.expert_rows), columns
         if unit == "cube":
             height = num_rows // spec.num_local_experts
-            if writing or task.op == "w2_grad" or task.op == "w1_grad":
+            if writing:
                 columns = spec.core_columns(buffer, column)
             return rank, (expert * height, (expert + 1) * height), columns
         return self.whole(buffer)

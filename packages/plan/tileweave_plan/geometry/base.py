@@ -1,7 +1,8 @@
 """What the verifier, storage reuse and the simulator need to know about a kind of plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tileweave_plan.model import Plan, Task
@@ -41,6 +42,9 @@ class Geometry(ABC):
     buffers: Mapping[str, Buffer]
     """At least those that the plan writes, at the largest size that routing can give them."""
 
+    value_bytes: int = 2
+    """Of an activation."""
+
     transient: frozenset[str] = frozenset()
     """The buffers that nothing reads once the pass has ended."""
 
@@ -55,9 +59,14 @@ class Geometry(ABC):
     @abstractmethod
     def work(self, task: Task) -> Work: ...
 
-    def group(self) -> Sequence[Plan[Any]]:
+    def plan_of(self, rank: int) -> Plan[Any]:
+        """Another rank's part in the same pass."""
+        return replace(self.plan, rank=rank)
+
+    def group(self) -> list[Plan[Any]]:
         """The plan and those of the other ranks."""
-        return [self.plan]
+        plan = self.plan
+        return [plan if r == plan.rank else self.plan_of(r) for r in range(plan.num_ranks)]
 
     def whole(self, buffer: str) -> Region:
         """Also the answer for an op that this geometry does not know."""

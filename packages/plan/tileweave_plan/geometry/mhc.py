@@ -18,6 +18,7 @@ class MhcGeometry(Geometry):
     def __init__(self, plan: Plan[MhcSpec]) -> None:
         super().__init__(plan)
         self.spec = spec = plan.spec
+        self.value_bytes = spec.element_bytes
         n, logits = spec.num_streams, spec.num_logits
         self.step_operations = {
             "post_mix": 2 * n * (n + 1),
@@ -29,7 +30,7 @@ class MhcGeometry(Geometry):
             "rms_norm": 4,
             **dict.fromkeys(("pre_grad", "norm_grad", "input_mix_grad"), 4 * n),
         }
-        """For each token and column. The other steps have no hidden axis and cost next to nothing."""
+        """For each token and column. Steps without a hidden axis cost next to nothing."""
         self.buffers = {
             name: Buffer(name, spec.num_tokens, spec.hidden_size, self._num_bytes(name))
             for op in plan.ops

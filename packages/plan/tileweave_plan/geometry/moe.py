@@ -3,6 +3,8 @@
 Row buffers are counted in blocks. Gate and up share a column, since no task parts them.
 """
 
+import math
+
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.geometry.base import Buffer, Geometry, Interval, Region, Work, length, part
 from tileweave_plan.model import Plan, Task
@@ -82,13 +84,18 @@ class MoeGeometry(Geometry):
             return Work(2 * routes, ((task, routes * size),), values * size)
         return self._block_work(task)
 
+    def rows_of_block(self, block: int) -> tuple[int, float]:
+        """A block's expert and its number of rows, when all experts get equally many."""
+        block_rows = self.split.block_rows or self.expert_rows
+        expert, index = divmod(block, math.ceil(self.expert_rows / block_rows))
+        rows = min(self.expert_rows - index * block_rows, block_rows)
+        return expert, rows if expert < self.shape.num_experts else 0
+
     def _block_work(self, task: Task) -> Work:
         hidden, width = self.shape.hidden_size, self.shape.intermediate_size
-        block_rows, size = self.split.block_rows or self.expert_rows, self.value_bytes
-        expert, index = divmod(task.tile.row, int(-(-self.expert_rows // block_rows)))
-        if expert >= self.shape.num_experts:
+        (expert, rows), size = self.rows_of_block(task.tile.row), self.value_bytes
+        if not rows:
             return Work()
-        rows = min(self.expert_rows - index * block_rows, block_rows)
         if task.op in _COPIES:
             return Work(rows * hidden, ((task, rows * hidden * size),), rows * hidden * size)
         # The inner size; all columns; and for each column, the products and the other values moved.

@@ -122,6 +122,8 @@ def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:
         except Exception as error:
             yield name, Finding("FAILED", f"it does not load: {error!r}")
             continue
+        if caveat := getattr(load_backend(name), "caveat", None):
+            yield name, Finding("note", caveat)
         if obstacle:
             yield name, Finding("unavailable", obstacle)
             continue

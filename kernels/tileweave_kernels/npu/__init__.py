@@ -1,0 +1,34 @@
+"""The backend for Ascend devices, on torch_npu and HCCL. Only its submodules import torch_npu."""
+
+from functools import cached_property
+from importlib import import_module
+
+import torch
+
+from tileweave_kernels.mhc_interface import MhcKernels
+from tileweave_kernels.moe_interface import MoeKernels
+
+
+class NpuBackend:
+    name = "npu"
+    device_type = "npu"
+    caveat = (
+        "it has not run on Ascend hardware yet; `tileweave doctor --device npu` checks it there"
+    )
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if device.type != self.device_type:
+            return f"it needs tensors on an Ascend device, not {device}, and the 'npu' extra"
+        try:
+            import_module("torch_npu")
+        except (ImportError, OSError) as error:
+            return f"torch_npu does not import ({error}); install CANN and the 'npu' extra"
+        return None
+
+    @cached_property
+    def moe(self) -> MoeKernels:
+        return import_module("tileweave_kernels.npu.moe").NpuMoe()
+
+    @cached_property
+    def mhc(self) -> MhcKernels:
+        return import_module("tileweave_kernels.npu.mhc").NpuMhc()

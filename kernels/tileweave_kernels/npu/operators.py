@@ -1,0 +1,59 @@
+"""Every call into torch_npu but its streams, each kept within its documented limits."""
+
+import torch
+import torch_npu
+from torch import Tensor
+
+MOST_GROUPS = 1024
+_INNER_AXIS_LIMIT = 65536
+
+
+def num_cube_cores(device: torch.device) -> int:
+    """Those that this process may use, which `torch.npu.set_device_limit` can lower."""
+    index = torch_npu.npu.current_device() if device.index is None else device.index
+    return torch_npu.npu.get_device_limit(index)["cube_core_num"]
+
+
+def can_group(left: Tensor, right: Tensor) -> bool:
+    """Whether `grouped_matmul` takes these. It reads a weight as it is stored or transposed."""
+    stored = right if right.is_contiguous() else right.mT
+    inner = max(left.shape[-1], stored.shape[-1])
+    return 1 < len(right) <= MOST_GROUPS and stored.is_contiguous() and inner < _INNER_AXIS_LIMIT
+
+
+def grouped_matmul(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
+    """[M, K] by [G, K, N]. `counts`, int64 [G] on the device, deals out all M rows."""
+    return torch_npu.npu_grouped_matmul(
+        [left.contiguous()],
+        [right],
+        group_list=counts,
+        split_item=3,
+        group_type=0,
+        group_list_type=1,
+    )[0]
+
+
+def _clamped(z: Tensor, limit: float) -> Tensor:
+    """torch_npu's SwiGLU has no clamp. This one is in FP32, where the limit is not rounded."""
+    gate, up = z.float().chunk(2, 1)
+    return torch.cat([gate.clamp(max=limit), up.clamp(-limit, limit)], 1)
+
+
+def swiglu(z: Tensor, limit: float | None) -> Tensor:
+    return torch_npu.npu_swiglu(z if limit is None else _clamped(z, limit), dim=-1)
+
+
+def swiglu_grad(da: Tensor, z: Tensor, limit: float | None) -> Tensor:
+    if limit is None:
+        return torch_npu.npu_swiglu_backward(da, z, dim=-1)
+    clamped = _clamped(z, limit)
+    dz = torch_npu.npu_swiglu_backward(da.float(), clamped, dim=-1)
+    return dz.masked_fill_(clamped != z.float(), 0)
+
+
+def rms_norm(rows: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The result, and one over each row's RMS. The operator wants one dtype for both inputs."""
+    if weight.dtype != rows.dtype:
+        rows, weight = rows.float(), weight.float()
+    result, scale = torch_npu.npu_rms_norm(rows, weight, epsilon=eps)
+    return result, scale.flatten()

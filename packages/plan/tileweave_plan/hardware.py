@@ -1,0 +1,54 @@
+"""The rates from which the simulator predicts time."""
+
+import math
+import tomllib
+from dataclasses import dataclass, fields
+from os import PathLike
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """One rank's device. Rates are peaks, and the matrix rate is for 2-byte values."""
+
+    name: str
+    num_cores: int
+    """Workers of a queue that does not fix their number."""
+    cube_operations_per_second: float
+    """Of one core; a multiply-add is two."""
+    vector_operations_per_second: float
+    """Of one core."""
+    fp32_slowdown: float
+    """How many times longer a matmul takes on 4-byte values."""
+    memory_bytes_per_second: float
+    cache_bytes: float
+    link_bytes_per_second: float
+    """Into the rank, and as much again out of it, over all peers."""
+    link_latency_seconds: float
+    task_seconds: float
+    """What even an empty task costs its worker."""
+    launch_seconds: float
+
+    def __post_init__(self) -> None:
+        for field in fields(self)[1:]:
+            value = getattr(self, field.name)
+            if type(value) not in (int, field.type):
+                wanted = "an integer" if field.type is int else "a number"
+                raise TypeError(f"{field.name}={value!r} must be {wanted}")
+            may_be_zero = field.name.endswith("_seconds") or field.name == "cache_bytes"
+            if not 0 <= value < math.inf or not (value or may_be_zero):
+                least = "zero or more" if may_be_zero else "positive"
+                raise ValueError(f"{field.name}={value!r} must be finite and {least}")
+
+
+def load_hardware(path: str | PathLike[str]) -> Hardware:
+    """Reads a TOML file with exactly the fields of `Hardware`."""
+    names = {field.name for field in fields(Hardware)}
+    try:
+        values = tomllib.loads(Path(path).read_text(encoding="utf-8"))
+        if values.keys() != names:
+            missing, unknown = sorted(names - values.keys()), sorted(values.keys() - names)
+            raise ValueError(f"missing keys {missing}, unknown keys {unknown}")
+        return Hardware(**values)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the hardware file {path} cannot be used: {error}") from None

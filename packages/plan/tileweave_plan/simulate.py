@@ -1,0 +1,241 @@
+"""Predicts how long a pass takes, with tokens routed evenly.
+
+A task holds its worker until the slowest of three things ends: its arithmetic at one core's rate,
+its bytes through the rank's memory, and its bytes over the link. Memory, and each direction of a
+rank's link, serve requests first come, first served. A read is free while its operand is cached.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from heapq import heapify, heappop, heappush
+from typing import Any, NamedTuple
+
+from tileweave_plan.geometry import geometry_of
+from tileweave_plan.geometry.base import Work
+from tileweave_plan.hardware import Hardware
+from tileweave_plan.model import Plan, Queue, Task
+from tileweave_plan.trace import Span
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    busy: dict[str, float]
+    """For each queue, the seconds that its average worker spends in tasks."""
+    exposed_seconds: float
+    """How long the average rank has a transfer under way and computes nothing."""
+    memory_bytes: float
+    """What the average rank moves through its memory."""
+    spans: list[Span]
+
+    @property
+    def utilisation(self) -> dict[str, float]:
+        return {queue: busy / self.seconds if busy else 0 for queue, busy in self.busy.items()}
+
+
+def simulate(
+    plans: Plan[Any] | Sequence[Plan[Any]], hardware: Hardware, traced: Collection[int] = ()
+) -> Prediction:
+    """One launch of the plans of all ranks. Spans are kept for the `traced` ranks.
+
+    A lone plan stands for its whole group. That is exact if every rank does the same with its peers
+    counted from itself, as under peer rotation, and it costs one rank's tasks.
+    """
+    return _Simulation(_as_group(plans), hardware, traced).run()
+
+
+def simulate_op_by_op(plans: Plan[Any] | Sequence[Plan[Any]], hardware: Hardware) -> Prediction:
+    """The same tasks with one launch for each op, and all ranks in step."""
+    plans = _as_group(plans)
+    ops = [op.name for op in plans[0].ops if op.writes]
+    parts = [simulate([_only(plan, op) for plan in plans], hardware) for op in ops]
+    return Prediction(
+        sum(part.seconds for part in parts),
+        {queue.name: sum(part.busy[queue.name] for part in parts) for queue in plans[0].queues},
+        sum(part.exposed_seconds for part in parts),
+        sum(part.memory_bytes for part in parts),
+        [],
+    )
+
+
+def _as_group(plans: Plan[Any] | Sequence[Plan[Any]]) -> Sequence[Plan[Any]]:
+    plans = [plans] if isinstance(plans, Plan) else plans
+    ranks = [plan.rank for plan in plans]
+    if not plans or (len(plans) > 1 and ranks != list(range(plans[0].num_ranks))):
+        raise ValueError(f"plans has ranks {ranks}; pass one plan, or every rank's in order")
+    return plans
+
+
+def _only(plan: Plan[Any], op: str) -> Plan[Any]:
+    def alone(queue: Queue) -> Queue:
+        return replace(queue, tasks=tuple(Task(op, t.tile) for t in queue.tasks if t.op == op))
+
+    return replace(plan, queues=tuple(map(alone, plan.queues)))
+
+
+@dataclass(slots=True)
+class _Server:
+    """Serves requests one after another."""
+
+    bytes_per_second: float
+    free_at: float = 0
+
+    def serve(self, now: float, num_bytes: float) -> float:
+        self.free_at = max(self.free_at, now) + num_bytes / self.bytes_per_second
+        return self.free_at
+
+
+@dataclass(slots=True)
+class _Coverage:
+    """The length of a union of intervals that are added in order of their start."""
+
+    seconds: float = 0
+    until: float = 0
+
+    def add(self, start: float, end: float) -> None:
+        if end > self.until:
+            self.seconds += end - max(start, self.until)
+            self.until = end
+
+
+@dataclass(slots=True)
+class _Worker:
+    rank: "_Rank"
+    queue: str
+    index: int
+    tasks: Iterator[Task]
+    task: Task | None = None
+    idle_since: float = 0
+
+
+@dataclass(slots=True)
+class _Counter:
+    missing: int
+    fires_at: float = 0
+    waiting: list[int] = field(default_factory=list)
+
+
+class _Rank:
+    def __init__(self, plan: Plan[Any], hardware: Hardware) -> None:
+        self.number, self.cache_bytes = plan.rank, hardware.cache_bytes
+        self.counters = [_Counter(event.threshold) for event in plan.events]
+        self.memory = _Server(hardware.memory_bytes_per_second)
+        self.outward = _Server(hardware.link_bytes_per_second)
+        self.inward = _Server(hardware.link_bytes_per_second)
+        self.computing, self.active = _Coverage(), _Coverage()
+        self.traffic = 0.0
+        self.last_read: dict[Hashable, float] = {}
+
+    def move(self, now: float, work: Work) -> float:
+        """An operand stays cached until as many bytes as the cache holds have come in after it."""
+        before = self.traffic
+        for key, num_bytes in work.reads:
+            seen = self.last_read.get(key)
+            if seen is None or self.traffic - seen + num_bytes > self.cache_bytes:
+                self.traffic += num_bytes
+            self.last_read[key] = self.traffic
+        self.traffic += work.written_bytes
+        return self.memory.serve(now, self.traffic - before)
+
+
+class _Simulation:
+    def __init__(
+        self, plans: Sequence[Plan[Any]], hardware: Hardware, traced: Collection[int]
+    ) -> None:
+        self.hardware, self.traced = hardware, traced
+        self.geometry = geometry_of(plans[0])
+        self.works: dict[Task, Work] = {}
+        self.ranks = [_Rank(plan, hardware) for plan in plans]
+        self.peers = self.ranks if len(plans) > 1 else self.ranks * plans[0].num_ranks
+        self.workers: list[_Worker] = []
+        self.num_workers = Counter[str]()
+        for rank, plan in zip(self.ranks, plans, strict=True):
+            for queue in plan.queues:
+                self._hire(rank, queue)
+        self.busy = defaultdict[str, float](float)
+        self.spans: list[Span] = []
+        self.agenda = [(hardware.launch_seconds, index) for index in range(len(self.workers))]
+        heapify(self.agenda)
+        slowdown = hardware.fp32_slowdown if self.geometry.value_bytes == 4 else 1
+        self.rates = dict.fromkeys(("vector", "link"), hardware.vector_operations_per_second)
+        self.rates["cube"] = hardware.cube_operations_per_second / slowdown
+
+    def _hire(self, rank: _Rank, queue: Queue) -> None:
+        count, shared = queue.num_workers or self.hardware.num_cores, iter(queue.tasks)
+        self.num_workers[queue.name] += count
+        for index in range(min(count, len(queue.tasks))):
+            tasks = iter(queue.tasks[index::count]) if queue.num_workers else shared
+            self.workers.append(_Worker(rank, queue.name, index, tasks))
+
+    def run(self) -> Prediction:
+        now = 0.0
+        while self.agenda:
+            now, index = heappop(self.agenda)
+            self._advance(now, index)
+        if stuck := next((worker.task for worker in self.workers if worker.task), None):
+            raise ValueError(f"{stuck.op} never starts; `verify` says why the plan cannot finish")
+        ranks = self.ranks
+        return Prediction(
+            now,
+            {queue: self.busy[queue] / count for queue, count in self.num_workers.items()},
+            sum(rank.active.seconds - rank.computing.seconds for rank in ranks) / len(ranks),
+            sum(rank.traffic for rank in ranks) / len(ranks),
+            self.spans,
+        )
+
+    def _advance(self, now: float, index: int) -> None:
+        """Takes the worker's next task if it has none, and starts it if its events have fired."""
+        worker = self.workers[index]
+        if worker.task is None:
+            worker.task, worker.idle_since = next(worker.tasks, None), now
+        if (task := worker.task) is None:
+            return
+        rank = worker.rank
+        for event in task.waits:
+            counter = rank.counters[event]
+            if counter.missing > 0:
+                counter.waiting.append(index)
+                return
+            if counter.fires_at > now:
+                heappush(self.agenda, (counter.fires_at, index))
+                return
+        end = self._finish_time(now, rank, task)
+        peer = self.peers[task.tile.peer]
+        latency = 0 if task.tile.peer == rank.number else self.hardware.link_latency_seconds
+        for event in task.signals:
+            self._signal(rank.counters[event], end)
+        for event in task.peer_signals:
+            self._signal(peer.counters[event], end + latency)
+        self.busy[worker.queue] += end - now
+        if rank.number in self.traced:
+            place = (rank.number, worker.queue, worker.index)
+            self.spans.append(Span(*place, task, worker.idle_since, now, end))
+        worker.task = None
+        heappush(self.agenda, (end, index))
+
+    def _finish_time(self, now: float, rank: _Rank, task: Task) -> float:
+        if (work := self.works.get(task)) is None:
+            work = self.works[task] = self.geometry.work(task)
+        end = now + self.hardware.task_seconds
+        if not (work.operations or work.written_bytes):
+            return end
+        unit = self.geometry.ops[task.op].unit
+        end = max(end + work.operations / self.rates[unit], rank.move(now, work))
+        if unit != "link":
+            rank.computing.add(now, end)
+        elif task.tile.peer != rank.number:
+            peer, size = self.peers[task.tile.peer], abs(work.sent_bytes)
+            sender, receiver = (rank, peer) if work.sent_bytes > 0 else (peer, rank)
+            end = max(end, sender.outward.serve(now, size), receiver.inward.serve(now, size))
+            peer.active.add(now, end)
+        else:
+            return end
+        rank.active.add(now, end)
+        return end
+
+    def _signal(self, counter: _Counter, time: float) -> None:
+        counter.missing -= 1
+        counter.fires_at = max(counter.fires_at, time)
+        if counter.missing == 0:
+            for index in counter.waiting:
+                heappush(self.agenda, (counter.fires_at, index))

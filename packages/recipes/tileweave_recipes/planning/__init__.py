@@ -1,0 +1,1 @@
+"""What `tileweave plan` builds, compares and shows."""

@@ -1,0 +1,92 @@
+"""The text that `tileweave plan` prints."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tileweave_plan import Plan
+from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
+from tileweave_plan.codec import encode
+from tileweave_plan.hardware import Hardware
+from tileweave_plan.reuse import StorageReuse
+from tileweave_plan.simulate import Prediction, simulate, simulate_op_by_op
+from tileweave_recipes.planning.problem import MOST_TASKS
+
+PLANNED = "as planned"
+
+
+def describe_plan(plan: Plan[Any]) -> Iterator[str]:
+    tasks = plan.tasks
+    yield f"{plan.block} {plan.direction} on {plan.target}, {plan.num_ranks} rank(s)"
+    yield "  " + " ".join(_settings(encode(plan.spec)))
+    yield ""
+    counts = Counter(task.op for task in tasks)
+    last = " + 1 terminate" * counts["terminate"]
+    yield f"{len(tasks) - counts['terminate']} tasks{last} and {len(plan.events)} events a rank"
+    yield f"  {'op':<16}{'queue':<9}{'tasks':>8}  threshold of the events it signals"
+    queues = {task.op: queue.name for queue in plan.queues for task in queue.tasks}
+    signalled = {(task.op, event) for task in tasks for event in task.signals + task.peer_signals}
+    for name in (op.name for op in plan.ops):
+        thresholds = sorted({plan.events[event].threshold for op, event in signalled if op == name})
+        listed = ", ".join(map(str, thresholds)) or "-"
+        yield f"  {name:<16}{queues.get(name, '-'):<9}{counts[name]:>8}  {listed}"
+
+
+def _settings(fields: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in fields.items():
+        if not isinstance(value, dict):
+            yield f"{name}={value}"
+        elif name == "shape":
+            yield from _settings(value)
+
+
+def describe_reuse(plans: Sequence[Plan[Any]]) -> Iterator[str]:
+    reuse = StorageReuse(plans)
+    hosts = reuse.hosts()
+    without, shared = (f"{size / 2**20:,.1f} MiB" for size in reuse.memory(hosts))
+    pairs = ", ".join(f"{name} over {host}" for name, host in hosts.items())
+    yield f"Storage reuse: {pairs or 'none is safe'}"
+    yield f"  peak memory of a rank's buffers at full capacity: {shared} with, {without} without"
+
+
+def predict(
+    plans: Sequence[Plan[Any]], hardware: Hardware, traced: range
+) -> dict[str, Prediction | None]:
+    """The plan beside its alternatives. None for one that has too many tasks to simulate."""
+    first = plans[0]
+    spec, direction = first.spec, first.direction
+    rotated = not isinstance(spec, AscendMoe) or spec.peer_rotation
+    # Ranks are alike under rotation, so the others are simulated only to be traced.
+    predictions: dict[str, Prediction | None] = {
+        PLANNED: simulate(first if rotated and len(traced) == 1 else plans, hardware, traced),
+        "op by op": simulate_op_by_op(first if rotated else plans, hardware),
+    }
+    if isinstance(spec, AscendMoe) and rotated and spec.ep > 1:
+        fits = spec.ep * spec.num_tasks(direction) <= MOST_TASKS
+        group = plan_ascend_group(replace(spec, peer_rotation=False), direction) if fits else None
+        predictions["no peer rotation"] = simulate(group, hardware) if group else None
+    if isinstance(spec, AscendMoe) and rotated and direction == "backward":
+        plain = plan_ascend_moe(replace(spec, backward_interleave=False), direction)
+        predictions["no backward interleave"] = simulate(plain, hardware)
+    return predictions
+
+
+def describe_predictions(
+    predictions: Mapping[str, Prediction | None], hardware: Hardware
+) -> Iterator[str]:
+    planned = predictions[PLANNED]
+    assert planned is not None
+    yield f"Simulated, not measured: {hardware.name}, at peak rates, with even routing"
+    queues = "".join(f"{f'{queue} busy':>14}" for queue in planned.busy)
+    yield f"  {'':<24}{'ms':>10}{'vs plan':>9}{queues}{'exposed comm. ms':>18}{'memory GB':>11}"
+    for name, prediction in predictions.items():
+        if prediction is None:
+            yield f"  {name:<24}needs every rank, which is past the limit of {MOST_TASKS:,} tasks"
+            continue
+        seconds, busy = prediction.seconds, prediction.utilisation.values()
+        yield (
+            f"  {name:<24}{seconds * 1e3:>10.3f}{seconds / planned.seconds:>8.2f}x"
+            + "".join(f"{share:>14.0%}" for share in busy)
+            + f"{prediction.exposed_seconds * 1e3:>18.3f}{prediction.memory_bytes / 1e9:>11.2f}"
+        )
