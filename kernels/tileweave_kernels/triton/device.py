@@ -1,5 +1,7 @@
 """Device functions that hide the differences between a GPU and Triton's interpreter."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -9,7 +11,7 @@ INTERPRETED = tl.constexpr(interpreting())
 
 
 @triton.jit
-def narrow(values, dtype: tl.constexpr):
+def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Rounds FP32 to the nearest value of `dtype`. The interpreter alone would truncate BF16."""
     if INTERPRETED and dtype == tl.bfloat16:
         bits = values.to(tl.uint32, bitcast=True)
@@ -20,7 +22,7 @@ def narrow(values, dtype: tl.constexpr):
 
 
 @triton.jit
-def dot(left, right, total, PRECISION: tl.constexpr):
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`total` + `left` · `right`. The interpreter's own BF16 product is wrong."""
     if INTERPRETED:
         left, right = left.to(tl.float32), right.to(tl.float32)
@@ -28,14 +30,14 @@ def dot(left, right, total, PRECISION: tl.constexpr):
 
 
 @triton.jit
-def execute(INSTRUCTION: tl.constexpr):
+def execute(INSTRUCTION: tl.constexpr) -> None:
     """Has every thread run a PTX fence or wait, which the interpreter has no need of."""
     if not INTERPRETED:
         tl.inline_asm_elementwise(INSTRUCTION, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def prefetch(pointers):
+def prefetch(pointers: tl.tensor) -> None:
     """Starts moving the cache lines at `pointers` into L2."""
     if not INTERPRETED:
         instruction: tl.constexpr = "prefetch.global.L2 [$1];"
@@ -43,7 +45,7 @@ def prefetch(pointers):
 
 
 @triton.jit
-def report(record, details):
+def report(record: tl.tensor, details: Any) -> None:
     """Fills in the record of a `DeferredError`."""
     for index in tl.static_range(len(details)):
         tl.store(record + 1 + index, details[index])

@@ -6,6 +6,8 @@ whose loads run on from one tile into the next. Padding rows of dz and of the we
 are zero, so the weight gradients need no mask.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -21,18 +23,27 @@ from tileweave_kernels.triton.moe.routing import read_block, read_expert
 
 
 @triton.jit
-def read_routes(row_route, first_row, COUNT: tl.constexpr):
+def read_routes(row_route: tl.tensor, first_row: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """The routes of a run of rows. Padding gives -1."""
     return tl.load(row_route + first_row + tl.arange(0, COUNT)) - 1
 
 
 @triton.jit
-def tokens_of(routes, S: tl.constexpr):
+def tokens_of(routes: tl.tensor, S: tl.constexpr) -> tl.tensor:
     return ((routes + S.top_k).to(tl.uint32) // S.top_k).to(tl.int32) - 1
 
 
 @triton.jit
-def _block_product(left, right, tokens, block, expert, column, S: tl.constexpr, T: tl.constexpr):
+def _block_product(
+    left: Any,
+    right: Any,
+    tokens: tl.tensor,
+    block: tl.tensor,
+    expert: tl.tensor,
+    column: tl.tensor,
+    S: tl.constexpr,
+    T: tl.constexpr,
+) -> tl.tensor:
     """A block's rows times a tile's worth of its expert's weights, transposed if `T`."""
     steps_a_half: tl.constexpr = (S.left.width + S.depth - 1) // S.depth
     total = tl.zeros((S.block_rows, S.columns), tl.float32)
@@ -49,7 +60,15 @@ def _block_product(left, right, tokens, block, expert, column, S: tl.constexpr, 
 
 
 @triton.jit
-def _store_parts(out, matrix, half, row, column, total, S: tl.constexpr):
+def _store_parts(
+    out: Any,
+    matrix: tl.tensor,
+    half: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    total: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     parts = split_columns(total, S.out.tile_columns)
     for index in tl.static_range(len(parts)):
         first = column + index * S.out.tile_columns
@@ -57,7 +76,9 @@ def _store_parts(out, matrix, half, row, column, total, S: tl.constexpr):
 
 
 @triton.jit
-def _locate_z(z, first_row, num_rows, column, S: tl.constexpr):
+def _locate_z(
+    z: tl.tensor, first_row: tl.tensor, num_rows: tl.tensor, column: tl.tensor, S: tl.constexpr
+) -> tuple:
     """The gate's pointers and the mask of one epilogue step. The up half is `S.width` further."""
     rows = tl.arange(0, S.block_rows)[:, None]
     columns = column + tl.arange(0, S.out.tile_columns)[None, :]
@@ -66,7 +87,7 @@ def _locate_z(z, first_row, num_rows, column, S: tl.constexpr):
 
 
 @triton.jit
-def _clamp(gate, up, S: tl.constexpr):
+def _clamp(gate: tl.tensor, up: tl.tensor, S: tl.constexpr) -> tuple:
     if S.limit is not None:
         gate = tl.minimum(gate, S.limit, propagate_nan=tl.PropagateNan.ALL)
         up = tl.clamp(up, -S.limit, S.limit, propagate_nan=tl.PropagateNan.ALL)
@@ -74,7 +95,16 @@ def _clamp(gate, up, S: tl.constexpr):
 
 
 @triton.jit
-def up_proj(call, rows, left, right, out, block, column, S: tl.constexpr):
+def up_proj(
+    call: Any,
+    rows: tuple,
+    left: Any,
+    right: Any,
+    out: Any,
+    block: tl.tensor,
+    column: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """z = x · W1ᵀ and a = swiglu(z). A tile holds the same columns of the gate and of the up."""
     expert, first_z_row, num_rows = read_block(rows[2], block)
     num_kept = tl.minimum(num_rows, call.z_rows)
@@ -95,7 +125,15 @@ def up_proj(call, rows, left, right, out, block, column, S: tl.constexpr):
 
 
 @triton.jit
-def project(rows, left, right, out, block, column, S: tl.constexpr):
+def project(
+    rows: tuple,
+    left: Any,
+    right: Any,
+    out: Any,
+    block: tl.tensor,
+    column: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """down_proj, y rows = a · W2ᵀ, and gate_grad, dx rows = dz · W1."""
     expert, _, _ = read_block(rows[2], block)
     for tile in tl.range(S.span, num_stages=S.stages, flatten=S.span > 1):
@@ -105,7 +143,9 @@ def project(rows, left, right, out, block, column, S: tl.constexpr):
 
 
 @triton.jit
-def _prefetch_z(z, first_row, num_rows, column, S: tl.constexpr):
+def _prefetch_z(
+    z: tl.tensor, first_row: tl.tensor, num_rows: tl.tensor, column: tl.tensor, S: tl.constexpr
+) -> None:
     lines: tl.constexpr = (S.columns + 63) // 64
     rows = first_row + tl.minimum(tl.arange(0, S.block_rows), num_rows - 1)[:, None]
     columns = tl.minimum(column + 64 * tl.arange(0, lines), S.width - 1)[None, :]
@@ -115,7 +155,16 @@ def _prefetch_z(z, first_row, num_rows, column, S: tl.constexpr):
 
 
 @triton.jit
-def act_grad(call, rows, left, right, out, block, column, S: tl.constexpr):
+def act_grad(
+    call: Any,
+    rows: tuple,
+    left: Any,
+    right: Any,
+    out: Any,
+    block: tl.tensor,
+    column: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient."""
     expert, first_z_row, num_rows = read_block(rows[2], block)
     routes = read_routes(rows[1], block * S.block_rows, S.block_rows)
@@ -151,7 +200,17 @@ def act_grad(call, rows, left, right, out, block, column, S: tl.constexpr):
 
 
 @triton.jit
-def weight_grad(call, rows, left, right, out, row, column, expert, S: tl.constexpr):
+def weight_grad(
+    call: Any,
+    rows: tuple,
+    left: Any,
+    right: Any,
+    out: Any,
+    row: tl.tensor,
+    column: tl.tensor,
+    expert: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     """w1_grad, dW1 = dzᵀ · x, and w2_grad, dW2 = dyᵀ · weighted a, over one expert's rows."""
     first_block, num_rows = read_expert(call.routing, expert)
     tiles_a_half: tl.constexpr = (S.out.height + S.out.tile_rows - 1) // S.out.tile_rows

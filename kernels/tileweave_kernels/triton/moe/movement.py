@@ -1,5 +1,7 @@
 """The ops that only move rows: from tokens to experts, and back. Names are as in `matmuls`."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -9,7 +11,9 @@ from tileweave_kernels.triton.moe.operands import within
 
 
 @triton.jit
-def dispatch(rows, source, target, block, S: tl.constexpr):
+def dispatch(
+    rows: tuple, source: tl.tensor, target: tl.tensor, block: tl.tensor, S: tl.constexpr
+) -> None:
     """Copies the tokens of a block into a row buffer, with zeros for padding."""
     for offset in range(0, S.block_rows, S.rows):
         first_row = block * S.block_rows + offset
@@ -24,7 +28,7 @@ def dispatch(rows, source, target, block, S: tl.constexpr):
 
 
 @triton.jit
-def combine(call, rows, num_tokens, run, S: tl.constexpr):
+def combine(call: Any, rows: tuple, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexpr) -> None:
     """Sums each token's rows in slot order: weighted in the forward, plain in the backward."""
     tokens = run * S.rows + tl.arange(0, S.rows)[:, None]
     present = tokens < num_tokens
@@ -52,7 +56,9 @@ def combine(call, rows, num_tokens, run, S: tl.constexpr):
 
 
 @triton.jit
-def _sum_dweight_parts(call, rows, num_tokens, run, S: tl.constexpr):
+def _sum_dweight_parts(
+    call: Any, rows: tuple, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexpr
+) -> None:
     offsets = tl.arange(0, triton.next_power_of_2(S.rows * S.top_k))
     routes = run * (S.rows * S.top_k) + offsets
     present = (offsets < S.rows * S.top_k) & (routes < num_tokens * S.top_k)

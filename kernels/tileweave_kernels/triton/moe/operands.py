@@ -57,7 +57,14 @@ def bind(view: View, tensors: tuple[Tensor, ...]) -> Any:
 
 
 @triton.jit
-def _locate(operand, V: tl.constexpr, matrix, half, row, column):
+def _locate(
+    operand: Any,
+    V: tl.constexpr,
+    matrix: tl.tensor,
+    half: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+) -> tuple:
     """The pointers and the mask of a tile."""
     lines = tl.arange(0, V.tile_halves * V.tile_rows)[:, None]
     rows, columns = row + lines % V.tile_rows, column + tl.arange(0, V.tile_columns)[None, :]
@@ -72,13 +79,20 @@ def _locate(operand, V: tl.constexpr, matrix, half, row, column):
 
 
 @triton.jit
-def within(indices, SIZE: tl.constexpr, TILE: tl.constexpr):
+def within(indices: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
     """`indices` < SIZE, which costs nothing where tiles divide the size."""
     return tl.full(indices.shape, True, tl.int1) if SIZE % TILE == 0 else indices < SIZE
 
 
 @triton.jit
-def load_tile(operand, V: tl.constexpr, matrix, half, row, column):
+def load_tile(
+    operand: Any,
+    V: tl.constexpr,
+    matrix: tl.tensor,
+    half: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+) -> tl.tensor:
     """Zero outside the matrix. A tile of both halves has the gate's rows above the up's."""
     if V.access == "tma":
         tile = operand.load([matrix, half, row, column])
@@ -89,7 +103,15 @@ def load_tile(operand, V: tl.constexpr, matrix, half, row, column):
 
 
 @triton.jit
-def load_rows(operand, V: tl.constexpr, tokens, block, half, row, column):
+def load_rows(
+    operand: Any,
+    V: tl.constexpr,
+    tokens: tl.tensor,
+    block: tl.tensor,
+    half: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+) -> tl.tensor:
     """A tile of a block's rows. A gather reads `tokens`, where a negative one gives zeros."""
     if V.access == "gather":
         columns = column + tl.arange(0, V.tile_columns)[None, :]
@@ -101,7 +123,16 @@ def load_rows(operand, V: tl.constexpr, tokens, block, half, row, column):
 
 
 @triton.jit
-def store_tile(operand, V: tl.constexpr, matrix, half, row, column, values, ADD: tl.constexpr):
+def store_tile(
+    operand: Any,
+    V: tl.constexpr,
+    matrix: tl.tensor,
+    half: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    values: tl.tensor,
+    ADD: tl.constexpr,
+) -> None:
     """Writes FP32 `values` over a tile, or adds them to it. Only this task touches the tile."""
     if V.access == "tma":
         tile = values.reshape(1, 1, V.tile_rows, V.tile_columns)
@@ -116,7 +147,7 @@ def store_tile(operand, V: tl.constexpr, matrix, half, row, column, values, ADD:
 
 
 @triton.jit
-def split_columns(values, WIDTH: tl.constexpr):
+def split_columns(values: tl.tensor, WIDTH: tl.constexpr) -> tuple:
     """A tuple of tiles of `WIDTH` columns. An epilogue that takes them in turn saves registers."""
     if values.shape[1] == WIDTH:
         return (values,)

@@ -51,7 +51,7 @@ def build_routing(topk_ids: Tensor, num_experts: int, block_rows: int) -> Tensor
 
 
 @triton.jit
-def sections(table, num_routes, NUM_EXPERTS: tl.constexpr):
+def sections(table: tl.tensor, num_routes: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tuple:
     """Pointers to `route_row`, `row_route` and `blocks`."""
     route_row = table + 2 + 2 * NUM_EXPERTS
     row_route = route_row + num_routes
@@ -59,29 +59,35 @@ def sections(table, num_routes, NUM_EXPERTS: tl.constexpr):
 
 
 @triton.jit
-def read_header(table):
+def read_header(table: tl.tensor) -> tuple:
     return tl.load(table), tl.load(table + 1)
 
 
 @triton.jit
-def read_expert(table, expert):
+def read_expert(table: tl.tensor, expert: tl.tensor) -> tuple:
     return tl.load(table + 2 + 2 * expert), tl.load(table + 3 + 2 * expert)
 
 
 @triton.jit
-def read_block(blocks, block):
+def read_block(blocks: tl.tensor, block: tl.tensor) -> tuple:
     entry = blocks + 3 * block
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
 
 
 @triton.jit
-def _chunk_ids(topk_ids, chunk, num_routes):
+def _chunk_ids(topk_ids: tl.tensor, chunk: tl.tensor, num_routes: tl.tensor) -> tuple:
     routes = chunk * _CHUNK + tl.arange(0, _CHUNK)
     return routes, tl.load(topk_ids + routes, routes < num_routes, -1)
 
 
 @triton.jit(do_not_specialize=["num_routes"])
-def _count(topk_ids, counts, record, num_routes, NUM_EXPERTS: tl.constexpr):
+def _count(
+    topk_ids: tl.tensor,
+    counts: tl.tensor,
+    record: tl.tensor,
+    num_routes: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+) -> None:
     """counts[expert, chunk] = how many of the chunk's routes name the expert."""
     chunk = tl.program_id(0)
     _, ids = _chunk_ids(topk_ids, chunk, num_routes)
@@ -96,7 +102,7 @@ def _count(topk_ids, counts, record, num_routes, NUM_EXPERTS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_chunks"])
-def _scan(counts, table, num_chunks):
+def _scan(counts: tl.tensor, table: tl.tensor, num_chunks: tl.tensor) -> None:
     """Turns each count into the number of the expert's routes in earlier chunks."""
     expert = tl.program_id(0)
     counts += expert.to(tl.int64) * num_chunks
@@ -110,7 +116,9 @@ def _scan(counts, table, num_chunks):
 
 
 @triton.jit
-def _rows_before(table, ids, NUM_EXPERTS: tl.constexpr, MULTIPLE: tl.constexpr):
+def _rows_before(
+    table: tl.tensor, ids: tl.tensor, NUM_EXPERTS: tl.constexpr, MULTIPLE: tl.constexpr
+) -> tl.tensor:
     """The rows of the experts below each of `ids`, every expert's rounded up to `MULTIPLE`."""
     total = tl.zeros(ids.shape, tl.int32)
     for first in range(0, NUM_EXPERTS, _EXPERTS_AT_ONCE):
@@ -122,7 +130,14 @@ def _rows_before(table, ids, NUM_EXPERTS: tl.constexpr, MULTIPLE: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["num_routes"])
-def _place(topk_ids, counts, table, num_routes, NUM_EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+def _place(
+    topk_ids: tl.tensor,
+    counts: tl.tensor,
+    table: tl.tensor,
+    num_routes: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     """One program a chunk gives its routes their rows; one an expert describes its blocks."""
     route_row, row_route, blocks = sections(table, num_routes, NUM_EXPERTS)
     chunk, num_chunks = tl.program_id(0), tl.num_programs(0) - NUM_EXPERTS
@@ -140,7 +155,13 @@ def _place(topk_ids, counts, table, num_routes, NUM_EXPERTS: tl.constexpr, ROWS:
 
 
 @triton.jit
-def _describe_blocks(table, blocks, expert, NUM_EXPERTS: tl.constexpr, ROWS: tl.constexpr):
+def _describe_blocks(
+    table: tl.tensor,
+    blocks: tl.tensor,
+    expert: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     alone = tl.full((1,), expert, tl.int32)
     first_block = tl.sum(_rows_before(table, alone, NUM_EXPERTS, ROWS)) // ROWS
     first_z_row = tl.sum(_rows_before(table, alone, NUM_EXPERTS, 1))

@@ -1,5 +1,7 @@
 """The two kernels that run a plan: the megakernel runs all of it, the stage kernel one op."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
@@ -15,7 +17,15 @@ TILES_CHANGED = tl.constexpr(1)
 
 
 @triton.jit
-def run_tile(call, num_tokens, operands, row, column, expert, S: tl.constexpr):
+def run_tile(
+    call: Any,
+    num_tokens: tl.tensor,
+    operands: Any,
+    row: tl.tensor,
+    column: tl.tensor,
+    expert: tl.tensor,
+    S: tl.constexpr,
+) -> None:
     rows = sections(call.routing, num_tokens * S.top_k, S.num_experts)
     if S.op == "up_proj":
         up_proj(call, rows, operands[0], operands[1], operands[2], row, column, S)
@@ -34,13 +44,22 @@ def run_tile(call, num_tokens, operands, row, column, expert, S: tl.constexpr):
 
 
 @triton.jit
-def _read_tile(task):
+def _read_tile(task: tl.tensor) -> tuple:
     """The block that a task needs, or -1, and its row, column and expert."""
     return tl.load(task + 1), tl.load(task + 2), tl.load(task + 3), tl.load(task + 4)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
-def stage_kernel(call, num_tokens, tasks, record, left, right, out, S: tl.constexpr):
+def stage_kernel(
+    call: Any,
+    num_tokens: tl.tensor,
+    tasks: tl.tensor,
+    record: tl.tensor,
+    left: Any,
+    right: Any,
+    out: Any,
+    S: tl.constexpr,
+) -> None:
     """One program for each task of an op. The order of the launches stands in for the events."""
     block, row, column, expert = _read_tile(tasks + tl.program_id(0).to(tl.int64) * _TASK_SIZE)
     num_blocks, block_rows = read_header(call.routing)
@@ -51,7 +70,7 @@ def stage_kernel(call, num_tokens, tasks, record, left, right, out, S: tl.conste
 
 
 @triton.jit
-def wait(counter, threshold, max_polls):
+def wait(counter: tl.tensor, threshold: tl.tensor, max_polls: tl.tensor) -> tl.tensor:
     """Polls until the counter reaches `threshold`, or `max_polls` times. Returns the last count."""
     count = tl.atomic_add(counter, 0, sem="acquire")
     polls = 0
@@ -63,30 +82,30 @@ def wait(counter, threshold, max_polls):
 
 @triton.jit(do_not_specialize=["num_tokens", "num_tasks", "tail", "max_polls"])
 def megakernel(
-    call,
-    num_tokens,
-    tasks,
-    record,
-    cuts,
-    num_tasks,
-    tail,
-    counters,
-    max_polls,
+    call: Any,
+    num_tokens: tl.tensor,
+    tasks: tl.tensor,
+    record: tl.tensor,
+    cuts: tl.tensor,
+    num_tasks: tl.tensor,
+    tail: tl.tensor,
+    counters: tl.tensor,
+    max_polls: tl.tensor,
     # Triton takes tensor descriptors only as arguments of their own, not in tuples.
-    left0,
-    right0,
-    out0,
-    left1,
-    right1,
-    out1,
-    left2,
-    right2,
-    out2,
-    left3,
-    right3,
-    out3,
+    left0: Any,
+    right0: Any,
+    out0: Any,
+    left1: Any,
+    right1: Any,
+    out1: Any,
+    left2: Any,
+    right2: Any,
+    out2: Any,
+    left3: Any,
+    right3: Any,
+    out3: Any,
     P: tl.constexpr,
-):
+) -> None:
     """Workers draw tickets from `counters[0]`. The queue is in topological order, so whatever a
     task waits for has been drawn by a worker that is running, however few of them there are."""
     operands = (
