@@ -11,7 +11,7 @@ from deepspeed.utils import groups
 from torch.utils.checkpoint import checkpoint
 
 from tileweave_deepspeed import MoE, replace_moe
-from tileweave_kernels.reference.accuracy import relative_error
+from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
 from tileweave_recipes.trainers.deepspeed.layers import SwiGlu
 from tileweave_testing.accuracy import assert_matches
@@ -123,9 +123,13 @@ def _dtypes_match_stock(rank):
     exact = one_large_step(Net(2, k=4), rank, 0)
     for stage, dtype in itertools.product(STAGES, (torch.bfloat16, torch.float16)):
         stock = one_large_step(Net(2, k=4), rank, stage, dtype)
-        for name, update in one_large_step(Net(2, k=4, moe=MoE), rank, stage, dtype).items():
-            error, stock_error = (relative_error(u, exact[name]) for u in (update, stock[name]))
-            assert error < 1.5 * stock_error < 0.1, f"ZeRO {stage}, {dtype}: {name}"
+        ours = one_large_step(Net(2, k=4, moe=MoE), rank, stage, dtype)
+        # Errors add up over two layers, and vary too much between weights to compare one by one.
+        assert_same_updates(ours, exact, f"ZeRO {stage}, {dtype}", 3 * TOLERANCE[dtype])
+        error, stock_error = (
+            sum(relative_error(run[name], exact[name]) for name in exact) for run in (ours, stock)
+        )
+        assert error < 1.5 * stock_error
 
     for stage in STAGES:
         model = Net(2, moe=MoE)

@@ -88,7 +88,7 @@ def test_more_models_agree_with_stock(tmp_path):
         "model.swiglu_limit=0.1",
         "model.swiglu_limit=0.1 framework.autoep=true train.recompute=true",
         "model.mhc=none model.top_k=1 model.tie_embeddings=true layout.ep=1 layout.dp=2",
-        f"model.latent_attention={LATENT} model.qk_norm=true model.num_dense_layers=1 "
+        f"+model.latent_attention={LATENT} model.qk_norm=true model.num_dense_layers=1 "
         "layout.ep=1 layout.tp=2",
     )
     assert_agree(autoep, native, "AutoEP")
@@ -99,6 +99,18 @@ def test_ten_steps_agree_with_stock_on_four_ranks(tmp_path):
     layouts = ["layout.ep=2 layout.tp=2", "layout.ep=2 layout.dp=2"]
     runs = assert_agree_with_stock(tmp_path, *layouts)
     assert_agree(*runs, "tp against dp")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "layers", ["framework.zero_stage=2", "framework.autoep=true framework.zero_stage=3"]
+)
+def test_triton_agrees_with_stock_on_a_gpu(tmp_path, layers):
+    words = f"{SMALL} {layers} train.device=cuda layout=single kernels=triton,stock"
+    run_command(
+        tmp_path, "train", "-m", *words.replace("train.device=cpu", "").split(), "hydra.sweep.dir=."
+    )
+    assert_agree(read_metrics(tmp_path / "0"), read_metrics(tmp_path / "1"), layers)
 
 
 def assert_resumes(root, *settings):

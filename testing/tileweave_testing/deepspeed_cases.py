@@ -1,5 +1,7 @@
 """A small model around DeepSpeed's MoE layer, and engines that train it with plain SGD."""
 
+import os
+
 import deepspeed
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from tileweave_recipes.trainers.deepspeed.grid import forget_groups
 from tileweave_recipes.trainers.deepspeed.layers import seeded_weight
 from tileweave_testing.ranks import PRELOAD
 
+os.environ["DS_ACCELERATOR"] = "cpu"  # For the ranks, which would otherwise take any GPU.
 if not torch.cuda.device_count():  # Importing DeepSpeed would start CUDA, which no fork survives.
     PRELOAD.extend([__name__, "tileweave_recipes.trainers.deepspeed.pretrained"])
 

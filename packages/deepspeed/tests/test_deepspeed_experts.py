@@ -8,7 +8,7 @@ from torch.nn import functional
 
 import tileweave_deepspeed
 from tileweave_deepspeed import stacking
-from tileweave_testing.accuracy import assert_matches
+from tileweave_testing.accuracy import DEVICE, assert_matches
 from tileweave_testing.deepspeed_cases import DROPLESS, EXPERTS, HIDDEN, WIDTH, Expert, Net, batch
 
 
@@ -115,6 +115,19 @@ def test_expert_parallelism_without_an_engine_is_an_error():
     layer = tileweave_deepspeed.MoE(HIDDEN, Expert(), EXPERTS, ep_size=2)
     with pytest.raises(RuntimeError, match=r"deepspeed\.initialize"):
         layer(batch(0, 0))
+
+
+@pytest.mark.parametrize("expert", [Expert(), Fused(up_first=True)])
+@pytest.mark.parametrize("offset", [0, 3])
+def test_triton_reads_experts_where_a_flat_buffer_has_put_them(expert, offset):
+    stock = Net(expert=expert).to(DEVICE)
+    ours = tileweave_deepspeed.replace_moe(copy.deepcopy(stock), backend="triton")
+    flat = nn.utils.parameters_to_vector([torch.zeros(offset, device=DEVICE), *ours.parameters()])
+    nn.utils.vector_to_parameters(flat.detach()[offset:], ours.parameters())
+    for model in (stock, ours):
+        model(batch(0, 0).to(DEVICE)).backward()
+    for (name, weight), expected in zip(ours.named_parameters(), stock.parameters(), strict=True):
+        assert_matches(weight.grad, expected.grad, name=name)
 
 
 def test_evenly_spaced_weights_are_stacked_without_a_copy():
