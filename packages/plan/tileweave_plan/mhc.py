@@ -33,12 +33,9 @@ def _cpu_groups(spec: MhcSpec) -> list[Group]:
 def _sm90_groups(spec: MhcSpec) -> list[Group]:
     """Every op is one kernel, and the streams cross device memory once in each."""
     hidden = spec.hidden_size
-    wide = spec.dtype != "bfloat16" or spec.num_streams > 4
-
-    def tokens(preferred: int) -> int:
-        """A tensor-core tile has a power of two of rows, and at least 16."""
-        most = 16 if wide else min(spec.token_tile or preferred, preferred)
-        return max(1 << most.bit_length() - 1, 16)
+    # A tensor-core tile has a power of two of rows, and at least 16.
+    most = min(spec.token_tile or 64, 64) if spec.has_wide_tiles else 16
+    streams_rows = max(1 << most.bit_length() - 1, 16)
 
     def split(rows: int, num_tasks: int) -> int:
         """Columns for a task of `rows` tokens, so that there are about `num_tasks` tasks."""
@@ -48,16 +45,16 @@ def _sm90_groups(spec: MhcSpec) -> list[Group]:
     fused = ("post_mix", "projection", "input_mix") if spec.shifted else ("post_mix", "projection")
     block_input = ("rms_norm",) if spec.shifted else ("input_mix", "rms_norm")
     streams_grad = ("projection_grad", "input_mix_grad", "post_mix_grad")
-    mapping_rows = 4 if spec.num_streams > 4 else 16
+    mapping_rows = 2 if spec.num_streams > 4 else 8
     # Each range of tokens leaves a partial sum as large as phi, so there are only a few.
-    columns = 32 if wide else 64
+    columns = 64 if spec.has_wide_tiles else 32
     num_ranges = (
         1 << max(4 * _SM90_MULTIPROCESSORS // ceil_div(hidden, columns), 1).bit_length() - 1
     )
     range_rows = max(spec.num_tokens // num_ranges, 256)
     return [
-        Group("pack_phi", ("pack_phi",), None, 64),
-        Group("streams", fused, tokens(32), split(tokens(32), 4 * _SM90_MULTIPROCESSORS)),
+        Group("pack_phi", ("pack_phi",), None, 32),
+        Group("streams", fused, streams_rows, split(streams_rows, 2 * _SM90_MULTIPROCESSORS)),
         Group("mapping", ("mapping",), mapping_rows, hidden),
         Group("block_input", block_input, 1, hidden),
         Group("pre_grad", ("pre_grad",), 1, hidden),
@@ -66,19 +63,23 @@ def _sm90_groups(spec: MhcSpec) -> list[Group]:
         Group("parameter_sum", ("parameter_sum",), None, 32),
         Group("overlap_sum", ("overlap_sum",), 32, hidden),
         Group("streams_grad", streams_grad, 16, split(16, 4 * _SM90_MULTIPROCESSORS)),
-        Group("mix_sum", ("mix_sum",), 64, hidden),
+        Group("mix_sum", ("mix_sum",), 32, hidden),
     ]
 
 
 _TARGETS: dict[str, Callable[[MhcSpec], list[Group]]] = {"cpu": _cpu_groups, "sm90": _sm90_groups}
 
 
+def mhc_ops(spec: MhcSpec, direction: Direction, target: str) -> tuple[MhcOp, ...]:
+    if target not in _TARGETS:
+        raise ValueError(f"target={target!r} has no mHC plan; use one of {sorted(_TARGETS)}")
+    return fuse(spec, direction, _TARGETS[target](spec))
+
+
 @lru_cache(PLANS_KEPT)
 def plan_mhc(spec: MhcSpec, direction: Direction, target: str) -> Plan[MhcSpec]:
     """The cached plan of one pass. Its ops are `MhcOp`s."""
-    if target not in _TARGETS:
-        raise ValueError(f"target={target!r} has no mHC plan; use one of {sorted(_TARGETS)}")
-    ops = fuse(spec, direction, _TARGETS[target](spec))
+    ops = mhc_ops(spec, direction, target)
     # A GPU finishes one kernel before the next. A CPU takes a tile as far as it can while cached.
     builder = schedule_mhc(spec, ops, tile_by_tile=target != "sm90")
     return Plan("mhc", direction, target, spec, ops, builder.events(), builder.queues())

@@ -33,6 +33,11 @@ class MhcSpec:
         return 4 if self.dtype == "float32" else 2
 
     @property
+    def has_wide_tiles(self) -> bool:
+        """Whether a GPU has the registers for its largest tiles of the streams."""
+        return self.dtype == "bfloat16" and self.num_streams <= 4
+
+    @property
     def has_block_input(self) -> bool:
         return self.shifted or not self.closes
 

@@ -14,27 +14,30 @@ class Config(NamedTuple):
     kernel: Any
     warps: int = 4
     block: int = 1
-    stages: int | None = None
-    extra: Any = None
+    stages: int = 1
 
 
-def config_of(op: MhcOp, spec: MhcSpec) -> Config:
-    tuned = spec.dtype == "bfloat16" and spec.num_streams <= 4
+def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
+    """`shared_bytes` is the shared memory that one program may use."""
     row_warps = min(max(next_power_of_2(spec.hidden_size) // 1024, 1), 16)
-    return {
-        "pack_phi": Config(forward.pack_phi_kernel),
-        "streams": Config(forward.streams_kernel, 4, *((64, 2) if tuned else (32, 1))),
-        "mapping": Config(mapping.mapping_kernel),
+    configs = {
+        "pack_phi": Config(forward.pack_phi_kernel, 4, 128),
+        "streams": Config(forward.streams_kernel, 4, 32),
+        "mapping": Config(mapping.mapping_kernel, 1),
         "block_input": Config(forward.block_input_kernel, row_warps),
         "pre_grad": Config(streams_grad.pre_grad_kernel, 4, 1024),
-        "mapping_grad": Config(mapping.mapping_grad_kernel),
-        "parameter_grad": Config(
-            parameter_grad.parameter_grad_kernel, *((4, 32, 3) if tuned else (8, 16, 1))
-        ),
-        "parameter_sum": Config(parameter_grad.parameter_sum_kernel, 8),
-        "streams_grad": Config(
-            streams_grad.streams_grad_kernel, 4, *((64, 3) if tuned else (32, 1))
-        ),
+        "mapping_grad": Config(mapping.mapping_grad_kernel, 1),
+        "parameter_grad": Config(parameter_grad.parameter_grad_kernel, 8, 16),
+        "parameter_sum": Config(parameter_grad.parameter_sum_kernel, 8, 128),
         "overlap_sum": Config(streams_grad.overlap_sum_kernel),
+        "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 32),
         "mix_sum": Config(streams_grad.mix_sum_kernel),
-    }[op.name]
+    }
+    if spec.has_wide_tiles:
+        warps, stages = 8 if op.rows == 64 else 4, 3 if shared_bytes > 200_000 else 1
+        configs |= {
+            "streams": Config(forward.streams_kernel, warps, 64, stages),
+            "parameter_grad": Config(parameter_grad.parameter_grad_kernel, 4, 32, 3),
+            "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 64, 3),
+        }
+    return configs[op.name]

@@ -18,13 +18,20 @@ from tileweave_kernels.triton.mhc.tiles import (
 
 @triton.jit
 def pack_phi_kernel(
-    phi, packed_phi, N: tl.constexpr, H: tl.constexpr, K: tl.constexpr, COLUMNS: tl.constexpr
+    phi,
+    packed_phi,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    K: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Splits phi into the two BF16 halves that tensor cores multiply by."""
-    rows = tl.arange(0, triton.next_power_of_2(K * N))[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    offsets, mask = rows * H + columns, (rows < K * N) & (columns < H)
-    store_halves(packed_phi + offsets, K * N * H, tl.load(phi + offsets, mask), mask)
+    for first in range(0, K * N, BLOCK):
+        rows = first + tl.arange(0, BLOCK)[:, None]
+        offsets, mask = rows * H + columns, (rows < K * N) & (columns < H)
+        store_halves(packed_phi + offsets, K * N * H, tl.load(phi + offsets, mask), mask)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_splits", "split_blocks"])
@@ -48,7 +55,6 @@ def streams_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    FLIP: tl.constexpr = False,
 ):
     """Post-mix, projection and the shifted form's input mix, from one read of the streams.
 
@@ -69,10 +75,7 @@ def streams_kernel(
     HALVES: tl.constexpr = 2 if dtype == tl.bfloat16 else 1
     stacked = tl.arange(0, HALVES * K_BLOCK)[:, None]
     phi_rows = (stacked // K_BLOCK * K + stacked % K_BLOCK) * (N * H)
-    if FLIP:
-        projected = tl.zeros((ROWS, HALVES * K_BLOCK), tl.float32)
-    else:
-        projected = tl.zeros((HALVES * K_BLOCK, ROWS), tl.float32)
+    projected = tl.zeros((HALVES * K_BLOCK, ROWS), tl.float32)
     squares = tl.zeros((ROWS, BLOCK), tl.float32)
 
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
@@ -94,18 +97,13 @@ def streams_kernel(
             if packed_phi is not None:
                 phi_mask = (stacked % K_BLOCK < K) & inside
                 phi = tl.load(packed_phi + phi_rows + columns + i * H, phi_mask, 0.0)
-                if FLIP:
-                    projected = dot(stream, tl.trans(phi), projected, dtype)
-                else:
-                    projected = dot(phi, tl.trans(stream), projected, dtype)
+                projected = dot(phi, tl.trans(stream), projected, dtype)
                 squares += streams[i] * streams[i]
         if previous_pre_mix is not None:
             store(block_input + tokens * H + columns, combine(pre, 0, 1, streams), mask)
 
     if packed_phi is not None:
-        if not FLIP:
-            projected = tl.trans(projected)
-        projected = tl.sum(tl.reshape(projected, (ROWS, HALVES, K_BLOCK)), 1)
+        projected = tl.sum(tl.reshape(tl.trans(projected), (ROWS, HALVES, K_BLOCK)), 1)
         sums = projection_sums + (split.to(tl.int64) * num_tokens + tokens) * (K + 1)
         logits = tl.arange(0, K_BLOCK)[None, :]
         tl.store(sums + logits, projected, live & (logits < K))

@@ -7,7 +7,7 @@ padded to a power of two.
 import triton
 import triton.language as tl
 
-from tileweave_kernels.triton.mhc.tiles import load, store, store_halves
+from tileweave_kernels.triton.mhc.tiles import load, store, store_halves, sum_shares
 
 _SEGMENT = tl.constexpr(10)
 """The most Sinkhorn iterations whose results the backward holds in registers at once."""
@@ -90,18 +90,6 @@ def _sinkhorn_grad(grad, start, hc_eps, NUM_ITERS: tl.constexpr, N: tl.constexpr
     return grad
 
 
-@triton.jit
-def _sum_splits(pointers, mask, num_splits, stride):
-    """Four loads at a time, because their latency is what this kernel waits for."""
-    total = tl.zeros(pointers.shape, tl.float32)
-    for first in range(0, num_splits, 4):
-        for ahead in tl.static_range(4):
-            total += tl.load(
-                pointers + (first + ahead) * stride, mask & (first + ahead < num_splits), 0.0
-            )
-    return total
-
-
 @triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def mapping_kernel(
     projection_sums,
@@ -125,14 +113,17 @@ def mapping_kernel(
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     live = tokens < num_tokens
     sums, stride = projection_sums + tokens * (K + 1), num_tokens.to(tl.int64) * (K + 1)
-    square_sum = _sum_splits(sums + K, live, num_splits, stride)
+    square_sum = sum_shares(sums + K, live, num_splits, stride)
+    parts = ()
+    for part in tl.static_range(3):
+        index, real = _part(part, N)
+        parts += (sum_shares(sums + part * N + index, live & real, num_splits, stride),)
     tl.store(statistics + tokens * (K + 2) + K, square_sum, live)
     scale = _projection_scale(square_sum, projection_eps, N * H, EPS_INSIDE_SQRT)[0]
 
     for part in tl.static_range(3):
         index, real = _part(part, N)
-        mask = live & real
-        projected = _sum_splits(sums + part * N + index, mask, num_splits, stride)
+        mask, projected = live & real, parts[part]
         tl.store(statistics + tokens * (K + 2) + part * N + index, projected, mask)
         logits = tl.load(alpha + part) * (projected * scale) + load(bias + part * N + index, real)
         if part == 0:

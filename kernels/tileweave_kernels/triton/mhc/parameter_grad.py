@@ -9,6 +9,7 @@ from tileweave_kernels.triton.mhc.tiles import (
     load,
     load_each,
     store,
+    sum_shares,
     task_tile,
     widen,
     zeros_each,
@@ -97,7 +98,7 @@ def _sum_logits(
     K: tl.constexpr,
     K_BLOCK: tl.constexpr,
 ):
-    HEIGHT: tl.constexpr = 4096 // K_BLOCK
+    HEIGHT: tl.constexpr = 8192 // K_BLOCK
     logits = tl.arange(0, K_BLOCK)
     biases = tl.zeros((HEIGHT, K_BLOCK), tl.float32)
     alphas = tl.zeros((HEIGHT, K_BLOCK), tl.float32)
@@ -129,19 +130,17 @@ def parameter_sum_kernel(
     K: tl.constexpr,
     K_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """Adds up the shares of every parameter's gradient, always in the same order."""
-    rows = tl.arange(0, triton.next_power_of_2(K * N))[:, None]
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    offsets, mask = rows * H + columns, (rows < K * N) & (columns < H)
-    phi_total = tl.zeros(offsets.shape, tl.float32)
-    weight_total = tl.zeros((COLUMNS,), tl.float32)
-    for share in tl.range(num_ranges, num_stages=4):
-        phi_total += tl.load(phi_sums + share * (K * N * H) + offsets, mask, 0.0)
-        if grad_norm_weight is not None:
-            weight_total += tl.load(norm_weight_sums + share * H + columns, columns < H, 0.0)
-    tl.store(grad_phi + offsets, phi_total, mask)
+    for first in range(0, K * N, BLOCK):
+        rows = first + tl.arange(0, BLOCK)[:, None]
+        offsets, mask = rows * H + columns, (rows < K * N) & (columns < H)
+        total = sum_shares(phi_sums + offsets, mask, num_ranges, K * N * H)
+        tl.store(grad_phi + offsets, total, mask)
     if grad_norm_weight is not None:
+        weight_total = sum_shares(norm_weight_sums + columns, columns < H, num_ranges, H)
         store(grad_norm_weight + columns, weight_total, columns < H)
     if tl.program_id(0) == 0:
         _sum_logits(logit_sums, num_logit_sums, grad_alpha, grad_bias, N, K, K_BLOCK)

@@ -14,6 +14,7 @@ from tileweave_kernels.triton.mhc.tiles import (
     load,
     load_each,
     store,
+    sum_shares,
     task_tile,
     zeros_each,
 )
@@ -104,7 +105,7 @@ def streams_grad_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    FLIP: tl.constexpr = False,
+    RUN: tl.constexpr,
 ):
     """Builds the streams' gradient in registers, and takes it back through the post-mix.
 
@@ -129,8 +130,8 @@ def streams_grad_kernel(
         logits = tl.arange(0, K_BLOCK)
         grad_logits = tl.load(grad_projected + tokens * (HALVES * K_BLOCK) + logits, live, 0.0)
         gain = load(stream_gain + tokens, live)
-    pre_sums, post_sums = zeros_each(N, ROWS, BLOCK // 8), zeros_each(N, ROWS, BLOCK // 8)
-    residual_mix_sums = zeros_each(N * N, ROWS, BLOCK // 8)
+    pre_sums, post_sums = zeros_each(N, ROWS, BLOCK // RUN), zeros_each(N, ROWS, BLOCK // RUN)
+    residual_mix_sums = zeros_each(N * N, ROWS, BLOCK // RUN)
 
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
     for block in tl.range(split * split_blocks, last, num_stages=STAGES):
@@ -163,11 +164,8 @@ def streams_grad_kernel(
             if packed_phi is not None:
                 phi_offsets = logits[:, None] * (N * H) + columns + i * H
                 phi = tl.load(packed_phi + phi_offsets, (logits[:, None] < K) & inside, 0.0)
-                if FLIP:
-                    product = tl.trans(dot(tl.trans(phi), tl.trans(grad_logits), None, dtype))
-                else:
-                    product = dot(grad_logits, phi, None, dtype)
-                grad += tl.fma(gain, streams[i], in_runs(product))
+                product = in_runs(dot(grad_logits, phi, None, dtype), RUN)
+                grad += tl.fma(gain, streams[i], product)
             grads += (grad,)
 
         if SHIFTED:
@@ -209,9 +207,8 @@ def mix_sum_kernel(
     FIRST: tl.constexpr = N if grad_previous_pre_mix is None else 0
     LAST: tl.constexpr = N if grad_previous_post_mix is None else K
     mask = (tokens < num_tokens) & (index >= FIRST) & (index < LAST)
-    total = tl.zeros((ROWS, K_BLOCK), tl.float32)
-    for split in range(num_splits):
-        total += tl.load(mix_sums + (split * K + index).to(tl.int64) * num_tokens + tokens, mask, 0)
+    stride = num_tokens.to(tl.int64)
+    total = sum_shares(mix_sums + index * stride + tokens, mask, num_splits, K * stride)
     if grad_previous_pre_mix is not None:
         store(grad_previous_pre_mix + tokens * N + index, total, mask & (index < N))
     if grad_previous_post_mix is not None:

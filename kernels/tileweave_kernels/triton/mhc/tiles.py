@@ -9,31 +9,26 @@ registers. A pointer is None where the form has no such tensor.
 import triton
 import triton.language as tl
 
-from tileweave_kernels.triton import interpreting
-
-_INTERPRETED = tl.constexpr(interpreting())
+from tileweave_kernels.triton import device
+from tileweave_kernels.triton.device import INTERPRETED
 
 
 @triton.jit
 def narrow(values, dtype: tl.constexpr):
-    """Rounds FP32 to the nearest value of `dtype`. The interpreter alone would truncate BF16."""
-    if _INTERPRETED and dtype == tl.bfloat16:
-        bits = values.to(tl.uint32, bitcast=True)
-        bits = tl.where(values == values, bits + 0x7FFF + (bits >> 16 & 1), bits)
-        return (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    elif dtype == tl.bfloat16:
-        # Two at a time: the scalar conversion runs at an eighth of the rate.
+    """From FP32, two BF16 values to an instruction: one at a time is eight times slower."""
+    if dtype == tl.bfloat16 and not INTERPRETED:
+        code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
         return tl.inline_asm_elementwise(
-            "cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [values], tl.bfloat16, is_pure=True, pack=2
+            code, "=r,r,r", [values], tl.bfloat16, is_pure=True, pack=2
         )
     else:
-        return values.to(dtype)
+        return device.narrow(values, dtype)
 
 
 @triton.jit
 def widen(values):
     """To FP32, in one instruction a value."""
-    if values.dtype == tl.bfloat16 and not _INTERPRETED:
+    if values.dtype == tl.bfloat16 and not INTERPRETED:
         code: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
         return tl.inline_asm_elementwise(
             code, "=r,=r,r", [values], tl.float32, is_pure=True, pack=2
@@ -64,24 +59,37 @@ def store_halves(pointers, distance, values, mask):
 @triton.jit
 def dot(left, right, total, activation: tl.constexpr):
     """A product that is accurate enough for activations of the given dtype."""
-    if activation == tl.bfloat16 and not _INTERPRETED:
-        return tl.dot(left, right, total)
+    if activation == tl.bfloat16:
+        return device.dot(left, right, total, "ieee")
     else:
         precision: tl.constexpr = "tf32x3" if activation == tl.float16 else "ieee"
-        return tl.dot(left.to(tl.float32), right.to(tl.float32), total, input_precision=precision)
+        product = device.dot(left.to(tl.float32), right.to(tl.float32), None, precision)
+        # Triton would fold a plain addition into one long, less accurate running sum.
+        return product if total is None else tl.fma(product, 1.0, total)
 
 
 @triton.jit
-def in_runs(tile):
-    """The same values, held as loads and stores hold them: a run of 8 columns in each thread.
+def in_runs(tile, RUN: tl.constexpr):
+    """The same values, held as loads and stores hold them: `RUN` adjacent columns in a thread.
 
     Triton spreads a product's layout to everything computed from it, which would scatter a token
     over all warps. It does not spread one through a gather, so this gathers along an axis of one.
     """
-    NUM_RUNS: tl.constexpr = tile.numel // 8
-    runs = tl.trans(tl.reshape(tile, (NUM_RUNS, 8)))[:, :, None]
+    NUM_RUNS: tl.constexpr = tile.numel // RUN
+    runs = tl.trans(tl.reshape(tile, (NUM_RUNS, RUN)))[:, :, None]
     runs = tl.gather(runs, tl.zeros(runs.shape, tl.int32), 2)
-    return tl.reshape(tl.trans(tl.reshape(runs, (8, NUM_RUNS))), tile.shape)
+    return tl.reshape(tl.trans(tl.reshape(runs, (RUN, NUM_RUNS))), tile.shape)
+
+
+@triton.jit
+def sum_shares(pointers, mask, num_shares, stride):
+    """Adds up partial sums in order. Four are loaded at a time, to wait for them together."""
+    total = tl.zeros(pointers.shape, tl.float32)
+    for first in range(0, num_shares, 4):
+        for ahead in tl.static_range(4):
+            total += tl.load(pointers, mask & (first + ahead < num_shares), 0.0)
+            pointers += stride
+    return total
 
 
 @triton.jit

@@ -23,6 +23,8 @@ class Settings(NamedTuple):
     options: MhcOptions
     token_tile: int | None
     backend: str
+    kernels: MhcKernels | None = None
+    """Runs the passes in place of `backend`, on whatever device."""
 
 
 def run_forward(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tensor | None]:
@@ -62,7 +64,7 @@ def _planned(
     inputs: MhcInputs, settings: Settings, direction: Direction
 ) -> tuple[MhcKernels, Plan[MhcSpec]]:
     device = inputs.residual.device
-    kernels = select_backend(settings.backend, device).mhc
+    kernels = settings.kernels or select_backend(settings.backend, device).mhc
     spec = spec_of(inputs, token_bucket(len(inputs.residual)), settings.token_tile)
     return kernels, kernels.plan(spec, direction, device)
 

@@ -1,0 +1,122 @@
+"""Binds an `sm90` plan to a token count: its launches, their arguments and their workspaces.
+
+A kernel's parameters are bound by name: to a size from the plan, or else to a buffer of the pass.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+from triton import next_power_of_2
+
+from tileweave_kernels.mhc_interface import MhcOptions
+from tileweave_kernels.triton.mhc.configs import Config, config_of
+from tileweave_kernels.triton.offline import SHARED_MEMORY
+from tileweave_plan import Plan
+from tileweave_plan.cache import PLANS_KEPT, ceil_div
+from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+
+type Layout = tuple[tuple[int, ...], torch.dtype]
+
+
+class Launch(NamedTuple):
+    op: str
+    config: Config
+    grid: tuple[int, int, int]
+    buffer_names: list[str]
+    sizes: list[Any]
+    """The arguments that follow the buffers."""
+
+    def arguments(self, buffers: dict[str, Any]) -> list[Any]:
+        return [buffers[name] for name in self.buffer_names] + self.sizes
+
+
+class Bound(NamedTuple):
+    launches: list[Launch]
+    workspaces: dict[str, Layout | None]
+    runners: dict[Hashable, list[Callable[..., None]]]
+    """The launches' compiled kernels, once they have run."""
+
+    def allocate(self, like: Tensor) -> dict[str, Tensor | None]:
+        return {
+            name: None if layout is None else like.new_empty(layout[0], dtype=layout[1])
+            for name, layout in self.workspaces.items()
+        }
+
+
+@lru_cache(PLANS_KEPT)
+def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int) -> Bound:
+    spec, ops = plan.spec, cast(tuple[MhcOp, ...], plan.ops)
+    across = _tasks_per_row(plan)
+    down = Counter({op.name: ceil_div(num_tokens, op.rows or num_tokens) for op in ops})
+    sizes = options._asdict() | {
+        "num_tokens": num_tokens,
+        "num_splits": across["streams" if plan.direction == "forward" else "streams_grad"],
+        "num_ranges": down["parameter_grad"],
+        "num_logit_sums": down["mapping_grad"],
+        "N": spec.num_streams,
+        "H": spec.hidden_size,
+        "K": spec.num_logits,
+        "K_BLOCK": max(next_power_of_2(spec.num_logits), 16),
+        "SHIFTED": spec.shifted,
+        "NUM_OVERLAPS": across["parameter_grad"],
+        "NUM_ITERS": options.num_iters,
+        "EPS_INSIDE_SQRT": options.eps_inside_sqrt,
+    }
+    shared_bytes = SHARED_MEMORY.get(arch, min(SHARED_MEMORY.values()))
+    launches = [
+        _launch(op, config_of(op, spec, shared_bytes), down[op.name] * across[op.name], sizes)
+        for op in ops
+    ]
+    return Bound(launches, _workspaces(spec, {step for op in ops for step in op.steps}, sizes), {})
+
+
+@lru_cache(PLANS_KEPT)
+def _tasks_per_row(plan: Plan[MhcSpec]) -> Counter[str]:
+    return Counter(task.op for task in plan.tasks if task.tile.row == 0)
+
+
+def _launch(op: MhcOp, config: Config, num_tasks: int, sizes: dict[str, Any]) -> Launch:
+    rows = op.rows or 0
+    sizes = sizes | {
+        "ROWS": rows,
+        "COLUMNS": op.columns,
+        "BLOCK": config.block,
+        "STAGES": config.stages,
+        "RUN": rows * config.block // (32 * config.warps),
+        "split_blocks": op.columns // config.block,
+        "range_blocks": rows // config.block,
+    }
+    names = config.kernel.arg_names
+    buffer_names = [name for name in names if name not in sizes]
+    rest = [sizes[name] for name in names[len(buffer_names) :]]
+    return Launch(op.name, config, (num_tasks, 1, 1), buffer_names, rest)
+
+
+def _workspaces(spec: MhcSpec, steps: set[str], sizes: dict[str, Any]) -> dict[str, Layout | None]:
+    """Each workspace's layout, or None where the plan lacks the step that needs it."""
+    n, hidden, num_logits = spec.num_streams, spec.hidden_size, spec.num_logits
+    num_tokens, num_splits = sizes["num_tokens"], sizes["num_splits"]
+    halves, operand = (2, torch.bfloat16) if spec.dtype == "bfloat16" else (1, torch.float32)
+
+    def layout(step: str, *shape: int, dtype: torch.dtype = torch.float32) -> Layout | None:
+        return (shape, dtype) if step in steps else None
+
+    return {
+        "packed_phi": layout("pack_phi", halves, num_logits, n * hidden, dtype=operand),
+        "projection_sums": layout("projection", num_splits, num_tokens, num_logits + 1),
+        "pre_sums": layout("pre_grad", num_tokens, n),
+        "grad_projected": layout(
+            "mapping_grad", num_tokens, halves, sizes["K_BLOCK"], dtype=operand
+        ),
+        "stream_gain": layout("mapping_grad", num_tokens),
+        "logit_sums": layout("mapping_grad", sizes["num_logit_sums"], 2, num_logits),
+        "phi_sums": layout("phi_grad", sizes["num_ranges"], num_logits, n * hidden),
+        "norm_weight_sums": layout("norm_grad", sizes["num_ranges"], hidden),
+        "overlap_sums": layout("norm_grad", sizes["NUM_OVERLAPS"], num_tokens),
+        "overlap": layout("overlap_sum", num_tokens),
+        "mix_sums": layout("mix_sum", num_splits, num_logits, num_tokens),
+    }
