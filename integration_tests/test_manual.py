@@ -62,6 +62,14 @@ def test_train_commands_name_real_settings():
             checks.check_values(compose(overrides))
 
 
+def test_installs_name_a_path():
+    """The name alone would fetch whatever an index holds under it."""
+    for page in PAGES:
+        assert not re.search(r"pip install [\"']?tileweave[^ ]*+(?! @)", page.read_text()), (
+            page.name
+        )
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
         prose = BLOCK.sub("", page.read_text())

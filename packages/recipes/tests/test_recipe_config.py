@@ -30,6 +30,7 @@ from tileweave_recipes.records import JobRecord
         ("kernels.backend=cutlass", "kernels.backend=cutlass is not one of auto, stock"),
         ("kernels.transport=pigeon", "kernels.transport=pigeon"),
         ("kernels.tile_table=absent.json", "kernels.tile_table=absent.json"),
+        (f"kernels.tile_table={config_dir()}/train.yaml", "the tile table .* cannot be used"),
         ("layout.ep=0", "layout.ep=0"),
         ("layout.ep=3", "layout.ep=3 does not divide model.num_experts=8"),
         ("layout.tp=3", "layout.tp=3 does not divide model.num_heads=4"),

@@ -19,6 +19,7 @@ from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
+import tileweave
 from tileweave_recipes import signals
 from tileweave_recipes.devices import COMMUNICATION, claim_device
 
@@ -112,6 +113,7 @@ def _run_rank(
 def join_ranks(device_type: str, timeout_seconds: int) -> torch.device:
     """Joins the process group that torchrun's environment variables describe."""
     threading.Thread(target=_end_with_launcher, args=(os.getppid(),), daemon=True).start()
+    os.environ.setdefault("TILEWEAVE_TIMEOUT", str(timeout_seconds))
     device = claim_device(device_type, int(os.environ.get("LOCAL_RANK", "0")))
     dist.init_process_group(COMMUNICATION[device_type], timeout=timedelta(seconds=timeout_seconds))
     return device
@@ -120,6 +122,7 @@ def join_ranks(device_type: str, timeout_seconds: int) -> torch.device:
 def leave_ranks() -> None:
     # Leaving early would close sockets that slower ranks still read.
     dist.barrier()
+    tileweave.close()
     dist.destroy_process_group()
 
 

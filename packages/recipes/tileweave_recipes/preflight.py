@@ -10,6 +10,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tileweave.backends import backend_names, select_backend
+from tileweave_kernels.triton.moe.tiling import read_table
 from tileweave_recipes import checks, devices
 from tileweave_recipes.config import Config
 from tileweave_recipes.data import tokenizers
@@ -124,8 +125,10 @@ def _check_machine(config: Config, machine: Machine) -> None:
             )
         if kernels.backend != "auto":
             select_backend(kernels.backend, torch.device(device_type))
-    if kernels.tile_table and not Path(kernels.tile_table).is_file():
-        raise ValueError(f"kernels.tile_table={kernels.tile_table} is not a file")
+    if kernels.tile_table:
+        if not Path(kernels.tile_table).is_file():
+            raise ValueError(f"kernels.tile_table={kernels.tile_table} is not a file")
+        read_table(Path(kernels.tile_table))
 
     sharing = layout.num_ranks if device_type == "cpu" and machine.num_ranks is None else 1
     least, total = estimate(config).state_bytes * sharing, devices.total_memory(device_type)

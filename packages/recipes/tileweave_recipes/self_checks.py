@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 import tileweave
+from tileweave import transports
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_kernels.reference.mhc import mhc_reference
 from tileweave_kernels.reference.moe import moe_reference
@@ -85,7 +86,11 @@ def mhc_error(device: torch.device, dtype: torch.dtype, backend: str, shifted: b
 
 def check_transport(device: torch.device, dtype: torch.dtype, transport: str) -> Finding:
     """Called on every rank of the default process group."""
-    return judge(partial(moe_error, device, dtype, "auto", transport, dist.group.WORLD), dtype)
+    group = dist.group.WORLD
+    assert group is not None
+    if obstacle := transports.unavailable(transport, group, device):
+        return Finding("unavailable", obstacle)
+    return judge(partial(moe_error, device, dtype, "auto", transport, group), dtype)
 
 
 class _Draws:
