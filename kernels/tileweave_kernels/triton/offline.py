@@ -83,6 +83,10 @@ def compile_only(arch: int) -> Iterator[list[Any]]:
         yield kernels
 
 
+def compiling_only() -> bool:
+    return isinstance(driver._active, _Target)
+
+
 def describe(kernel: Any) -> Compiled:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(kernel.asm["cubin"])
