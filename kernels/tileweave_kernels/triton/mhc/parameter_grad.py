@@ -18,17 +18,17 @@ from tileweave_kernels.triton.mhc.tiles import (
 
 @triton.jit(do_not_specialize=["num_tokens", "range_blocks"])
 def parameter_grad_kernel(
-    grad_block_input,
-    streams,
-    pre,
-    norm_weight,
-    statistics,
-    grad_projected,
-    phi_sums,
-    norm_weight_sums,
-    overlap_sums,
-    num_tokens,
-    range_blocks,
+    grad_block_input: tl.tensor,
+    streams: tl.tensor,
+    pre: tl.tensor,
+    norm_weight: tl.tensor,
+    statistics: tl.tensor,
+    grad_projected: tl.tensor,
+    phi_sums: tl.tensor,
+    norm_weight_sums: tl.tensor,
+    overlap_sums: tl.tensor,
+    num_tokens: tl.tensor,
+    range_blocks: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
@@ -36,7 +36,7 @@ def parameter_grad_kernel(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-):
+) -> None:
     """One range of tokens' share of the gradients of phi and of the norm's weight.
 
     The same read gives these columns' share of `overlap_sums`, [column tiles, T]: the normalised sum of
@@ -90,14 +90,14 @@ def parameter_grad_kernel(
 
 @triton.jit
 def _sum_logits(
-    logit_sums,
-    num_shares,
-    grad_alpha,
-    grad_bias,
+    logit_sums: tl.tensor,
+    num_shares: tl.tensor,
+    grad_alpha: tl.tensor,
+    grad_bias: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     K_BLOCK: tl.constexpr,
-):
+) -> None:
     HEIGHT: tl.constexpr = 8192 // K_BLOCK
     logits = tl.arange(0, K_BLOCK)
     biases = tl.zeros((HEIGHT, K_BLOCK), tl.float32)
@@ -116,22 +116,22 @@ def _sum_logits(
 
 @triton.jit(do_not_specialize=["num_ranges", "num_logit_sums"])
 def parameter_sum_kernel(
-    phi_sums,
-    norm_weight_sums,
-    logit_sums,
-    grad_phi,
-    grad_alpha,
-    grad_bias,
-    grad_norm_weight,
-    num_ranges,
-    num_logit_sums,
+    phi_sums: tl.tensor,
+    norm_weight_sums: tl.tensor,
+    logit_sums: tl.tensor,
+    grad_phi: tl.tensor,
+    grad_alpha: tl.tensor,
+    grad_bias: tl.tensor,
+    grad_norm_weight: tl.tensor,
+    num_ranges: tl.tensor,
+    num_logit_sums: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     K_BLOCK: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """Adds up the shares of every parameter's gradient, always in the same order."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     for first in range(0, K * N, BLOCK):
