@@ -18,14 +18,14 @@ from tileweave_kernels.triton.mhc.tiles import (
 
 @triton.jit
 def pack_phi_kernel(
-    phi,
-    packed_phi,
+    phi: tl.tensor,
+    packed_phi: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """Splits phi into the two BF16 halves that tensor cores multiply by."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     for first in range(0, K * N, BLOCK):
@@ -36,18 +36,18 @@ def pack_phi_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens", "num_splits", "split_blocks"])
 def streams_kernel(
-    previous_output,
-    residual,
-    previous_pre_mix,
-    previous_post_mix,
-    previous_residual_mix,
-    packed_phi,
-    new_residual,
-    block_input,
-    projection_sums,
-    num_tokens,
-    num_splits,
-    split_blocks,
+    previous_output: tl.tensor,
+    residual: tl.tensor,
+    previous_pre_mix: tl.tensor,
+    previous_post_mix: tl.tensor,
+    previous_residual_mix: tl.tensor,
+    packed_phi: tl.tensor,
+    new_residual: tl.tensor,
+    block_input: tl.tensor,
+    projection_sums: tl.tensor,
+    num_tokens: tl.tensor,
+    num_splits: tl.tensor,
+    split_blocks: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
@@ -55,7 +55,7 @@ def streams_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-):
+) -> None:
     """Post-mix, projection and the shifted form's input mix, from one read of the streams.
 
     Leaves this split's share of the projection and of the sum of squares in `projection_sums`,
@@ -112,17 +112,17 @@ def streams_kernel(
 
 @triton.jit
 def block_input_kernel(
-    streams,
-    pre_mix,
-    norm_weight,
-    block_input,
-    statistics,
-    norm_eps,
+    streams: tl.tensor,
+    pre_mix: tl.tensor,
+    norm_weight: tl.tensor,
+    block_input: tl.tensor,
+    statistics: tl.tensor,
+    norm_eps: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     SHIFTED: tl.constexpr,
-):
+) -> None:
     """The classic form's input mix, and the RMSNorm, with one token held in registers."""
     # The last tokens go first: their streams may still be in L2.
     token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)

@@ -14,7 +14,7 @@ _SEGMENT = tl.constexpr(10)
 
 
 @triton.jit
-def _part(PART: tl.constexpr, N: tl.constexpr):
+def _part(PART: tl.constexpr, N: tl.constexpr) -> tl.tuple:
     """Indices within the pre (0), post (1) or residual (2) mix, and which of them are real."""
     lanes = tl.arange(0, triton.next_power_of_2(N))
     rows, columns = lanes[None, :, None], lanes[None, None, :]
@@ -25,7 +25,9 @@ def _part(PART: tl.constexpr, N: tl.constexpr):
 
 
 @triton.jit
-def _projection_scale(square_sum, eps, WIDTH: tl.constexpr, EPS_INSIDE_SQRT: tl.constexpr):
+def _projection_scale(
+    square_sum: tl.tensor, eps: tl.tensor, WIDTH: tl.constexpr, EPS_INSIDE_SQRT: tl.constexpr
+) -> tl.tuple:
     """The factor that normalises the projection, and its gradient to a stream value x, over x."""
     if EPS_INSIDE_SQRT:
         scale = tl.rsqrt(square_sum / WIDTH + eps)
@@ -37,7 +39,7 @@ def _projection_scale(square_sum, eps, WIDTH: tl.constexpr, EPS_INSIDE_SQRT: tl.
 
 
 @triton.jit
-def _gates(logits):
+def _gates(logits: tl.tensor) -> tl.tuple:
     """The sigmoid and its derivative, neither of which overflows or cancels."""
     small = tl.exp(-tl.abs(logits))
     large = 1 / (1 + small)
@@ -45,14 +47,16 @@ def _gates(logits):
 
 
 @triton.jit
-def _softmax(logits, real):
+def _softmax(logits: tl.tensor, real: tl.tensor) -> tl.tensor:
     logits = tl.where(real, logits, -3e38)
     powers = tl.exp(logits - tl.max(logits, 2, keep_dims=True))
     return tl.where(real, powers / tl.sum(powers, 2, keep_dims=True), 0)
 
 
 @triton.jit
-def _divide(matrix, AXIS: tl.constexpr, active, hc_eps, N: tl.constexpr):
+def _divide(
+    matrix: tl.tensor, AXIS: tl.constexpr, active: tl.tensor, hc_eps: tl.tensor, N: tl.constexpr
+) -> tl.tuple:
     """Half an iteration, or nothing if not `active`. Also returns the factor it applied."""
     divisor = tl.sum(matrix, AXIS, keep_dims=True) + hc_eps
     if triton.next_power_of_2(N) > N:
@@ -62,7 +66,9 @@ def _divide(matrix, AXIS: tl.constexpr, active, hc_eps, N: tl.constexpr):
 
 
 @triton.jit
-def _sinkhorn(matrix, num_iters, hc_eps, N: tl.constexpr):
+def _sinkhorn(
+    matrix: tl.tensor, num_iters: tl.tensor, hc_eps: tl.tensor, N: tl.constexpr
+) -> tl.tensor:
     """The softmax has taken the place of the first iteration's division by row sums."""
     for iteration in range(num_iters):
         matrix = _divide(matrix, 2, iteration > 0, hc_eps, N)[0]
@@ -71,7 +77,9 @@ def _sinkhorn(matrix, num_iters, hc_eps, N: tl.constexpr):
 
 
 @triton.jit
-def _sinkhorn_grad(grad, start, hc_eps, NUM_ITERS: tl.constexpr, N: tl.constexpr):
+def _sinkhorn_grad(
+    grad: tl.tensor, start: tl.tensor, hc_eps: tl.tensor, NUM_ITERS: tl.constexpr, N: tl.constexpr
+) -> tl.tensor:
     """Walks back a segment at a time, recomputing each from `start`."""
     LENGTH: tl.constexpr = min(NUM_ITERS, _SEGMENT)
     NUM_SEGMENTS: tl.constexpr = (NUM_ITERS + LENGTH - 1) // LENGTH
@@ -92,24 +100,24 @@ def _sinkhorn_grad(grad, start, hc_eps, NUM_ITERS: tl.constexpr, N: tl.constexpr
 
 @triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def mapping_kernel(
-    projection_sums,
-    alpha,
-    bias,
-    statistics,
-    pre_mix,
-    post_mix,
-    residual_mix,
-    num_tokens,
-    num_splits,
-    hc_eps,
-    projection_eps,
+    projection_sums: tl.tensor,
+    alpha: tl.tensor,
+    bias: tl.tensor,
+    statistics: tl.tensor,
+    pre_mix: tl.tensor,
+    post_mix: tl.tensor,
+    residual_mix: tl.tensor,
+    num_tokens: tl.tensor,
+    num_splits: tl.tensor,
+    hc_eps: tl.tensor,
+    projection_eps: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     ROWS: tl.constexpr,
     NUM_ITERS: tl.constexpr,
     EPS_INSIDE_SQRT: tl.constexpr,
-):
+) -> None:
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None, None]
     live = tokens < num_tokens
     sums, stride = projection_sums + tokens * (K + 1), num_tokens.to(tl.int64) * (K + 1)
@@ -137,7 +145,7 @@ def mapping_kernel(
 
 
 @triton.jit
-def _load_grad(grad, offsets, mask):
+def _load_grad(grad: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     if grad is None:
         return tl.zeros(mask.shape, tl.float32)
     else:
@@ -146,19 +154,19 @@ def _load_grad(grad, offsets, mask):
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def mapping_grad_kernel(
-    grad_pre_mix,
-    grad_post_mix,
-    grad_residual_mix,
-    pre_sums,
-    statistics,
-    alpha,
-    bias,
-    grad_projected,
-    stream_gain,
-    logit_sums,
-    num_tokens,
-    hc_eps,
-    projection_eps,
+    grad_pre_mix: tl.tensor,
+    grad_post_mix: tl.tensor,
+    grad_residual_mix: tl.tensor,
+    pre_sums: tl.tensor,
+    statistics: tl.tensor,
+    alpha: tl.tensor,
+    bias: tl.tensor,
+    grad_projected: tl.tensor,
+    stream_gain: tl.tensor,
+    logit_sums: tl.tensor,
+    num_tokens: tl.tensor,
+    hc_eps: tl.tensor,
+    projection_eps: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
@@ -166,7 +174,7 @@ def mapping_grad_kernel(
     ROWS: tl.constexpr,
     NUM_ITERS: tl.constexpr,
     EPS_INSIDE_SQRT: tl.constexpr,
-):
+) -> None:
     """Writes `grad_projected` [T, halves, K_BLOCK], and `logit_sums` [tasks, 2, K].
 
     The latter holds this task's share of the gradients of bias and, logit by logit, of alpha.

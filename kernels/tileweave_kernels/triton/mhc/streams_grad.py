@@ -22,17 +22,17 @@ from tileweave_kernels.triton.mhc.tiles import (
 
 @triton.jit
 def pre_grad_kernel(
-    grad_block_input,
-    streams,
-    pre,
-    norm_weight,
-    statistics,
-    pre_sums,
+    grad_block_input: tl.tensor,
+    streams: tl.tensor,
+    pre: tl.tensor,
+    norm_weight: tl.tensor,
+    statistics: tl.tensor,
+    pre_sums: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
-):
+) -> None:
     """The gradient that the classic form's input mix sends to one token's pre mix."""
     token = tl.program_id(0).to(tl.int64)
     weights = load_each(pre + token * N, N, 1, True)
@@ -60,8 +60,12 @@ def pre_grad_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def overlap_sum_kernel(
-    overlap_sums, overlap, num_tokens, NUM_OVERLAPS: tl.constexpr, ROWS: tl.constexpr
-):
+    overlap_sums: tl.tensor,
+    overlap: tl.tensor,
+    num_tokens: tl.tensor,
+    NUM_OVERLAPS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
     """Adds up the shares of the normalised v dotted with its gradient."""
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     shares = tl.arange(0, triton.next_power_of_2(NUM_OVERLAPS))[:, None].to(tl.int64)
@@ -71,32 +75,32 @@ def overlap_sum_kernel(
 
 
 @triton.jit
-def _store_sums(pointers, stride, sums, mask):
+def _store_sums(pointers: tl.tensor, stride: tl.tensor, sums: tl.tuple, mask: tl.tensor) -> None:
     for index in tl.static_range(len(sums)):
         tl.store(pointers + index * stride, tl.sum(sums[index], 1, keep_dims=True), mask)
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_splits", "split_blocks"])
 def streams_grad_kernel(
-    grad_new_residual,
-    grad_block_input,
-    previous_output,
-    residual,
-    pre,
-    previous_post_mix,
-    previous_residual_mix,
-    packed_phi,
-    norm_weight,
-    statistics,
-    grad_projected,
-    stream_gain,
-    overlap,
-    grad_previous_output,
-    grad_residual,
-    mix_sums,
-    num_tokens,
-    num_splits,
-    split_blocks,
+    grad_new_residual: tl.tensor,
+    grad_block_input: tl.tensor,
+    previous_output: tl.tensor,
+    residual: tl.tensor,
+    pre: tl.tensor,
+    previous_post_mix: tl.tensor,
+    previous_residual_mix: tl.tensor,
+    packed_phi: tl.tensor,
+    norm_weight: tl.tensor,
+    statistics: tl.tensor,
+    grad_projected: tl.tensor,
+    stream_gain: tl.tensor,
+    overlap: tl.tensor,
+    grad_previous_output: tl.tensor,
+    grad_residual: tl.tensor,
+    mix_sums: tl.tensor,
+    num_tokens: tl.tensor,
+    num_splits: tl.tensor,
+    split_blocks: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
@@ -106,7 +110,7 @@ def streams_grad_kernel(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
     RUN: tl.constexpr,
-):
+) -> None:
     """Builds the streams' gradient in registers, and takes it back through the post-mix.
 
     The streams are recomputed from their sources, which must be read anyway. Leaves this split's
@@ -191,17 +195,17 @@ def streams_grad_kernel(
 
 @triton.jit(do_not_specialize=["num_tokens", "num_splits"])
 def mix_sum_kernel(
-    mix_sums,
-    grad_previous_pre_mix,
-    grad_previous_post_mix,
-    grad_previous_residual_mix,
-    num_tokens,
-    num_splits,
+    mix_sums: tl.tensor,
+    grad_previous_pre_mix: tl.tensor,
+    grad_previous_post_mix: tl.tensor,
+    grad_previous_residual_mix: tl.tensor,
+    num_tokens: tl.tensor,
+    num_splits: tl.tensor,
     N: tl.constexpr,
     K: tl.constexpr,
     K_BLOCK: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     index = tl.arange(0, K_BLOCK)[None, :]
     FIRST: tl.constexpr = N if grad_previous_pre_mix is None else 0

@@ -14,7 +14,7 @@ from tileweave_kernels.triton.device import INTERPRETED
 
 
 @triton.jit
-def narrow(values, dtype: tl.constexpr):
+def narrow(values: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """From FP32, two BF16 values to an instruction: one at a time is eight times slower."""
     if dtype == tl.bfloat16 and not INTERPRETED:
         code: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
@@ -26,7 +26,7 @@ def narrow(values, dtype: tl.constexpr):
 
 
 @triton.jit
-def widen(values):
+def widen(values: tl.tensor) -> tl.tensor:
     """To FP32, in one instruction a value."""
     if values.dtype == tl.bfloat16 and not INTERPRETED:
         code: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
@@ -38,17 +38,19 @@ def widen(values):
 
 
 @triton.jit
-def store(pointers, values, mask):
+def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
 
 
 @triton.jit
-def load(pointers, mask):
+def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return widen(tl.load(pointers, mask, 0.0))
 
 
 @triton.jit
-def store_halves(pointers, distance, values, mask):
+def store_halves(
+    pointers: tl.tensor, distance: tl.tensor, values: tl.tensor, mask: tl.tensor
+) -> None:
     """Stores FP32 as it is, or as two BF16 halves, `distance` apart, that add up to 16 bits."""
     high = narrow(values, pointers.dtype.element_ty)
     tl.store(pointers, high, mask)
@@ -57,7 +59,7 @@ def store_halves(pointers, distance, values, mask):
 
 
 @triton.jit
-def dot(left, right, total, activation: tl.constexpr):
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, activation: tl.constexpr) -> tl.tensor:
     """A product that is accurate enough for activations of the given dtype."""
     if activation == tl.bfloat16:
         return device.dot(left, right, total, "ieee")
@@ -69,7 +71,7 @@ def dot(left, right, total, activation: tl.constexpr):
 
 
 @triton.jit
-def in_runs(tile, RUN: tl.constexpr):
+def in_runs(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
     """The same values, held as loads and stores hold them: `RUN` adjacent columns in a thread.
 
     Triton spreads a product's layout to everything computed from it, which would scatter a token
@@ -82,7 +84,9 @@ def in_runs(tile, RUN: tl.constexpr):
 
 
 @triton.jit
-def sum_shares(pointers, mask, num_shares, stride):
+def sum_shares(
+    pointers: tl.tensor, mask: tl.tensor, num_shares: tl.tensor, stride: tl.tensor
+) -> tl.tensor:
     """Adds up partial sums in order. Four are loaded at a time, to wait for them together."""
     total = tl.zeros(pointers.shape, tl.float32)
     for first in range(0, num_shares, 4):
@@ -93,14 +97,16 @@ def sum_shares(pointers, mask, num_shares, stride):
 
 
 @triton.jit
-def task_tile(num_column_tiles):
+def task_tile(num_column_tiles: tl.tensor) -> tl.tuple:
     """This program's row and column tile. Neighbours share their tokens, and so DRAM pages."""
     task = tl.program_id(0)
     return (task // num_column_tiles).to(tl.int64), task % num_column_tiles
 
 
 @triton.jit
-def load_each(pointers, COUNT: tl.constexpr, STRIDE: tl.constexpr, mask):
+def load_each(
+    pointers: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr, mask: tl.tensor
+) -> tl.tuple:
     """`COUNT` FP32 tiles, `STRIDE` apart."""
     tiles = ()
     for index in tl.static_range(COUNT):
@@ -109,7 +115,9 @@ def load_each(pointers, COUNT: tl.constexpr, STRIDE: tl.constexpr, mask):
 
 
 @triton.jit
-def combine(weights, FIRST: tl.constexpr, STRIDE: tl.constexpr, tiles):
+def combine(
+    weights: tl.tuple, FIRST: tl.constexpr, STRIDE: tl.constexpr, tiles: tl.tuple
+) -> tl.tensor:
     """The sum over i of weights[FIRST + i * STRIDE] * tiles[i]."""
     total = weights[FIRST] * tiles[0]
     for index in tl.static_range(1, len(tiles)):
@@ -118,7 +126,7 @@ def combine(weights, FIRST: tl.constexpr, STRIDE: tl.constexpr, tiles):
 
 
 @triton.jit
-def zeros_each(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def zeros_each(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
     tiles = ()
     for _ in tl.static_range(COUNT):
         tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
@@ -126,7 +134,7 @@ def zeros_each(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
-def add_products(sums, lefts, rights):
+def add_products(sums: tl.tuple, lefts: tl.tuple, rights: tl.tuple) -> tl.tuple:
     """Adds the row sums of every left times every right, left-major, into `sums`.
 
     A sum has one column for each run of values that a thread holds, so no thread waits for another
