@@ -55,7 +55,7 @@ def parameter_grad_kernel(
 
     first = row * range_blocks * BLOCK
     num_blocks = tl.minimum(range_blocks, tl.cdiv(num_tokens - first, BLOCK).to(tl.int32))
-    for block in tl.range(num_blocks, num_stages=STAGES) -> None:
+    for block in tl.range(num_blocks, num_stages=STAGES):
         tokens = first + block * BLOCK + tl.arange(0, BLOCK)[:, None]
         live = tokens < num_tokens
         mask = live & inside
@@ -102,7 +102,7 @@ def _sum_logits(
     logits = tl.arange(0, K_BLOCK)
     biases = tl.zeros((HEIGHT, K_BLOCK), tl.float32)
     alphas = tl.zeros((HEIGHT, K_BLOCK), tl.float32)
-    for start in range(0, num_shares, HEIGHT) -> None:
+    for start in range(0, num_shares, HEIGHT):
         shares = start + tl.arange(0, HEIGHT)[:, None]
         pointers = logit_sums + shares.to(tl.int64) * (2 * K) + logits
         mask = (shares < num_shares) & (logits < K)
@@ -134,7 +134,7 @@ def parameter_sum_kernel(
 ) -> None:
     """Adds up the shares of every parameter's gradient, always in the same order."""
     columns = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    for first in range(0, K * N, BLOCK) -> None:
+    for first in range(0, K * N, BLOCK):
         rows = first + tl.arange(0, BLOCK)[:, None]
         offsets, mask = rows * H + columns, (rows < K * N) & (columns < H)
         total = sum_shares(phi_sums + offsets, mask, num_ranges, K * N * H)
