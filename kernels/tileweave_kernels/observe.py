@@ -12,20 +12,23 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from tileweave_kernels.moe_interface import Experts, WeightGrads
 from tileweave_plan import Plan, Task
 
 
 class PassRecord(NamedTuple):
     plan: Plan
+    tasks: Sequence[Task]
     times: Tensor
     """[tasks, 4] int64: the worker, then when the task was drawn, started and ended. They are
-    nanoseconds on the clock of the device that the tensor is on."""
+    nanoseconds on the clock of the device that the tensor is on, or zeros for a task not run."""
     rows_per_expert: Tensor
     """Empty if the plan's tasks report the experts' work themselves."""
     first_expert: int
     """The global id of the plan's expert 0."""
-    buffers: Mapping[str, Tensor]
-    """By their names in `plan.ops`, as the pass left them. Valid during the report only."""
+    buffers: Callable[[], Mapping[str, Tensor]]
+    """Returns them by their names in `plan.ops`, with the rows sorted by expert and not padded.
+    "row_token", if there, is each row's token. It may be called during the report only."""
 
 
 class Observer(Protocol):
@@ -43,11 +46,11 @@ def reads_buffers() -> bool:
     return any(observer.reads_buffers for observer in observers)
 
 
-def new_times(plan: Plan, device: torch.device) -> Tensor | None:
+def new_times(num_tasks: int, device: torch.device) -> Tensor | None:
     """What a kernel fills in for `report`, or None if nobody is watching."""
     if not observers:
         return None
-    return torch.zeros((len(plan.tasks), 4), dtype=torch.int64, device=device)
+    return torch.zeros((num_tasks, 4), dtype=torch.int64, device=device)
 
 
 def run_tasks(
@@ -82,13 +85,23 @@ def run_tasks(
 
 def report(
     plan: Plan,
+    tasks: Sequence[Task],
     times: Tensor,
-    rows_per_expert: Tensor | Sequence[int],
-    buffers: Mapping[str, Tensor],
+    rows_per_expert: Tensor | Sequence[int] = (),
+    buffers: Callable[[], Mapping[str, Tensor]] = dict,
+    experts: Experts | None = None,
+    weight_grads: WeightGrads | None = None,
 ) -> None:
-    rows = torch.as_tensor(rows_per_expert, dtype=torch.int64).clone()
+    def with_weights() -> dict[str, Tensor]:
+        named = dict(buffers())
+        for prefix, stacks in (("", experts), ("d", weight_grads.into if weight_grads else None)):
+            if stacks:
+                named |= {f"{prefix}w1": torch.cat(stacks.gate_up, 1), f"{prefix}w2": stacks.down}
+        return named
+
+    rows = torch.as_tensor(rows_per_expert).clone()
     for observer in observers:
-        observer.record(PassRecord(plan, times, rows, _first_expert.get(), buffers))
+        observer.record(PassRecord(plan, tasks, times, rows, _first_expert.get(), with_weights))
 
 
 @contextmanager

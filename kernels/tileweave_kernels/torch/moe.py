@@ -17,7 +17,9 @@ def _run(plan: Plan, state: ForwardPass | BackwardPass) -> None:
     times = observe.run_tasks(plan, state.run, state.inputs.x.device)
     if times is not None:
         counts = [rows.stop - rows.start for rows in state.routing.expert_rows]
-        observe.report(plan, times, counts, state.tensors())
+        observe.report(
+            plan, plan.tasks, times, counts, state.tensors, state.inputs.experts, state.weight_grads
+        )
 
 
 @dataclass(frozen=True)

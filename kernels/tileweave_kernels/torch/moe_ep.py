@@ -60,10 +60,15 @@ class _Pass:
         times = observe.run_tasks(self.plan, self.run, self.inputs.x.device, self.wait)
         # Every signal of this pass has been awaited, and the next pass begins with a barrier.
         self.counters[self.link.rank][: len(self.plan.events)] = 0
-        if times is not None:
-            buffers = self.home._asdict() | self.experts.tensors() | tensors
-            buffers |= {"x": self.inputs.x, "weights": self.inputs.weights}
-            observe.report(self.plan, times, self.rows_per_expert, buffers)
+        if times is None:
+            return
+        tensors |= {"x": self.inputs.x, "weights": self.inputs.weights, "x_rows": self.home.x_rows}
+        tensors = self.experts.tensors() | tensors
+        del tensors["row_token"]
+        weights = self.inputs.experts, self.experts.weight_grads
+        observe.report(
+            self.plan, self.plan.tasks, times, self.rows_per_expert, tensors.copy, *weights
+        )
 
     def run(self, task: Task) -> None:
         if task.op in _MATMULS:

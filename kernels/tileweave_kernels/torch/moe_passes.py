@@ -28,6 +28,8 @@ def _part(index: int, size: int) -> slice:
 class _Pass:
     """The tensors of one call. Row buffers end in a row of zeros for the slots with no route."""
 
+    weight_grads: WeightGrads | None = None
+
     def __init__(self, plan: Plan[SplitMoe], inputs: MoeInputs, z: Tensor | None) -> None:
         spec, self.split = plan.spec
         self.inputs = inputs
@@ -59,7 +61,15 @@ class _Pass:
     def tensors(self) -> dict[str, Tensor]:
         """What the tasks have read and written, by the names in the plan."""
         named = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return named | self.buffers | {"x": self.inputs.x, "weights": self.inputs.weights}
+        return (
+            named
+            | self.buffers
+            | {
+                "x": self.inputs.x,
+                "weights": self.inputs.weights,
+                "row_token": self.routing.row_token,
+            }
+        )
 
     def _rows_of(self, tokens: Tensor, copy: str, rows: slice) -> Tensor:
         """The copy that a dispatch task made, or else a fresh gather."""

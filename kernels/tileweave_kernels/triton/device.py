@@ -1,7 +1,5 @@
 """Device functions that hide the differences between a GPU and Triton's interpreter."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -45,7 +43,7 @@ def prefetch(pointers: tl.tensor) -> None:
 
 
 @triton.jit
-def report(record: tl.tensor, details: Any) -> None:
+def report(record: tl.tensor, details: tl.tuple) -> None:
     """Fills in the record of a `DeferredError`."""
     for index in tl.static_range(len(details)):
         tl.store(record + 1 + index, details[index])

@@ -120,11 +120,11 @@ def _add_forward(builder: PlanBuilder, problem: SplitMoe) -> tuple[Op, ...]:
             builder.add("dispatch", [Tile(block)], signals=[f"x_rows[{block}]"])
 
     def up_proj(group: int) -> None:
-        for tile in _group_tiles(problem.blocks_of(group), spec.intermediate_size, split.up_proj):
+        for tile in group_tiles(problem.blocks_of(group), spec.intermediate_size, split.up_proj):
             builder.add("up_proj", [tile], [f"x_rows[{tile.row}]"] * copy_x, [f"a[{tile.row}]"])
 
     def down_proj(group: int) -> None:
-        for tile in _group_tiles(problem.blocks_of(group), spec.hidden_size, split.down_proj):
+        for tile in group_tiles(problem.blocks_of(group), spec.hidden_size, split.down_proj):
             builder.add("down_proj", [tile], [f"a[{tile.row}]"], ["y_rows"])
 
     pipeline([dispatch] * copy_x + [up_proj, down_proj], problem)
@@ -150,14 +150,14 @@ def _add_backward(builder: PlanBuilder, problem: SplitMoe) -> tuple[Op, ...]:
             builder.add("dispatch", [Tile(block)], signals=[f"dy_rows[{block}]"])
 
     def act_grad(group: int) -> None:
-        for tile in _group_tiles(problem.blocks_of(group), spec.intermediate_size, split.act_grad):
+        for tile in group_tiles(problem.blocks_of(group), spec.intermediate_size, split.act_grad):
             waits = [f"dy_rows[{tile.row}]"] * copy_dy
             builder.add("act_grad", [tile], waits, [f"dz[{tile.row}]", *all_dz])
         for block in problem.blocks_of(group) if copy_x else ():
             builder.add("redispatch", [Tile(block)], signals=all_dz or [f"dz[{block}]"])
 
     def gate_grad(group: int) -> None:
-        for tile in _group_tiles(problem.blocks_of(group), spec.hidden_size, split.gate_grad):
+        for tile in group_tiles(problem.blocks_of(group), spec.hidden_size, split.gate_grad):
             builder.add("gate_grad", [tile], [f"dz[{tile.row}]"], ["dx_rows"])
 
     def weight_grads(expert: int) -> None:
@@ -201,11 +201,7 @@ def pipeline(steps: Sequence[Callable[[int], None]], problem: SplitMoe) -> None:
                 step(group)
 
 
-def block_tiles(block: int, width: int, columns: int) -> list[Tile]:
-    return _group_tiles([block], width, columns)
-
-
-def _group_tiles(rows: Sequence[int], width: int, columns: int, expert: int = 0) -> list[Tile]:
+def group_tiles(rows: Sequence[int], width: int, columns: int, expert: int = 0) -> list[Tile]:
     return [Tile(row, column, expert) for column in range(ceil_div(width, columns)) for row in rows]
 
 
@@ -214,7 +210,7 @@ def weight_tiles(
 ) -> list[Tile]:
     rows = range(parts * ceil_div(height, tile.rows))
     groups = (rows[first : first + group] for first in rows[::group])
-    return [each for rows in groups for each in _group_tiles(rows, width, tile.columns, expert)]
+    return [each for rows in groups for each in group_tiles(rows, width, tile.columns, expert)]
 
 
 def token_tiles(problem: SplitMoe) -> list[Tile]:

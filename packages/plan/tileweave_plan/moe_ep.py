@@ -21,7 +21,6 @@ order, apart from the peer, and a task comes after its producers on every rank. 
 unfinished task in the group can always run, however few workers each rank has.
 """
 
-from dataclasses import replace
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
@@ -32,7 +31,7 @@ from tileweave_plan.moe import (
     MoeSpec,
     MoeSplit,
     SplitMoe,
-    block_tiles,
+    group_tiles,
     pipeline,
     token_tiles,
     weight_tiles,
@@ -78,9 +77,7 @@ def remote_events(plan: Plan[ParallelMoe]) -> frozenset[int]:
 class _Graph:
     def __init__(self, spec: ParallelMoe, rank: int) -> None:
         self.builder = PlanBuilder()
-        self.spec, self.split = spec, spec.split
-        # Each step here adds one block, so `pipeline` must not count in groups of them.
-        self.owner = spec.owner._replace(split=replace(spec.split, group=1))
+        self.spec, self.split, self.owner = spec, spec.split, spec.owner
         self.hidden, self.width = spec.shape.hidden_size, spec.shape.intermediate_size
         self.pulls = spec.transport == "pull"
         self.tokens = token_tiles(SplitMoe(spec.shape, spec.split))
@@ -89,26 +86,22 @@ class _Graph:
         self.sends_first = spec.split.block_rows is None
 
     def forward(self) -> tuple[Op, ...]:
-        add, split = self.builder.add, self.split
+        def dispatch(group: int) -> None:
+            self.send("dispatch", group, "x_rows[{}]")
 
-        def dispatch(block: int) -> None:
-            self.send("dispatch", block, f"x_rows[{block}]")
+        def up_proj(group: int) -> None:
+            self.multiply("up_proj", group, self.width, "x_rows[{}]", "a[{}]")
 
-        def up_proj(block: int) -> None:
-            tiles = block_tiles(block, self.width, split.up_proj)
-            add("up_proj", tiles, [f"x_rows[{block}]"], [f"a[{block}]"])
-
-        def down_proj(block: int) -> None:
-            tiles = block_tiles(block, self.hidden, split.down_proj)
-            add("down_proj", tiles, [f"a[{block}]"], [f"results[{block}]"])
+        def down_proj(group: int) -> None:
+            self.multiply("down_proj", group, self.hidden, "a[{}]", "results[{}]")
 
         self.publish()
         if self.sends_first:
             pipeline([dispatch], self.owner)
-        pipeline(
-            [dispatch] * (not self.sends_first) + [up_proj, down_proj, self.combine], self.owner
-        )
-        add("reduce", self.tokens, ["returned"])
+            pipeline([up_proj, down_proj, self.combine], self.owner)
+        else:
+            pipeline([dispatch, up_proj, down_proj, self.combine], self.owner)
+        self.builder.add("reduce", self.tokens, ["returned"])
         self.release()
         return (
             *self.handshake_ops("x"),
@@ -122,36 +115,35 @@ class _Graph:
     def backward(self) -> tuple[Op, ...]:
         add, split = self.builder.add, self.split
 
-        def operands(block: int) -> str:
-            """With blocks of any expert, a weight gradient waits for all of them."""
-            return f"operands[{block}]" if self.sends_first else "operands"
+        # Where a block may belong to any expert, a weight gradient waits for all of them.
+        operands = "operands[{}]" if self.sends_first else "operands"
 
-        def dispatch(block: int) -> None:
-            self.send("dispatch", block, f"dy_rows[{block}]")
+        def dispatch(group: int) -> None:
+            self.send("dispatch", group, "dy_rows[{}]")
 
-        def redispatch(block: int) -> None:
-            self.send("redispatch", block, f"x_{operands(block)}")
+        def redispatch(group: int) -> None:
+            self.send("redispatch", group, f"x_{operands}")
 
-        def act_grad(block: int) -> None:
-            tiles = block_tiles(block, self.width, split.act_grad)
-            add("act_grad", tiles, [f"dy_rows[{block}]"], [f"dz[{block}]", operands(block)])
+        def act_grad(group: int) -> None:
+            self.multiply("act_grad", group, self.width, "dy_rows[{}]", "dz[{}]", operands)
 
-        def gate_grad(block: int) -> None:
-            tiles = block_tiles(block, self.hidden, split.gate_grad)
-            add("gate_grad", tiles, [f"dz[{block}]"], [f"results[{block}]"])
+        def gate_grad(group: int) -> None:
+            self.multiply("gate_grad", group, self.hidden, "dz[{}]", "results[{}]")
 
         def weight_grads(expert: int) -> None:
-            waits = [operands(expert)]
-            add("w2_grad", weight_tiles(expert, 1, self.hidden, self.width, split.w2_grad), waits)
-            tiles = weight_tiles(expert, 2, self.width, self.hidden, split.w1_grad)
-            add("w1_grad", tiles, [*waits, f"x_{operands(expert)}"])
+            ready = operands.format(expert)
+            tiles = weight_tiles(expert, 1, self.hidden, self.width, split.w2_grad, split.group)
+            add("w2_grad", tiles, [ready])
+            tiles = weight_tiles(expert, 2, self.width, self.hidden, split.w1_grad, split.group)
+            add("w1_grad", tiles, [ready, f"x_{ready}"])
 
         self.publish()
         if self.sends_first:
             pipeline([dispatch, redispatch], self.owner)
             pipeline([act_grad, gate_grad, self.combine, weight_grads], self.owner)
         else:
-            pipeline([dispatch, act_grad, redispatch, gate_grad, self.combine], self.owner)
+            # x travels first, since the weight gradients follow the last block at once.
+            pipeline([dispatch, redispatch, act_grad, gate_grad, self.combine], self.owner)
             for expert in range(self.spec.shape.num_experts):
                 weight_grads(expert)
         add("reduce", self.tokens, ["returned"])
@@ -176,15 +168,24 @@ class _Graph:
     def peer_tiles(self, block: int = 0) -> list[Tile]:
         return [Tile(block, peer=peer) for peer in self.rotation]
 
-    def send(self, op: str, block: int, event: str) -> None:
-        if self.pulls:
-            self.builder.add(op, self.peer_tiles(block), ["published"], [event, "pulled"])
-        else:
-            self.builder.add(op, self.peer_tiles(block), peer_signals=[event])
+    def send(self, op: str, group: int, arrived: str) -> None:
+        """Here and in `multiply`, {} in an event's name stands for the block."""
+        for block in self.owner.blocks_of(group):
+            tiles, event = self.peer_tiles(block), arrived.format(block)
+            if self.pulls:
+                self.builder.add(op, tiles, ["published"], [event, "pulled"])
+            else:
+                self.builder.add(op, tiles, peer_signals=[event])
 
-    def combine(self, block: int) -> None:
-        waits = [f"results[{block}]"]
-        self.builder.add("combine", self.peer_tiles(block), waits, peer_signals=["returned"])
+    def multiply(self, op: str, group: int, width: int, waits: str, *signals: str) -> None:
+        for tile in group_tiles(self.owner.blocks_of(group), width, getattr(self.split, op)):
+            signalled = [name.format(tile.row) for name in signals]
+            self.builder.add(op, [tile], [waits.format(tile.row)], signalled)
+
+    def combine(self, group: int) -> None:
+        for block in self.owner.blocks_of(group):
+            waits = [f"results[{block}]"]
+            self.builder.add("combine", self.peer_tiles(block), waits, peer_signals=["returned"])
 
     def publish(self) -> None:
         if self.pulls:

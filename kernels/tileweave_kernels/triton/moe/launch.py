@@ -1,27 +1,42 @@
 """Binds a MoE plan to a call's tensors and starts its kernels."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
+from tileweave_kernels import observe
+from tileweave_kernels.moe_interface import Launch, MoeInputs, MoeProgram, WeightGrads
 from tileweave_kernels.status import DeferredError, raise_deferred
 from tileweave_kernels.triton.constants import as_constants
 from tileweave_kernels.triton.moe import workers
-from tileweave_kernels.triton.moe.operands import bind, is_aligned
-from tileweave_kernels.triton.moe.routing import build_routing, routing_size
+from tileweave_kernels.triton.moe.binding import (
+    WORKERS_AN_SM,
+    Buffers,
+    Call,
+    hold,
+    megakernel_operands,
+    megakernel_options,
+    on_device,
+    operands_of,
+    row_shapes,
+    variant_of,
+    weight_buffers,
+    without_padding,
+)
+from tileweave_kernels.triton.moe.routing import (
+    build_routing,
+    routing_size,
+    row_routes,
+    rows_per_expert,
+)
 from tileweave_kernels.triton.moe.stages import (
     GATHERED_FROM,
     OPERANDS,
     Pass,
     Stage,
-    Storage,
     Variant,
-    buffer_shape,
     fit_tiling,
     make_stage,
     split_of,
@@ -37,12 +52,7 @@ from tileweave_plan.moe import MoeSpec, SplitMoe, max_blocks, plan_moe
 MAX_POLLS = 2**25
 """A poll takes about half a microsecond, and the longest task a few milliseconds."""
 
-_WORKERS_AN_SM = 4  # Those that do not fit start late, find no ticket and leave.
 _ROW_BUFFERS = ("x_rows", "x_rows_again", "dy_rows", "y_rows", "dx_rows", "a", "weighted_a", "dz")
-_captured: dict[int, TaskTable] = {}
-"""Tables that a CUDA graph reads, which must outlive the cache."""
-
-Buffers = dict[str, tuple[Tensor, ...]]
 
 
 def _describe_failure(details: Sequence[int]) -> Exception:
@@ -61,37 +71,17 @@ def _describe_failure(details: Sequence[int]) -> Exception:
 _FAILURE = DeferredError(_describe_failure)
 
 
-class Call(NamedTuple):
-    """The tensors that tasks reach through plain pointers. None where a pass has no such tensor."""
-
-    routing: Tensor
-    weights: Tensor
-    x: Tensor
-    z: Tensor
-    z_rows: int
-    """How many rows of a block the forward puts in z: all, or none if no backward follows."""
-    x_rows: Tensor | None
-    out_rows: Tensor
-    """The rows of y or of dx."""
-    out: Tensor
-    dy: Tensor | None = None
-    dy_rows: Tensor | None = None
-    weighted_a: Tensor | None = None
-    dweight_parts: Tensor | None = None
-    dweights: Tensor | None = None
-
-
 class TritonMoeProgram:
     def __init__(self, spec: MoeSpec, tiling: Tiling, device: torch.device, launch: Launch) -> None:
         self.spec, self.device, self.launch = spec, device, launch
         self.tiling = fit_tiling(tiling, spec)
-        self.num_workers = _WORKERS_AN_SM * gpu_of(device).num_sms
+        self.num_workers = WORKERS_AN_SM * gpu_of(device).num_sms
         self.plan = cache(self._plan)
         self._table = cache(self._build_table)
         self._stages = cache(self._make_stages)
 
     def route(self, topk_ids: Tensor) -> Tensor:
-        with self._on_device():
+        with on_device(self.device):
             routing = build_routing(topk_ids, self.spec.num_experts, self.tiling.block_rows)
         self._raise_if_finished()
         return routing
@@ -129,10 +119,7 @@ class TritonMoeProgram:
     def _allocate(self, direction: Direction, x: Tensor) -> dict[str, Tensor]:
         spec, block_rows = self.spec, self.tiling.block_rows
         num_blocks = max_blocks(len(x) * spec.top_k, spec.num_experts, block_rows)
-        shapes = {}
-        for name in _ROW_BUFFERS:
-            halves, height, width = buffer_shape(name, spec, block_rows)
-            shapes[name] = (num_blocks, halves * height, width)
+        shapes = row_shapes(_ROW_BUFFERS, spec, block_rows, num_blocks)
         return allocate(self.plan(direction), shapes, x)
 
     def _make_stages(self, direction: Direction, variant: Variant) -> dict[str, Stage]:
@@ -156,113 +143,100 @@ class TritonMoeProgram:
             name: (getattr(call, source),) for name, source in GATHERED_FROM.items()
         }
         buffers |= {name: (tensor,) for name, tensor in rows.items()}
-        experts = _with_equal_strides(inputs.experts)
-        buffers |= {"w1": experts.gate_up, "w2": (experts.down,)}
-        if weight_grads is not None:
-            grads = _with_equal_strides(weight_grads.into)
-            buffers |= {"dw1": grads.gate_up, "dw2": (grads.down,)}
-        stages = self._stages(direction, _variant(buffers, inputs.swiglu_limit, weight_grads))
-        launch = getattr(self.tiling, direction) if self.launch == "auto" else self.launch
-        with self._on_device():
-            start = self._start_stages if launch == "staged" else self._start_megakernel
-            start(direction, call, stages, buffers)
-        if weight_grads is not None and grads is not weight_grads.into:
-            for grad, computed in zip(weight_grads.into.gate_up, grads.gate_up, strict=True):
-                grad.copy_(computed)
+        staged = (
+            getattr(self.tiling, direction) if self.launch == "auto" else self.launch
+        ) == "staged"
+        with weight_buffers(inputs.experts, weight_grads) as weights, on_device(self.device):
+            stages = self._stages(direction, variant_of(weights, inputs.swiglu_limit, weight_grads))
+            # The megakernel wants its matmuls first.
+            ops = tuple(stages if staged else sorted(stages, key=lambda op: op not in OPERANDS))
+            table = self._table(direction, ops, staged)
+            hold(table.tasks, table.cuts, *table.by_op.values())
+            times = observe.new_times(len(table.tasks), self.device)
+            start = self._start_stages if staged else self._start_megakernel
+            start(call, [stages[op] for op in ops], table, buffers | weights, times)
+        if times is not None:
+            plan, counts = (
+                self.plan(direction),
+                rows_per_expert(call.routing, self.spec.num_experts),
+            )
+            tasks = [plan.tasks[index] for index in table.order]
+            observe.report(
+                plan,
+                tasks,
+                times,
+                counts,
+                lambda: self._tensors(call, rows, counts),
+                inputs.experts,
+                weight_grads,
+            )
         self._raise_if_finished()
 
+    def _tensors(self, call: Call, rows: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:
+        """What the tasks have read and written, by the names in the plan."""
+        blocks = rows | {"dweight_parts": call.dweight_parts}
+        routes = row_routes(call.routing, call.weights.numel(), self.spec.num_experts)
+        named = {"x": call.x, "weights": call.weights, "row_token": routes // self.spec.top_k}
+        if call.dy is None or call.dweights is None:
+            named |= {"y": call.out} | ({"z": call.z} if call.z_rows else {})
+        else:
+            named |= {"z": call.z, "dy": call.dy, "dx": call.out, "dweights": call.dweights}
+        return named | without_padding(blocks, counts, self.tiling.block_rows)
+
     def _start_stages(
-        self, direction: Direction, call: Call, stages: dict[str, Stage], buffers: Buffers
+        self,
+        call: Call,
+        stages: list[Stage],
+        table: TaskTable,
+        buffers: Buffers,
+        times: Tensor | None,
     ) -> None:
-        table = _hold(self._table(direction, tuple(stages), True))
-        record = _FAILURE.record(self.device)
-        for op, stage in stages.items():
-            tasks = table.by_op[op]
-            operands = _operands(stage, buffers) if op in OPERANDS else [None] * 3
+        record, first = _FAILURE.record(self.device), 0
+        for stage in stages:
+            tasks = table.by_op[stage.op]
+            operands = operands_of(stage, buffers) if stage.op in OPERANDS else [None] * 3
             workers.stage_kernel[(len(tasks),)](
                 call,
                 len(call.x),
                 tasks,
                 record,
+                None if times is None else times[first:],
                 *operands,
                 as_constants(stage),
                 num_warps=stage.warps,
                 num_stages=stage.stages,
             )
+            first += len(tasks)
 
     def _start_megakernel(
-        self, direction: Direction, call: Call, stages: dict[str, Stage], buffers: Buffers
+        self,
+        call: Call,
+        stages: list[Stage],
+        table: TaskTable,
+        buffers: Buffers,
+        times: Tensor | None,
     ) -> None:
-        ops, tiling = tuple(sorted(stages, key=lambda op: op not in OPERANDS)), self.tiling
-        table = _hold(self._table(direction, ops, False))
-        matmuls = [stages[op] for op in ops if op in OPERANDS]
-        operands = [operand for stage in matmuls for operand in _operands(stage, buffers)]
+        tiling, matmuls = self.tiling, [stage for stage in stages if stage.op in OPERANDS]
         workers.megakernel[(self.num_workers,)](
             call,
             len(call.x),
             table.tasks,
             _FAILURE.record(self.device),
+            times,
             table.cuts,
             len(table.tasks),
             table.tail,
             call.routing.new_zeros(table.num_counters),
             MAX_POLLS,
-            *operands,
-            *[None] * (12 - len(operands)),
-            as_constants(
-                Pass(tuple(map(stages.__getitem__, ops)), len(ops), tiling.block_rows, tiling.tma)
-            ),
-            num_warps=max(stage.warps for stage in matmuls),
-            num_stages=min(tiling.w1_grad.stages, tiling.w2_grad.stages),
+            *megakernel_operands(matmuls, buffers),
+            as_constants(Pass(tuple(stages), len(stages), tiling.block_rows, tiling.tma)),
+            **megakernel_options(matmuls, tiling),
         )
-
-    def _on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext()
 
     def _raise_if_finished(self) -> None:
         """The interpreter has run a kernel by the time its launch returns."""
         if self.device.type == "cpu":
             raise_deferred()
-
-
-def _with_equal_strides(experts: Experts) -> Experts:
-    """One tile reads both halves of W1 with one set of strides."""
-    if experts.gate_up[0].stride() == experts.gate_up[-1].stride():
-        return experts
-    dense = torch.contiguous_format
-    return experts._replace(gate_up=tuple(t.clone(memory_format=dense) for t in experts.gate_up))
-
-
-def _variant(buffers: Buffers, limit: float | None, weight_grads: WeightGrads | None) -> Variant:
-    def storage(tensors: tuple[Tensor, ...]) -> Storage:
-        first = tensors[0]
-        return Storage(first.stride(), first.itemsize, len(tensors) == 1 and is_aligned(first))
-
-    w1, w2 = storage(buffers["w1"]), storage(buffers["w2"])
-    tf32 = w1.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    precision = "tf32" if tf32 else "ieee"
-    if weight_grads is None:
-        return Variant(w1, w2, None, None, False, limit, precision)
-    dw1, dw2 = storage(buffers["dw1"]), storage(buffers["dw2"])
-    return Variant(w1, w2, dw1, dw2, weight_grads.accumulate, limit, precision)
-
-
-def _operands(stage: Stage, buffers: Buffers) -> list[Any]:
-    views = (stage.left, stage.right, stage.out)
-    names = OPERANDS[stage.op]
-    return [bind(view, buffers[name]) for view, name in zip(views, names, strict=True) if view]
-
-
-def _hold(table: TaskTable) -> TaskTable:
-    """Keeps a table's memory from being reused while a stream or a graph may read it."""
-    if table.tasks.is_cuda:
-        if torch.cuda.is_current_stream_capturing():
-            _captured[id(table)] = table
-        else:
-            stream = torch.cuda.current_stream()
-            for tensor in (table.tasks, table.cuts, *table.by_op.values()):
-                tensor.record_stream(stream)
-    return table
 
 
 _program = lru_cache(maxsize=PLANS_KEPT)(TritonMoeProgram)

@@ -1,18 +1,17 @@
 """The six matmul ops, each as the function that computes one task.
 
-`call` is a `launch.Call`, `rows` the three last sections of the routing table, `S` a `Stage`, and
+`call` is a `binding.Call`, `rows` the three last sections of the routing table, `S` a `Stage`, and
 `left`, `right` and `out` the op's operands. A task covers `S.span` tiles side by side, in one loop
 whose loads run on from one tile into the next. Padding rows of dz and of the weighted activation
 are zero, so the weight gradients need no mask.
 """
-
-from typing import Any
 
 import triton
 import triton.language as tl
 
 from tileweave_kernels.triton.device import dot, narrow, prefetch
 from tileweave_kernels.triton.moe.operands import (
+    Operand,
     load_rows,
     load_tile,
     split_columns,
@@ -35,8 +34,8 @@ def tokens_of(routes: tl.tensor, S: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _block_product(
-    left: Any,
-    right: Any,
+    left: Operand,
+    right: Operand,
     tokens: tl.tensor,
     block: tl.tensor,
     expert: tl.tensor,
@@ -61,7 +60,7 @@ def _block_product(
 
 @triton.jit
 def _store_parts(
-    out: Any,
+    out: Operand,
     matrix: tl.tensor,
     half: tl.tensor,
     row: tl.tensor,
@@ -96,11 +95,11 @@ def _clamp(gate: tl.tensor, up: tl.tensor, S: tl.constexpr) -> tuple:
 
 @triton.jit
 def up_proj(
-    call: Any,
-    rows: tuple,
-    left: Any,
-    right: Any,
-    out: Any,
+    call: tl.tuple,
+    rows: tl.tuple,
+    left: Operand,
+    right: Operand,
+    out: Operand,
     block: tl.tensor,
     column: tl.tensor,
     S: tl.constexpr,
@@ -126,10 +125,10 @@ def up_proj(
 
 @triton.jit
 def project(
-    rows: tuple,
-    left: Any,
-    right: Any,
-    out: Any,
+    rows: tl.tuple,
+    left: Operand,
+    right: Operand,
+    out: Operand,
     block: tl.tensor,
     column: tl.tensor,
     S: tl.constexpr,
@@ -156,11 +155,11 @@ def _prefetch_z(
 
 @triton.jit
 def act_grad(
-    call: Any,
-    rows: tuple,
-    left: Any,
-    right: Any,
-    out: Any,
+    call: tl.tuple,
+    rows: tl.tuple,
+    left: Operand,
+    right: Operand,
+    out: Operand,
     block: tl.tensor,
     column: tl.tensor,
     S: tl.constexpr,
@@ -201,11 +200,11 @@ def act_grad(
 
 @triton.jit
 def weight_grad(
-    call: Any,
-    rows: tuple,
-    left: Any,
-    right: Any,
-    out: Any,
+    call: tl.tuple,
+    rows: tl.tuple,
+    left: Operand,
+    right: Operand,
+    out: Operand,
     row: tl.tensor,
     column: tl.tensor,
     expert: tl.tensor,

@@ -1,7 +1,5 @@
 """The ops that only move rows: from tokens to experts, and back. Names are as in `matmuls`."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
@@ -12,7 +10,7 @@ from tileweave_kernels.triton.moe.operands import within
 
 @triton.jit
 def dispatch(
-    rows: tuple, source: tl.tensor, target: tl.tensor, block: tl.tensor, S: tl.constexpr
+    rows: tl.tuple, source: tl.tensor, target: tl.tensor, block: tl.tensor, S: tl.constexpr
 ) -> None:
     """Copies the tokens of a block into a row buffer, with zeros for padding."""
     for offset in range(0, S.block_rows, S.rows):
@@ -28,7 +26,9 @@ def dispatch(
 
 
 @triton.jit
-def combine(call: Any, rows: tuple, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexpr) -> None:
+def combine(
+    call: tl.tuple, rows: tl.tuple, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexpr
+) -> None:
     """Sums each token's rows in slot order: weighted in the forward, plain in the backward."""
     tokens = run * S.rows + tl.arange(0, S.rows)[:, None]
     present = tokens < num_tokens
@@ -57,7 +57,7 @@ def combine(call: Any, rows: tuple, num_tokens: tl.tensor, run: tl.tensor, S: tl
 
 @triton.jit
 def _sum_dweight_parts(
-    call: Any, rows: tuple, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexpr
+    call: tl.tuple, rows: tl.tuple, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexpr
 ) -> None:
     offsets = tl.arange(0, triton.next_power_of_2(S.rows * S.top_k))
     routes = run * (S.rows * S.top_k) + offsets

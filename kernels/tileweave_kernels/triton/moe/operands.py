@@ -15,6 +15,9 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from tileweave_kernels.triton.device import narrow
 
 Access = Literal["tma", "pointers", "gather"]
+Operand = tl.core.base_value
+"""A tensor descriptor, or a tuple with a pointer to each half."""
+
 _TMA_ALIGNMENT = 16
 
 
@@ -58,7 +61,7 @@ def bind(view: View, tensors: tuple[Tensor, ...]) -> Any:
 
 @triton.jit
 def _locate(
-    operand: Any,
+    operand: Operand,
     V: tl.constexpr,
     matrix: tl.tensor,
     half: tl.tensor,
@@ -86,7 +89,7 @@ def within(indices: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.ten
 
 @triton.jit
 def load_tile(
-    operand: Any,
+    operand: Operand,
     V: tl.constexpr,
     matrix: tl.tensor,
     half: tl.tensor,
@@ -104,7 +107,7 @@ def load_tile(
 
 @triton.jit
 def load_rows(
-    operand: Any,
+    operand: Operand,
     V: tl.constexpr,
     tokens: tl.tensor,
     block: tl.tensor,
@@ -124,7 +127,7 @@ def load_rows(
 
 @triton.jit
 def store_tile(
-    operand: Any,
+    operand: Operand,
     V: tl.constexpr,
     matrix: tl.tensor,
     half: tl.tensor,

@@ -50,6 +50,18 @@ def build_routing(topk_ids: Tensor, num_experts: int, block_rows: int) -> Tensor
     return table
 
 
+def rows_per_expert(table: Tensor, num_experts: int) -> Tensor:
+    return table[3 : 2 + 2 * num_experts : 2]
+
+
+def row_routes(table: Tensor, num_routes: int, num_experts: int) -> Tensor:
+    """The route of each row that is not padding. It reads from the device."""
+    entries = table[2 + 2 * num_experts + num_routes :][
+        : num_routes + num_experts * max(BLOCK_ROWS)
+    ]
+    return entries[entries > 0] - 1
+
+
 @triton.jit
 def sections(table: tl.tensor, num_routes: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tuple:
     """Pointers to `route_row`, `row_route` and `blocks`."""

@@ -33,6 +33,8 @@ class TaskTable(NamedTuple):
     """With b blocks in use, no task from `cuts[b]` up to `tail` has work, and workers skip them."""
     tail: int
     num_counters: int
+    order: np.ndarray
+    """The index in the plan of each of `tasks`."""
 
 
 def build_task_table(
@@ -45,14 +47,16 @@ def build_task_table(
     np.maximum.at(cuts, rows[on_blocks, 1] + 1, on_blocks + 1)
     cuts = np.maximum.accumulate(cuts)
     assert cuts[-1] == len(on_blocks), "the tasks on blocks come first"
+    order = np.flatnonzero([task.op in ops for task in plan.tasks])
     if staged:
-        rows = rows[rows[:, 0].argsort(kind="stable")]
+        by_stage = rows[:, 0].argsort(kind="stable")
+        rows, order = rows[by_stage], order[by_stage]
     tasks = torch.from_numpy(rows).to(device)
     parts = tasks.split(np.bincount(rows[:, 0]).tolist()) if staged else ()
     # A copy starts at an aligned address, so that one compiled kernel serves every bucket.
     by_op = {op: part.clone() for op, part in zip(ops, parts, strict=False)}
     cut_table = torch.from_numpy(cuts).to(device)
-    return TaskTable(tasks, by_op, cut_table, len(on_blocks), len(plan.events) + 1)
+    return TaskTable(tasks, by_op, cut_table, len(on_blocks), len(plan.events) + 1, order)
 
 
 def _encode(plan: Plan[SplitMoe], ops: Sequence[str]) -> np.ndarray:

@@ -1,13 +1,13 @@
 """The two kernels that run a plan: the megakernel runs all of it, the stage kernel one op."""
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
+from tileweave_kernels.triton.clock import ENDED, STARTED, multiprocessor, stamp, stamp_drawn
 from tileweave_kernels.triton.device import execute, report
 from tileweave_kernels.triton.moe.matmuls import act_grad, project, up_proj, weight_grad
 from tileweave_kernels.triton.moe.movement import combine, dispatch
+from tileweave_kernels.triton.moe.operands import Operand
 from tileweave_kernels.triton.moe.routing import read_header, sections
 from tileweave_kernels.triton.moe.task_table import TASK_SIZE
 
@@ -18,9 +18,9 @@ TILES_CHANGED = tl.constexpr(1)
 
 @triton.jit
 def run_tile(
-    call: Any,
+    call: tl.tuple,
     num_tokens: tl.tensor,
-    operands: Any,
+    operands: tl.tuple,
     row: tl.tensor,
     column: tl.tensor,
     expert: tl.tensor,
@@ -51,13 +51,14 @@ def _read_tile(task: tl.tensor) -> tuple:
 
 @triton.jit(do_not_specialize=["num_tokens"])
 def stage_kernel(
-    call: Any,
+    call: tl.tuple,
     num_tokens: tl.tensor,
     tasks: tl.tensor,
     record: tl.tensor,
-    left: Any,
-    right: Any,
-    out: Any,
+    times: tl.tensor,
+    left: Operand,
+    right: Operand,
+    out: Operand,
     S: tl.constexpr,
 ) -> None:
     """One program for each task of an op. The order of the launches stands in for the events."""
@@ -66,7 +67,11 @@ def stage_kernel(
     if block_rows != S.block_rows:
         report(record, (TILES_CHANGED,))
     elif block < num_blocks:
+        if times is not None:
+            stamp_drawn(times, tl.program_id(0), multiprocessor())
+        stamp(times, tl.program_id(0), STARTED)
         run_tile(call, num_tokens, (left, right, out), row, column, expert, S)
+        stamp(times, tl.program_id(0), ENDED)
 
 
 @triton.jit
@@ -82,28 +87,29 @@ def wait(counter: tl.tensor, threshold: tl.tensor, max_polls: tl.tensor) -> tl.t
 
 @triton.jit(do_not_specialize=["num_tokens", "num_tasks", "tail", "max_polls"])
 def megakernel(
-    call: Any,
+    call: tl.tuple,
     num_tokens: tl.tensor,
     tasks: tl.tensor,
     record: tl.tensor,
+    times: tl.tensor,
     cuts: tl.tensor,
     num_tasks: tl.tensor,
     tail: tl.tensor,
     counters: tl.tensor,
     max_polls: tl.tensor,
     # Triton takes tensor descriptors only as arguments of their own, not in tuples.
-    left0: Any,
-    right0: Any,
-    out0: Any,
-    left1: Any,
-    right1: Any,
-    out1: Any,
-    left2: Any,
-    right2: Any,
-    out2: Any,
-    left3: Any,
-    right3: Any,
-    out3: Any,
+    left0: Operand,
+    right0: Operand,
+    out0: Operand,
+    left1: Operand,
+    right1: Operand,
+    out1: Operand,
+    left2: Operand,
+    right2: Operand,
+    out2: Operand,
+    left3: Operand,
+    right3: Operand,
+    out3: Operand,
     P: tl.constexpr,
 ) -> None:
     """Workers draw tickets from `counters[0]`. The queue is in topological order, so whatever a
@@ -129,6 +135,7 @@ def megakernel(
         event, threshold = tl.load(task + 5), tl.load(task + 6) + tl.load(task + 7) * num_blocks
         first_signal, second_signal = tl.load(task + 8), tl.load(task + 9)
         if block < num_blocks:
+            stamp_drawn(times, index, tl.program_id(0))
             if event > 0:
                 count = wait(counters + event, threshold, max_polls)
                 if count < threshold:
@@ -136,11 +143,13 @@ def megakernel(
                     tl.atomic_max(counters, num_tickets, sem="relaxed")
                 if P.tma:
                     execute("fence.proxy.async;")
+            stamp(times, index, STARTED)
             for code in tl.static_range(P.num_ops):
                 if op == code:
                     run_tile(
                         call, num_tokens, operands[code % 4], row, column, expert, P.stages[code]
                     )
+            stamp(times, index, ENDED)
             if first_signal > 0:
                 if P.tma:
                     execute("cp.async.bulk.wait_group 0;")

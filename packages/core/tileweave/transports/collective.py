@@ -87,7 +87,7 @@ class _Pass:
     def run_plan(self) -> None:
         times = observe.run_tasks(self.plan, self.run, self.inputs.tokens.device, self.wait)
         if times is not None:
-            observe.report(self.plan, times, (), {})
+            observe.report(self.plan, self.plan.tasks, times)
 
     def run(self, task: Task) -> None:
         with observe.experts_from(self.first_expert + self.chunks[task.tile.row].start):
