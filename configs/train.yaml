@@ -4,6 +4,7 @@ defaults:
   - _self_
   - framework: megatron
   - model: tiny
+  - attention: null
   - layout: auto
   - kernels: auto
   - data: pydoc

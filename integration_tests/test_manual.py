@@ -64,10 +64,8 @@ def test_train_commands_name_real_settings():
 
 def test_installs_name_a_path():
     """The name alone would fetch whatever an index holds under it."""
-    for page in PAGES:
-        assert not re.search(r"pip install [\"']?tileweave[^ ]*+(?! @)", page.read_text()), (
-            page.name
-        )
+    by_name = re.compile(r"pip install [\"']?tileweave\S*+(?! @)")
+    assert [page.name for page in PAGES if by_name.search(page.read_text())] == []
 
 
 def test_links_lead_somewhere():

@@ -1,4 +1,5 @@
 import math
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -31,6 +32,9 @@ from tileweave_recipes.records import JobRecord
         ("kernels.transport=pigeon", "kernels.transport=pigeon"),
         ("kernels.tile_table=absent.json", "kernels.tile_table=absent.json"),
         (f"kernels.tile_table={config_dir()}/train.yaml", "the tile table .* cannot be used"),
+        ("train.seed=99999999999999999999", "train.seed=9+ .* below 2"),
+        ("model.head_dim=33", "model.head_dim=33 .* even"),
+        ("model.latent_attention.rope_dim=7", "model.latent_attention.rope_dim=7"),
         ("layout.ep=0", "layout.ep=0"),
         ("layout.ep=3", "layout.ep=3 does not divide model.num_experts=8"),
         ("layout.tp=3", "layout.tp=3 does not divide model.num_heads=4"),
@@ -112,6 +116,23 @@ def test_a_file_name_needs_no_second_layer_of_quotes(tmp_path, name):
     words = [f"data.path={name}", "dry_run=true", f"hydra.run.dir={tmp_path / name}"]
     assert cli.main(["train", *words]) == 0
     assert JobRecord.read(tmp_path / name).config["data"]["path"] == name
+
+
+def test_latent_attention_can_be_added_resized_and_removed():
+    def sizes(*overrides):
+        return load_config([*overrides, "dry_run=true"]).model.latent_attention
+
+    assert sizes() is None
+    assert sizes("model.latent_attention={query_rank:32}").query_rank == 32
+    assert sizes("model=deepseek-v3", "model.latent_attention.rope_dim=32").rope_dim == 32
+    assert sizes("model=deepseek-v3", "model.latent_attention=null") is None
+
+
+def test_a_sweep_of_dry_runs_tabulates_memory(tmp_path):
+    words = ["-m", "recipe=qwen3-30b-a3b", "layout.ep=8,16", "dry_run=true"]
+    assert cli.main(["train", *words, f"hydra.sweep.dir={tmp_path}"]) == 0
+    on_8, on_16 = re.findall(r"about ([\d.]+) GiB", (tmp_path / "report.txt").read_text())
+    assert float(on_8) / 2 < float(on_16) < float(on_8)
 
 
 def test_schedules():

@@ -41,6 +41,13 @@ def test_each_job_is_compared_with_its_own_stock_twin(tmp_path, capsys):
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_job_whose_resume_was_refused_is_still_drawn(tmp_path):
+    write_job(tmp_path / "0", 1, "auto", 300)
+    JobRecord([], "refused", "a reason").write(tmp_path / "0")
+    assert cli.main(["report", str(tmp_path)]) == 0
+    assert (tmp_path / "report.png").exists()
+
+
 def test_a_folder_without_jobs_is_an_error(tmp_path, capsys):
     assert cli.main(["report", str(tmp_path / "absent")]) == 1
     (tmp_path / "job.json").write_text("[]")

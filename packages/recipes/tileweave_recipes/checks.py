@@ -25,7 +25,6 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
             "model.num_dense_layers",
             "model.shared_expert_size",
             "model.aux_loss_weight",
-            "train.seed",
             "train.lr",
             "train.warmup_steps",
             "train.weight_decay",
@@ -37,6 +36,11 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
     "at least 0 and below 1": (
         lambda value: 0 <= value < 1,
         ("data.validation_fraction", "train.beta1", "train.beta2"),
+    ),
+    "at least 0 and below 2^31": (lambda value: 0 <= value < 2**31, ("train.seed",)),
+    "even and positive": (
+        lambda value: value > 0 and value % 2 == 0,
+        ("model.head_dim", "model.latent_attention.rope_dim"),
     ),
     "from 0 to 1": (lambda value: 0 <= value <= 1, ("train.min_lr_ratio",)),
 }

@@ -6,6 +6,9 @@ from pathlib import Path
 
 import hydra
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from tileweave_recipes.config import Config
@@ -36,10 +39,31 @@ def register_schemas() -> None:
             store.store(group="framework", name=name, node=settings)
 
 
+def for_hydra(overrides: Sequence[str]) -> list[str]:
+    """Spells overrides that mean one clear thing in the way that Hydra needs."""
+    words = list(map(_quote_if_needed, overrides))
+    # Hydra cannot set a key inside a value that is null.
+    sizes_attention = any(word.lstrip("+").startswith("model.latent_attention") for word in words)
+    if sizes_attention and not any(word.startswith("attention=") for word in words):
+        words.append("attention=latent")
+    return words
+
+
+def _quote_if_needed(override: str) -> str:
+    """Hydra's grammar has no bare form for file names such as `Köln (1).txt`."""
+    try:
+        OverridesParser.create().parse_overrides([override])
+    except HydraException:
+        key, _, value = override.partition("=")
+        if value and not value.startswith(("'", '"', "[", "{")):
+            return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
+    return override
+
+
 def compose(overrides: Sequence[str]) -> DictConfig:
     register_schemas()
     with hydra.initialize_config_dir(str(config_dir()), version_base="1.3"):
-        return hydra.compose(CONFIG_NAME, list(overrides))
+        return hydra.compose(CONFIG_NAME, for_hydra(overrides))
 
 
 def load_config(overrides: Sequence[str] = ()) -> Config:

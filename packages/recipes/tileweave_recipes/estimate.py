@@ -22,6 +22,10 @@ class Estimate:
     def state_bytes(self) -> int:
         return self.weight_bytes + self.gradient_bytes + self.optimizer_bytes
 
+    @property
+    def total_bytes(self) -> int:
+        return self.state_bytes + self.activation_bytes
+
 
 def estimate(config: Config) -> Estimate:
     model, layout = config.model, config.layout
@@ -60,7 +64,7 @@ def describe(config: Config) -> str:
         "active for a token": f"{sizes.num_active_parameters:,}",
         "ranks": f"{layout.num_ranks} (ep {layout.ep}, tp {layout.tp}, pp {layout.pp}, "
         f"dp {layout.dp}), {config.train.dtype}",
-        "estimated memory a rank": format_bytes(sizes.state_bytes + sizes.activation_bytes),
+        "estimated memory a rank": format_bytes(sizes.total_bytes),
         "  weights": format_bytes(sizes.weight_bytes),
         "  gradients": format_bytes(sizes.gradient_bytes),
         "  optimizer": format_bytes(sizes.optimizer_bytes),

@@ -44,6 +44,7 @@ def run_job(
                 config = prepare(raw, machine)
                 if config.dry_run:
                     record.status, record.config = "dry run", asdict(config)
+                    record.estimated_bytes = estimate(config).total_bytes
                     if is_first:
                         print(describe(config), flush=True)
                 else:

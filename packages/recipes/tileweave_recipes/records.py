@@ -18,6 +18,7 @@ class JobRecord:
     status: Status = "unfinished"  # Still running, or killed outright.
     reason: str = ""  # For an interrupted job, the signal's name.
     config: dict[str, Any] | None = None
+    estimated_bytes: int | None = None  # A rank's memory, of a dry run.
 
     @property
     def exit_code(self) -> int:

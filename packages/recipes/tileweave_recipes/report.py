@@ -32,7 +32,8 @@ class Job:
 
     @property
     def is_stock(self) -> bool:
-        return (self.record.config or {})["kernels"]["backend"] == "stock"
+        config = self.record.config
+        return config is not None and config["kernels"]["backend"] == "stock"
 
     def series(self, name: str) -> dict[int, Any]:
         return {row["step"]: row[name] for row in self.rows if name in row}
@@ -92,7 +93,9 @@ def format_table(jobs: list[Job]) -> str:
         )
         for row in rows
     ]
-    lines += ["", "Expert load is the busiest expert's share of its layer against an even share."]
+    lines.append("")
+    if any(job.rows for job in jobs):
+        lines.append("Expert load is the busiest expert's share of its layer against an even one.")
     lines += [f"job {j.name} {j.record.status}: {j.record.reason}" for j in jobs if j.record.reason]
     finished = [job for job in jobs if job.rows and job.record.status == "finished"]
     if len(finished) > 1:
@@ -103,7 +106,8 @@ def format_table(jobs: list[Job]) -> str:
 
 def _cells(job: Job) -> list[str]:
     if not job.rows:
-        return ["-"] * 7
+        estimated = job.record.estimated_bytes
+        return ["-"] * 5 + [f"about {format_bytes(estimated)}" if estimated else "-", "-"]
     validation = list(job.series("validation_loss").values())
     imbalance = job.series("expert_imbalance").values()
     return [

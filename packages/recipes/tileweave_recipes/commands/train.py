@@ -8,14 +8,11 @@ from typing import cast
 import hydra
 from hydra._internal.utils import get_args_parser
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from tileweave_recipes import sweep
-from tileweave_recipes.compose import CONFIG_NAME, config_dir, register_schemas
+from tileweave_recipes.compose import CONFIG_NAME, config_dir, for_hydra, register_schemas
 
 # Under torchrun every rank runs Hydra. Only the first gets an output folder.
 _NO_FOLDER = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=stdout"]
@@ -25,7 +22,7 @@ def main(argv: list[str]) -> int:
     parser = get_args_parser()
     parser.prog = "tileweave train"
     arguments = parser.parse_intermixed_args(argv)
-    overrides = list(map(_quote_if_needed, arguments.overrides))
+    overrides = for_hydra(arguments.overrides)
     flags = [word for word in argv if word not in arguments.overrides]
     if "LOCAL_RANK" in os.environ:
         if arguments.multirun:
@@ -45,17 +42,6 @@ def main(argv: list[str]) -> int:
     finally:
         sys.argv = original
     return 0
-
-
-def _quote_if_needed(override: str) -> str:
-    """Hydra's grammar has no bare form for file names such as `Köln (1).txt`."""
-    try:
-        OverridesParser.create().parse_overrides([override])
-    except HydraException:
-        key, _, value = override.partition("=")
-        if value and not value.startswith(("'", '"', "[", "{")):
-            return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return override
 
 
 def _task(raw: DictConfig) -> None:
