@@ -58,8 +58,8 @@ def _exchange(state: Pass, op: Op, experts: range) -> None:
         if state.group is None:
             arriving.copy_(leaving)
         else:
-            sizes = ([stop - start for start, stop in pairwise(ends)] for ends in (written, read))
-            dist.all_to_all_single(arriving, leaving, *sizes, group=state.group)
+            ins, outs = ([b - a for a, b in pairwise(ends)] for ends in (written, read))
+            dist.all_to_all_single(arriving, leaving, ins, outs, state.group)
 
 
 def _matmul(state: Pass, op: Op, experts: range) -> None:

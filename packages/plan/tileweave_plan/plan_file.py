@@ -11,16 +11,17 @@ import json
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from tileweave_plan.codec import decode, encode
-from tileweave_plan.geometry import GEOMETRIES
+from tileweave_plan.geometry import GEOMETRIES, geometry_of
 from tileweave_plan.mhc_graph import MhcOp
 from tileweave_plan.model import Direction, Event, Op, Plan, Queue, Task, Tile
-from tileweave_plan.verify import malformed_tasks
+from tileweave_plan.verify import malformed_parts
 
 MAGIC = b"TILEPLAN"
 VERSION = 1
@@ -87,7 +88,7 @@ def parse_plan(data: bytes) -> Plan[Any]:
     header, tasks = _unwrap(data)
     try:
         return _parse(header, tasks)
-    except (ValueError, TypeError, RecursionError) as error:
+    except (ValueError, TypeError, ArithmeticError, LookupError, RecursionError) as error:
         raise PlanFileError(f"the plan is damaged ({error}); export it again") from None
 
 
@@ -132,9 +133,22 @@ def _parse(header_bytes: bytes, task_bytes: bytes) -> Plan[Any]:
     plan = Plan(
         header.block, header.direction, header.target, *graph, header.rank, header.num_ranks
     )
-    if fault := next(malformed_tasks(plan), None):
+    if fault := next(malformed_parts(plan), None):
         raise ValueError(fault)
+    _try_footprints(plan)
     return plan
+
+
+def _try_footprints(plan: Plan[Any]) -> None:
+    """Raises if the ops do not fit the spec, or a tile has no size."""
+    geometry = geometry_of(plan)
+    written = {name for op in plan.ops for name in op.writes}
+    for task in {task.op: task for task in plan.tasks}.values():
+        op = geometry.ops[task.op]
+        for name in written.intersection(op.reads + op.writes):
+            geometry.region(task, name, name in op.writes)
+        with suppress(ValueError):
+            geometry.work(task)
 
 
 def _read_tasks(words: tuple[int, ...], ops: tuple[Op, ...]) -> Iterator[Task]:

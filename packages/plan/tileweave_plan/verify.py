@@ -5,6 +5,7 @@ from itertools import chain, combinations, islice
 from typing import Any, Literal, NamedTuple
 
 from tileweave_plan.accesses import Accesses, Band, Use
+from tileweave_plan.geometry import geometry_of
 from tileweave_plan.model import Plan
 from tileweave_plan.order import HappensBefore
 
@@ -49,10 +50,12 @@ def structure_problems(plans: Sequence[Plan[Any]]) -> Iterator[Problem]:
         if shared[plan.rank] != shared[0]:
             message = f"ranks 0 and {plan.rank} differ in their spec, direction, ops or events"
             yield Problem("structure", message)
-        yield from (Problem("structure", message) for message in malformed_tasks(plan))
+        yield from (Problem("structure", message) for message in malformed_parts(plan))
 
 
-def malformed_tasks(plan: Plan[Any]) -> Iterator[str]:
+def malformed_parts(plan: Plan[Any]) -> Iterator[str]:
+    if unknown := {b for op in plan.ops for b in op.writes} - geometry_of(plan).buffers.keys():
+        yield f"rank {plan.rank} writes {sorted(unknown)}, which no such plan has"
     ops, events = {op.name for op in plan.ops}, frozenset(range(len(plan.events)))
     for queue in plan.queues:
         if queue.num_workers is not None and queue.num_workers < 1:

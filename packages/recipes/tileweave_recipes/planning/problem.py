@@ -1,4 +1,4 @@
-"""From the command's options to plans. A size past the limits is refused before anything is built."""
+"""From the command's options to plans. Sizes past the limits are refused before building."""
 
 from argparse import Namespace
 from collections.abc import Callable
@@ -90,7 +90,7 @@ def _moe(options: Namespace, num_tokens: int) -> Problem:
 
 
 def _block_moe(options: Namespace, num_tokens: int) -> Problem:
-    """The plans that the torch and Triton backends run, with receive buffers at their first size."""
+    """What the torch and Triton backends run, with receive buffers at their first size."""
     ep, direction = options.ep, options.direction
     sizes = (options.hidden_size, options.intermediate_size, options.all_expert_num // ep)
     shape = MoeSpec(num_tokens, *sizes, options.top_k, _DTYPES[options.dtype_size])

@@ -1,0 +1,59 @@
+"""Backends get the planner's answer on shared storage, and it holds in any order of tasks."""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tileweave_kernels import workspace
+from tileweave_kernels.torch import moe as torch_moe
+from tileweave_kernels.workspace import allocate
+from tileweave_plan.moe import plan_moe
+from tileweave_testing.moe_cases import moe_case
+from tileweave_testing.plan_cases import BLOCKS, SHAPE, change_task, find
+
+SHAPES = dict.fromkeys(("x_rows", "y_rows", "dy_rows", "dx_rows"), (64, 24)) | {"a": (64, 24)}
+LIKE = torch.empty(0)
+FORWARD = plan_moe(SHAPE, BLOCKS, "forward")
+
+
+def num_storages(plan, shapes=SHAPES):
+    return len({tensor.data_ptr() for tensor in allocate(plan, shapes, LIKE).values()})
+
+
+def test_only_what_is_proved_is_shared():
+    buffers = allocate(FORWARD, SHAPES, LIKE)
+    assert buffers.keys() == {"x_rows", "y_rows", "a"}
+    assert buffers["y_rows"] is buffers["x_rows"] is not buffers["a"]
+    assert num_storages(FORWARD, SHAPES | {"y_rows": (65, 24)}) == 3
+    assert num_storages(change_task(FORWARD, find(FORWARD, "down_proj"), waits=())) == 3
+    assert num_storages(replace(FORWARD, spec="a third party's")) == 3
+    assert num_storages(plan_moe(SHAPE, BLOCKS, "backward"), SHAPES) == 2
+
+
+def test_the_proof_is_made_once_for_a_plan(monkeypatch):
+    assert num_storages(FORWARD) == 2
+    monkeypatch.setattr(workspace, "StorageReuse", None)
+    assert num_storages(FORWARD) == 2
+
+
+def shuffled(plan, generator):
+    """The plan in a random order that its events allow."""
+    missing, left, order = [event.threshold for event in plan.events], list(plan.tasks), []
+    while left:
+        task = generator.choice([t for t in left if not any(missing[e] for e in t.waits)])
+        left.remove(task)
+        order.append(task)
+        for event in task.signals:
+            missing[event] -= 1
+    return replace(plan, queues=(replace(plan.queues[0], tasks=tuple(order)),))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_order_of_an_sm90_plan_matches(monkeypatch, seed):
+    generator = random.Random(seed)
+    monkeypatch.setattr(torch_moe, "cpu_split", lambda spec: BLOCKS)
+    monkeypatch.setattr(torch_moe, "plan_moe", lambda *key: shuffled(plan_moe(*key), generator))
+    case = moe_case(29, 24, 12, 3, lowest_id=-1, seed=seed)
+    case.check(case.run(backend="torch"))

@@ -1,0 +1,124 @@
+"""The simulator against times worked out by hand, and against the plan's own rules."""
+
+from dataclasses import replace
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+
+from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
+from tileweave_plan.geometry import geometry_of
+from tileweave_plan.hardware import load_hardware
+from tileweave_plan.simulate import simulate, simulate_op_by_op
+from tileweave_testing.plan_cases import DIRECTIONS, SHAPE, every_kind, shift_threshold
+
+A3_FILE = Path(__file__).parents[3] / "configs/hardware/ascend-a3.toml"
+A3 = load_hardware(A3_FILE)
+RATES = ("cube_operations", "vector_operations", "memory_bytes", "link_bytes")
+INSTANT = replace(
+    A3,
+    link_latency_seconds=0,
+    task_seconds=0,
+    launch_seconds=0,
+    **{f"{rate}_per_second": 1e30 for rate in RATES},
+)
+ROWS = 2048 * 8
+
+
+@pytest.mark.parametrize(("direction", "matmuls"), [("forward", 6), ("backward", 12)])
+def test_with_only_matmuls_to_wait_for(direction, matmuls):
+    plans = plan_ascend_group(AscendMoe(num_cube_cores=16), direction)
+    prediction = simulate(plans, replace(INSTANT, cube_operations_per_second=1e12))
+    assert prediction.seconds == pytest.approx(matmuls * ROWS * 7168 * 2048 / 16e12)
+    assert prediction.utilisation == pytest.approx({"cube": 1, "vector": 0}, abs=1e-6)
+    assert prediction.exposed_seconds == pytest.approx(0, abs=1e-9)
+
+
+def test_with_only_the_link_to_wait_for():
+    plans = plan_ascend_group(AscendMoe(), "forward")
+    for predict in (simulate, simulate_op_by_op):
+        prediction = predict(plans, replace(INSTANT, link_bytes_per_second=1e9))
+        assert prediction.seconds == pytest.approx(2 * ROWS * 3 / 4 * 7168 * 2 / 1e9)
+        assert prediction.exposed_seconds == pytest.approx(prediction.seconds)
+
+
+def test_with_only_memory_to_wait_for_each_operand_is_read_once():
+    plan = plan_ascend_moe(AscendMoe(), "forward")
+    prediction = simulate_op_by_op(plan, replace(INSTANT, memory_bytes_per_second=1e9))
+    values = ROWS * (6 * 7168 + 6 * 2048) + 8 * 3 * 7168 * 2048
+    assert prediction.memory_bytes == pytest.approx(2 * values)
+    assert prediction.seconds == pytest.approx(2 * values / 1e9)
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_the_plan_beats_op_by_op_and_rotation_pays(direction):
+    plans = plan_ascend_group(AscendMoe(), direction)
+    planned, op_by_op = simulate(plans, A3), simulate_op_by_op(plans, A3)
+    unrotated = simulate(plan_ascend_group(AscendMoe(peer_rotation=False), direction), A3)
+    for other in (op_by_op, unrotated):
+        assert planned.seconds < 0.9 * other.seconds
+        assert planned.exposed_seconds < 0.3 * other.exposed_seconds
+    assert simulate(plans[0], A3).seconds == pytest.approx(planned.seconds, rel=0.01)
+
+
+def test_the_interleave_finds_dy_in_the_cache():
+    def traffic(interleave):
+        plan = plan_ascend_moe(AscendMoe(backward_interleave=interleave), "backward")
+        return simulate(plan, A3).memory_bytes
+
+    assert traffic(False) - traffic(True) == pytest.approx(ROWS * 7168 * 2)
+
+
+def test_256_ranks():
+    plan = plan_ascend_moe(AscendMoe(512, num_experts=512, ep=256), "forward")
+    assert simulate(plan, A3).seconds < simulate_op_by_op(plan, A3).seconds
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_timelines_keep_to_workers_and_events(direction):
+    kinds = every_kind(direction)
+    with pytest.raises(ValueError, match="no cost to simulate"):
+        simulate(kinds.pop("collective"), A3)
+    for kind, plans in kinds.items():
+        prediction = simulate(plans, replace(A3, num_cores=3), traced=range(2))
+        assert len(prediction.spans) == sum(len(plan.tasks) for plan in plans)
+        assert prediction.seconds == max(span.end for span in prediction.spans)
+        fired = {}
+        for span in sorted(prediction.spans, key=lambda span: span.end):
+            fired |= {(span.rank, event): span.end for event in span.task.signals}
+            fired |= {(span.task.tile.peer, event): span.end for event in span.task.peer_signals}
+        for span in prediction.spans:
+            assert all(fired[span.rank, event] <= span.start for event in span.task.waits), kind
+        for one, after in pairwise(sorted(prediction.spans, key=lambda s: (*s[:3], s.start))):
+            assert one[:3] != after[:3] or one.end <= after.start, kind
+
+
+@pytest.mark.parametrize(("direction", "matmuls"), [("forward", 6), ("backward", 12)])
+@pytest.mark.parametrize("kind", ["cpu moe", "sm90 moe", "cpu push", "sm90 pull"])
+def test_tiles_add_up_to_the_matmuls(kind, direction, matmuls):
+    geometry = geometry_of(plan := every_kind(direction)[kind][0])
+    tasks = [task for task in plan.tasks if geometry.ops[task.op].unit == "cube"]
+    sizes = SHAPE.num_tokens * SHAPE.top_k * SHAPE.hidden_size * SHAPE.intermediate_size
+    assert sum(geometry.work(task).operations for task in tasks) == matmuls * sizes
+
+
+def test_a_plan_that_cannot_finish_has_no_time():
+    plan = shift_threshold(plan_ascend_moe(AscendMoe(), "forward"), "done", 1)
+    with pytest.raises(ValueError, match="terminate never starts"):
+        simulate(plan, A3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("num_cores = 24", "cores = 24", r"missing keys \['num_cores'\], unknown keys \['cores'\]"),
+        ("num_cores = 24", "num_cores = 2.5", "num_cores=2.5 must be an integer"),
+        ("= 1.6e12", "= 0", "memory_bytes_per_second=0 must be finite and positive"),
+        ("= 1.6e12", "= nan", "memory_bytes_per_second=nan"),
+        ("= 1.6e12", "= fast", "cannot be used"),
+    ],
+)
+def test_a_bad_hardware_file(tmp_path, old, new, message):
+    (tmp_path / "rates.toml").write_text(A3_FILE.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=message):
+        load_hardware(tmp_path / "rates.toml")
