@@ -1,6 +1,7 @@
 """Megatron configurations as plain data, and how two training runs of one are compared."""
 
-import traceback
+import gc
+import sys
 from dataclasses import dataclass, field
 
 import cloudpickle
@@ -43,7 +44,7 @@ def case(ddp=None, options=None, spec="fused_norm", pattern=None, padded=False, 
 def run_selected(request, num_ranks, function, cases):
     """Runs `function(case)` in one set of ranks for each case that a selected test names.
 
-    Returns a function from a name to every rank's result, which fails if that case raised.
+    Returns a function from a name to every rank's result.
     """
     wanted = {
         item.callspec.params.get("name")
@@ -53,22 +54,15 @@ def run_selected(request, num_ranks, function, cases):
     selected = {name: value for name, value in cases.items() if name in wanted}
     cloudpickle.register_pickle_by_value(request.module)
     outcomes = run_ranks(num_ranks, _run_each, function, selected, timeout=540)
-
-    def results(name):
-        if failures := [outcome[name] for outcome in outcomes if isinstance(outcome[name], str)]:
-            pytest.fail(failures[0], pytrace=False)
-        return [outcome[name] for outcome in outcomes]
-
-    return results
+    return lambda name: [outcome[name] for outcome in outcomes]
 
 
 def _run_each(rank, function, cases):
+    gc.freeze()  # Makes later collections quick.
     outcomes = {}
     for name, value in cases.items():
-        try:
-            outcomes[name] = function(value)
-        except Exception:
-            outcomes[name] = traceback.format_exc()
+        print(f"rank {rank} starts {name}", file=sys.stderr)  # Shown if a rank fails or hangs.
+        outcomes[name] = function(value)
     return outcomes
 
 

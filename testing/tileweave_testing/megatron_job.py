@@ -1,5 +1,6 @@
 """One rank of a small Megatron-Core job, built from Megatron's own parts as a user's would be."""
 
+import gc
 from functools import partial
 
 import torch
@@ -86,6 +87,7 @@ def arrange_ranks(config, device="cpu"):
         dist.barrier()
         tileweave.close()
         parallel_state.destroy_model_parallel()
+        gc.collect()  # A group's threads live until the last model that names it is collected.
         parallel_state.initialize_model_parallel(**layout, distributed_timeout_minutes=2)
         _layout.update(layout)
 

@@ -8,12 +8,14 @@ import logging
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from datetime import timedelta
 from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
+from megatron.core import parallel_state
 from megatron.core.tensor_parallel import random as megatron_random
 
 __all__ = ["disable", "enable"]
@@ -78,6 +80,7 @@ def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
     return [
         (torch.cuda, cuda),
         (megatron_random, random),
+        (parallel_state, {"create_group": _with_one_poller(parallel_state.create_group)}),
         (torch, {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
         (torch.Tensor, tensor),
         (dist, collectives),
@@ -123,6 +126,24 @@ def _with_cuda_names(tensor_type: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return name_or_cast
+
+
+def _with_one_poller(create_group: Callable[..., Any]) -> Callable[..., Any]:
+    """Megatron makes some thirty groups, and gloo would poll each from a thread of its own."""
+
+    class SharingGroup(dist.ProcessGroupGloo):
+        def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+            world: Any = dist.group.WORLD
+            options = dist.ProcessGroupGloo._Options()
+            options._devices = world._get_backend(torch.device("cpu")).options._devices
+            options._timeout = timeout
+            super().__init__(store, rank, size, options)
+
+    def create(*args: Any, **keywords: Any) -> Any:
+        with patch.object(dist.distributed_c10d, "ProcessGroupGloo", SharingGroup):
+            return create_group(*args, **keywords)
+
+    return create
 
 
 def _with_uneven_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
