@@ -112,7 +112,10 @@ def one_large_step(model, rank, stage, dtype=torch.float32, **config):
     engine = make_engine(model, stage, dtype, partial(torch.optim.SGD, lr=100), **config)
     before = model.weights()
     torch.manual_seed(rank)
-    train(engine, [batch(0, rank, 24)], aux_weight=0.1)
+    # At ZeRO 0, DeepSpeed divides the gradients by the loss scale but does not apply it.
+    scale = engine.optimizer.loss_scale if (stage, dtype) == (0, torch.float16) else 1
+    engine.backward(scale * engine(batch(0, rank, 24), aux_weight=0.1))
+    engine.step()
     assert engine.skipped_steps == 0
     return updates(model, before)
 

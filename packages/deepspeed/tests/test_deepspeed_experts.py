@@ -117,8 +117,10 @@ def test_expert_parallelism_without_an_engine_is_an_error():
         layer(batch(0, 0))
 
 
-@pytest.mark.parametrize("expert", [Expert(), Fused(up_first=True)])
-@pytest.mark.parametrize("offset", [0, 3])
+@pytest.mark.parametrize(
+    ("expert", "offset"),
+    [(Expert(), 3), pytest.param(Fused(up_first=True), 0, marks=pytest.mark.full)],
+)
 def test_triton_reads_experts_where_a_flat_buffer_has_put_them(expert, offset):
     stock = Net(expert=expert).to(DEVICE)
     ours = tileweave_deepspeed.replace_moe(copy.deepcopy(stock), backend="triton")

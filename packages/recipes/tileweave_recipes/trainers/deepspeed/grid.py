@@ -32,11 +32,27 @@ class Grid:
     def get_data_parallel_world_size(self) -> int:
         return self._data_group.size()
 
+    def close(self) -> None:
+        _destroy([self._tensor_group, self._data_group])
+
 
 def forget_groups() -> None:
     """DeepSpeed keeps its groups in globals, by expert-parallel size alone."""
+    _destroy(
+        [
+            groups._WORLD_GROUP,
+            *groups._EXPERT_PARALLEL_GROUP.values(),
+            *groups._EXPERT_DATA_PARALLEL_GROUP.values(),
+        ]
+    )
     groups.mpu = groups._WORLD_GROUP = None
     groups.expert_tensor_parallel_world_size = 1
     for name, table in vars(groups).items():
         if name.startswith("_EXPERT_") and isinstance(table, dict):
             table.clear()
+
+
+def _destroy(process_groups: list[dist.ProcessGroup]) -> None:
+    for group in dict.fromkeys(process_groups):
+        if group not in (None, dist.group.WORLD):
+            dist.destroy_process_group(group)

@@ -13,6 +13,7 @@ import torch.distributed as dist
 from deepspeed.utils import groups
 from torch import Tensor, nn
 
+import tileweave
 from tileweave_deepspeed import cpu
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import Batch, StepResult
@@ -33,7 +34,7 @@ class DeepSpeedTrainer:
         cpu.enable()
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         # Set now, because replace_moe runs a sharded expert before there is an engine.
-        grid = groups.mpu = Grid(tp) if tp > 1 else None
+        grid = self.grid = groups.mpu = Grid(tp) if tp > 1 else None
         self._forward: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
         if config.model.pretrained:
             from tileweave_recipes.trainers.deepspeed import export, pretrained
@@ -84,7 +85,10 @@ class DeepSpeedTrainer:
 
     def close(self) -> None:
         self.engine.destroy()
+        tileweave.close()
         forget_groups()
+        if self.grid:
+            self.grid.close()
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         logits, balancing_loss, load = self._forward(batch.tokens)
