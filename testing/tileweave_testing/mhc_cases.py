@@ -58,6 +58,12 @@ class MhcCase:
             assert_matches(actual[name], expected[name], self.inputs.residual.dtype, name)
 
 
+def assert_same_bits(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        assert torch.equal(actual[name], expected[name]), name
+
+
 def mhc_case(
     tokens=8,
     hidden=64,

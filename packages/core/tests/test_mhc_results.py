@@ -10,20 +10,18 @@ from tileweave_kernels.mhc_interface import MhcOutputs
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference, post_mix_reference
 from tileweave_testing.accuracy import DEVICE, assert_matches
-from tileweave_testing.mhc_cases import mhc_case
+from tileweave_testing.memory import empty_is_nan
+from tileweave_testing.mhc_cases import assert_same_bits, mhc_case
 
-pytestmark = pytest.mark.usefixtures("poisoned_memory")
+pytestmark = pytest.mark.filterwarnings("ignore:.*CuBLAS")
 forms = pytest.mark.parametrize("shifted", [False, True], ids=["classic", "shifted"])
 MEGATRON = {"eps_inside_sqrt": False, "projection_eps": 1e-6, "round_mixes": True}
 
 
-@pytest.fixture
-def poisoned_memory(monkeypatch):
-    """Deterministic mode fills every `torch.empty` with NaN."""
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch._C._set_deterministic_algorithms(True, warn_only=True)
-    yield
-    torch._C._set_deterministic_algorithms(False)
+@pytest.fixture(autouse=True)
+def poisoned_memory():
+    with empty_is_nan():
+        yield
 
 
 @pytest.fixture(params=["torch", "triton"])
@@ -49,7 +47,9 @@ def test_every_form(backend, shifted, opens, norm):
 
 @forms
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("maths", [{}, MEGATRON], ids=["default", "megatron"])
+@pytest.mark.parametrize(
+    "maths", [pytest.param({}, marks=pytest.mark.full), MEGATRON], ids=["default", "megatron"]
+)
 def test_16_bit_activations_are_as_close_as_plain_pytorch(backend, shifted, dtype, maths):
     case = case_of(32, 96, shifted=shifted, dtype=dtype, **maths)
     ours, plain = case.run(backend=backend), case.run(mhc_reference)
@@ -83,10 +83,10 @@ def test_leading_shapes(backend, tokens):
     check(backend, tokens, 16)
 
 
-@pytest.mark.full
 @forms
+@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
-    ("tokens", "hidden"), [(112, 64), (129, 64), (300, 17), (1, 2048), (3, 5120), (3, 7168)]
+    ("tokens", "hidden"), [(112, 64), (129, 64), (300, 17), (1, 2048), (3, 5120), (21, 7168)]
 )
 def test_awkward_sizes(backend, shifted, tokens, hidden):
     if backend == "triton" and DEVICE.type == "cpu" and hidden > 2048:
@@ -143,7 +143,7 @@ def test_strided_inputs_and_gradients(backend):
         for tensors in (case.inputs, case.grads)
     ]
     results = type(case)(*strided, case.maths).run(backend=backend)
-    assert all(torch.equal(results[name], expected[name]) for name in expected)
+    assert_same_bits(results, expected)
 
 
 def test_the_post_mix_alone(backend):

@@ -10,29 +10,27 @@ from tileweave_kernels.torch.mhc.mapping import logits_of, projection_scale, sin
 from tileweave_kernels.torch.mhc.state import State
 
 
-def _normalised(state: State, rows: slice, streams: Tensor) -> Tensor:
+def _normalised(state: State, rows: slice, columns: slice) -> Tensor:
     """v over its RMS."""
-    return ((state.pre[rows] * state.norm_scale[rows, None])[:, None] @ streams)[:, 0]
+    weights = state.pre[rows] * state.norm_scale[rows, None]
+    return (weights[:, None] @ state.stream_tile(rows, columns))[:, 0]
 
 
-def _grad_v(
-    state: State, rows: slice, columns: slice, streams: Tensor, overlap: Tensor | None
-) -> Tensor:
+def _grad_v(state: State, rows: slice, columns: slice, overlap: Tensor | None) -> Tensor:
     """`overlap` is the normalised v dotted with its gradient; None where the tile is whole rows."""
     grad = state.grad_block_input[rows, columns].float()
     if not state.spec.norm:
         return grad
     grad = grad * state.norm_weight[columns].float()
-    normalised = _normalised(state, rows, streams)
+    normalised = state.shared(_normalised, rows, columns)
     along = (grad * normalised).sum(1) if overlap is None else overlap[rows]
     grad.addcmul_(normalised, along[:, None], value=-1 / state.spec.hidden_size)
     return grad.mul_(state.norm_scale[rows, None])
 
 
 def pre_grad(state: State, rows: slice, columns: slice) -> None:
-    streams = state.stream_tile(rows, columns)
-    grad_v = _grad_v(state, rows, columns, streams, None)
-    state.pre_sums[rows] = (grad_v[:, None] @ streams.mT)[:, 0]
+    grad_v = _grad_v(state, rows, columns, None)
+    state.pre_sums[rows] = (grad_v[:, None] @ state.stream_tile(rows, columns).mT)[:, 0]
 
 
 def mapping_grad(state: State, rows: slice, columns: slice) -> None:
@@ -65,8 +63,8 @@ def mapping_grad(state: State, rows: slice, columns: slice) -> None:
 
 
 def norm_grad(state: State, rows: slice, columns: slice) -> None:
-    products = _normalised(state, rows, state.stream_tile(rows, columns))
-    products *= state.grad_block_input[rows, columns].float()
+    grad = state.grad_block_input[rows, columns].float()
+    products = state.shared(_normalised, rows, columns) * grad
     state.norm_weight_sums[columns] += products.sum(0)
     state.overlap[rows] += products @ state.norm_weight[columns].float()
 
@@ -82,26 +80,22 @@ def phi_grad(state: State, rows: slice, columns: slice) -> None:
 
 
 def projection_grad(state: State, rows: slice, columns: slice) -> None:
-    streams = state.stream_tile(rows, columns)
-    grad = (state.grad_projected[rows] @ state.phi[:, :, columns].flatten(1)).view(streams.shape)
-    grad.addcmul_(streams, state.stream_gain[rows, None, None])
-    state.put_grad_streams(rows, columns, grad)
+    grad = state.grad_streams(rows, columns)
+    phi = state.phi[:, :, columns].flatten(1)
+    grad.view(len(grad), -1).addmm_(state.grad_projected[rows], phi)
+    grad.addcmul_(state.stream_tile(rows, columns), state.stream_gain[rows, None, None])
 
 
 def input_mix_grad(state: State, rows: slice, columns: slice) -> None:
     streams = state.stream_tile(rows, columns)
-    grad_v = _grad_v(state, rows, columns, streams, state.overlap if state.spec.norm else None)
-    grad = state.take_grad_streams(rows, columns)
-    grad.addcmul_(state.pre[rows, :, None].float(), grad_v[:, None])
-    state.put_grad_streams(rows, columns, grad)
+    grad_v = _grad_v(state, rows, columns, state.overlap if state.spec.norm else None)
+    state.grad_streams(rows, columns).addcmul_(state.pre[rows, :, None].float(), grad_v[:, None])
     if state.spec.shifted:
         state.pre_sums[rows] += (grad_v[:, None] @ streams.mT)[:, 0]
 
 
 def post_mix_grad(state: State, rows: slice, columns: slice) -> None:
-    grad = state.take_grad_streams(rows, columns)
-    if state.grad_new_residual is not None:
-        grad += state.grad_new_residual[rows, :, columns]
+    grad = state.grad_streams(rows, columns, last=True)
     if state.spec.opens:
         state.grad_residual[rows, :, columns] = grad
         return

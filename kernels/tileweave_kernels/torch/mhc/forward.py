@@ -22,7 +22,7 @@ def post_mix(state: State, rows: slice, columns: slice) -> None:
 def projection(state: State, rows: slice, columns: slice) -> None:
     flat = state.stream_tile(rows, columns).flatten(1)
     state.projected[rows] += flat @ state.phi[:, :, columns].flatten(1).T
-    state.square_sum[rows] += flat.square().sum(1)
+    state.square_sum[rows] += torch.linalg.vecdot(flat, flat)
 
 
 def mapping(state: State, rows: slice, columns: slice) -> None:

@@ -1,5 +1,6 @@
 """The buffers of one pass, under the names that the plan gives them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,6 +8,8 @@ from torch import Tensor
 
 from tileweave_kernels.mhc_interface import MhcOptions
 from tileweave_plan.mhc_graph import MhcSpec
+
+type TileFunction = Callable[[State, slice, slice], Tensor]
 
 
 class State:
@@ -16,6 +19,8 @@ class State:
         self.spec, self.options = spec, options
         vars(self).update(buffers)
         self._grad_streams: dict[tuple[int, int], Tensor] = {}
+        self._tile: tuple[slice, slice] | None = None
+        self._shared: dict[TileFunction, Tensor] = {}
         if not spec.closes:
             n = spec.num_streams
             self.projected = self.statistics[:, :-2]
@@ -52,15 +57,28 @@ class State:
         for name, shape in shapes.items():
             setattr(self, name, self.residual.new_zeros(shape, dtype=torch.float32))
 
+    def shared(self, make: TileFunction, rows: slice, columns: slice) -> Tensor:
+        """`make`'s result, computed once for the steps that run on one tile in a row. Read-only."""
+        if (rows, columns) != self._tile:
+            self._tile, self._shared = (rows, columns), {}
+        if make not in self._shared:
+            self._shared[make] = make(self, rows, columns)
+        return self._shared[make]
+
     def stream_tile(self, rows: slice, columns: slice) -> Tensor:
-        return self.streams[rows, :, columns].float()
+        return self.shared(_wide_streams, rows, columns)
 
-    def put_grad_streams(self, rows: slice, columns: slice, tile: Tensor) -> None:
-        """The streams' gradient is large and short-lived, so only tiles in flight are held."""
-        self._grad_streams[rows.start, columns.start] = tile
+    def grad_streams(self, rows: slice, columns: slice, last: bool = False) -> Tensor:
+        """The streams' gradient so far, to add into. Only the tiles in flight are held."""
+        key = (rows.start, columns.start)
+        if key not in self._grad_streams:
+            if self.grad_new_residual is None:
+                tile = torch.zeros_like(self.residual[rows, :, columns], dtype=torch.float32)
+            else:
+                tile = self.grad_new_residual[rows, :, columns].to(torch.float32, copy=True)
+            self._grad_streams[key] = tile
+        return self._grad_streams.pop(key) if last else self._grad_streams[key]
 
-    def take_grad_streams(self, rows: slice, columns: slice) -> Tensor:
-        tile = self._grad_streams.pop((rows.start, columns.start), None)
-        if tile is None:
-            return self.streams.new_zeros(self.streams[rows, :, columns].shape, dtype=torch.float32)
-        return tile
+
+def _wide_streams(state: State, rows: slice, columns: slice) -> Tensor:
+    return state.streams[rows, :, columns].float()

@@ -30,12 +30,10 @@ def boundary(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tensor 
     """The differentiable results, and the statistics."""
     if torch.compiler.is_compiling() or type(inputs.residual) not in (Tensor, torch.nn.Parameter):
         results = forward_op(*inputs, *settings.options, settings.token_tile, settings.backend)
-        *outputs, statistics = _computed(inputs, results)
-        if outputs[0] is None:
-            outputs[0] = inputs.residual
+        streams, *others, statistics = _computed(inputs, results)
     else:
-        *outputs, statistics = _Boundary.apply(settings, *inputs)
-    return MhcOutputs(*outputs), statistics
+        streams, *others, statistics = _Boundary.apply(settings, *inputs)
+    return MhcOutputs(inputs.residual if streams is None else streams, *others), statistics
 
 
 class _Boundary(torch.autograd.Function):

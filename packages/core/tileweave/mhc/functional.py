@@ -102,6 +102,8 @@ def mhc_post_mix(
     backend: str = "auto",
 ) -> Tensor:
     """Finishes a sublayer and prepares none: `mega_mhc`'s `new_residual` alone."""
+    if previous_output is None:
+        raise TypeError("previous_output is None; pass the output of the sublayer to finish")
     state = (previous_output, residual, None, previous_post_mix, previous_residual_mix)
     return close_chain(state, checked_settings(backend=backend))[0]
 
