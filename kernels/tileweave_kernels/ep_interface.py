@@ -1,4 +1,4 @@
-"""What a backend provides to move rows through symmetric memory.
+"""What a backend provides to move rows between ranks.
 
 P ranks, L experts each, E = P·L. `tileweave_plan.moe_ep` describes the rows and the tasks.
 """
@@ -7,9 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
+from tileweave_kernels.moe_interface import Experts, WeightGrads
 from tileweave_kernels.peer_error import Wait
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe_ep import OneSided
@@ -22,11 +23,12 @@ class Window(NamedTuple):
     """One rank's buffers, which every rank can address. The first three are int32."""
 
     arrivals: Tensor
-    """[P + 1]: how many barriers each rank has reached. A kernel's barrier uses it."""
+    """[P + 2], for a kernel's barrier: each rank's latest turn, this rank's own, and its health."""
     counts: Tensor
-    """[P, E + 2]: each rank's rows per expert, then whether it has a bad id, and which."""
+    """[2, P, E + 3], for the message that each rank's kernel sends at that barrier."""
     counters: Tensor
-    """[events, P]. A rank signals in its own column, so a wait knows whose signals it lacks."""
+    """[events, P + 1]. A rank signals in its own column, so that a wait knows whose signals it
+    lacks. Kernels also keep the total, in the last."""
     x_rows: Tensor
     dy_rows: Tensor
     row_weights: Tensor
@@ -40,14 +42,30 @@ class Window(NamedTuple):
     """[routes] int32: the route of each of the source's rows."""
 
 
-class Link(NamedTuple):
-    """What one call's passes run over."""
+class Operands(NamedTuple):
+    tokens: Tensor
+    """[T, H], contiguous: x in the forward, and the gradient of y in the backward."""
+    weights: Tensor
+    """[T, K] FP32, contiguous"""
+    experts: Experts
+    swiglu_limit: float | None
+
+
+class RankSpec(NamedTuple):
+    """What a program is built for."""
 
     shape: MoeSpec
+    num_ranks: int
     num_rows: int
-    """The most rows that a rank may receive in this call."""
+    """The most rows that a rank may receive."""
     transport: OneSided
     rank: int
+    device: torch.device
+
+
+class Link(NamedTuple):
+    """What a pass runs over. The buffers may have grown between a forward and its backward."""
+
     windows: Sequence[Window]
     addresses: Tensor
     """[P] int64, on the windows' device: the bytes from this rank's window to each rank's."""
@@ -56,18 +74,37 @@ class Link(NamedTuple):
     """Waits on the host. Raises `PeerError` when the time is up or a rank that owes has gone."""
 
 
-class OneSidedKernels(Protocol):
+class OneSidedProgram(Protocol):
+    """A backend's push or pull plans for one spec. It keeps nothing from call to call."""
+
+    def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
+        """The tables of both passes. `counts` is [P, E], and vouches for the ids."""
+
+    def forward(
+        self, link: Link, inputs: Operands, tables: Sequence[Tensor], z: Tensor | None
+    ) -> Tensor:
+        """Returns y. Fills `z`, with a row for each row received, if one is given."""
+
+    def backward(
+        self,
+        link: Link,
+        inputs: Operands,
+        tables: Sequence[Tensor],
+        x: Tensor,
+        z: Tensor,
+        weight_grads: WeightGrads | None,
+    ) -> tuple[Tensor, Tensor]:
+        """Returns the gradients of x and of the routing weights."""
+
+
+class ExchangeKernels(Protocol):
     counts_on_device: bool
     """Whether `route` can do without `counts`, so that the host reads nothing."""
 
-    def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Tensor:
-        """The routing table of both passes. `counts` is [P, E], and the ids behind it are valid."""
+    def program(self, spec: RankSpec) -> OneSidedProgram: ...
 
-    def forward(self, link: Link, inputs: MoeInputs, z: Tensor | None) -> Tensor: ...
-
-    def backward(
-        self, link: Link, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
-    ) -> tuple[Tensor, Tensor]: ...
+    def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
+        """The arithmetic of the programs' reduce, for rows that came by all-to-all."""
 
 
 def overflow(rank: int, num_rows: int, capacity: int) -> ValueError:

@@ -1,17 +1,20 @@
 """Runs a push or pull plan as its rank's only worker, over shared host memory."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import Link
+from tileweave_kernels.ep_interface import Link, OneSidedProgram, Operands, RankSpec
 from tileweave_kernels.fence import fence
 from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
 from tileweave_kernels.peer_error import Wait, name_experts
 from tileweave_kernels.torch.moe_math import sum_routes
 from tileweave_kernels.torch.moe_passes import BackwardPass, ForwardPass
-from tileweave_kernels.torch.moe_routing import build_routing, read_routing, routing_size
+from tileweave_kernels.torch.moe_routing import build_routing, read_routing
 from tileweave_plan import Direction, Task, Tile
 from tileweave_plan.moe import cpu_split, plan_moe
 from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe, remote_events
@@ -30,22 +33,28 @@ class _Pass:
 
     experts: ForwardPass | BackwardPass
 
-    def __init__(self, link: Link, inputs: MoeInputs, direction: Direction) -> None:
-        shape, num_ranks = link.shape, len(link.windows)
-        spec = ParallelMoe(shape, cpu_split(shape), num_ranks, link.num_rows, link.transport)
-        self.plan = plan_parallel_moe(spec, direction, link.rank)
+    def __init__(
+        self,
+        spec: RankSpec,
+        link: Link,
+        inputs: MoeInputs,
+        counts_table: Tensor,
+        direction: Direction,
+    ) -> None:
+        shape, num_ranks, self.rank = spec.shape, spec.num_ranks, spec.rank
+        problem = ParallelMoe(shape, cpu_split(shape), num_ranks, spec.num_rows, spec.transport)
+        self.plan = plan_parallel_moe(problem, direction, self.rank)
         self.remote_events = remote_events(self.plan)
-        self.owner_plan = plan_moe(*spec.owner, direction)
-        self.link, self.inputs, self.home = link, inputs, link.windows[link.rank]
-        self.counters = [window.counters.numpy() for window in link.windows]
+        self.owner_plan = plan_moe(*problem.owner, direction)
+        self.spec, self.link, self.inputs, self.home = spec, link, inputs, link.windows[self.rank]
+        self.counters = [window.counters.numpy()[:, :num_ranks] for window in link.windows]
 
-        own_size = routing_size(inputs.weights.numel(), num_ranks * shape.num_experts)
-        self.routing = read_routing(inputs.routing[:own_size], len(inputs.x), shape.top_k, None)
-        counts = inputs.routing[own_size:].numpy().reshape(num_ranks, num_ranks, -1)
+        self.routing = read_routing(inputs.routing, len(inputs.x), shape.top_k, None)
+        counts = counts_table.numpy().reshape(num_ranks, num_ranks, -1)
         self.lengths = counts.tolist()
         self.source_starts = _starts(counts).tolist()
         self.owner_starts = _starts(counts.transpose(1, 2, 0)).tolist()
-        self.rows_per_expert = torch.from_numpy(counts[:, link.rank].sum(0, dtype=np.int32))
+        self.rows_per_expert = torch.from_numpy(counts[:, self.rank].sum(0, dtype=np.int32))
 
         # The rows arrive sorted, so the routing of the experts' side is the identity.
         rows = torch.arange(int(self.rows_per_expert.sum()), dtype=torch.int32, device="cpu")
@@ -59,7 +68,7 @@ class _Pass:
     def run_plan(self, **tensors: Tensor) -> None:
         times = observe.run_tasks(self.plan, self.run, self.inputs.x.device, self.wait)
         # Every signal of this pass has been awaited, and the next pass begins with a barrier.
-        self.counters[self.link.rank][: len(self.plan.events)] = 0
+        self.counters[self.rank][: len(self.plan.events)] = 0
         if times is None:
             return
         tensors |= {"x": self.inputs.x, "weights": self.inputs.weights, "x_rows": self.home.x_rows}
@@ -77,7 +86,7 @@ class _Pass:
             getattr(self, task.op)(task.tile)
         for event in task.peer_signals:
             fence()
-            self.counters[task.tile.peer][event, self.link.rank] += 1
+            self.counters[task.tile.peer][event, self.rank] += 1
 
     def wait(self, task: Task) -> None:
         """A lone worker has already run its local producers, so only peers can be late."""
@@ -88,16 +97,16 @@ class _Pass:
     def _wait_for(self, event: int, task: Task) -> None:
         name, threshold = self.plan.events[event]
         link, share = self.link, threshold // self.plan.num_ranks
-        signals = self.counters[link.rank][event]
+        signals = self.counters[self.rank][event]
 
         def poll() -> tuple[int, list[int]]:
             counts = signals.tolist()
             return sum(counts), [rank for rank, count in enumerate(counts) if count < share]
 
-        first, count = link.rank * link.shape.num_experts, link.shape.num_experts
+        first, count = self.rank * self.spec.shape.num_experts, self.spec.shape.num_experts
         if task.op in _MATMULS:
             first, count = first + (task.tile.expert if task.op == "w1_grad" else task.tile.row), 1
-        wait = Wait(link.rank, task.op, name_experts(first, count), name, threshold)
+        wait = Wait(self.rank, task.op, name_experts(first, count), name, threshold)
         link.wait(poll, wait, link.timeout)
 
     def segment(self, source: int, owner: int, expert: int) -> tuple[slice, slice]:
@@ -110,15 +119,15 @@ class _Pass:
     def send(self, tile: Tile, name: str, values: Tensor, into: str) -> None:
         """Gathers one segment of `values`, which has an entry for each token or for each route."""
         link, by_route = self.link, values.dim() == 1
-        pulls = link.transport == "pull"
-        source, owner = (tile.peer, link.rank) if pulls else (link.rank, tile.peer)
+        pulls = self.spec.transport == "pull"
+        source, owner = (tile.peer, self.rank) if pulls else (self.rank, tile.peer)
         sent, received = self.segment(source, owner, tile.row)
         if sent.start == sent.stop:
             return
         if pulls:
             values = getattr(link.windows[source], f"published_{name}")
             index = link.windows[source].published_routes[sent]
-            index = index if by_route else index // link.shape.top_k
+            index = index if by_route else index // self.spec.shape.top_k
         else:
             index = (self.routing.row_route if by_route else self.routing.row_token)[sent]
         torch.index_select(values, 0, index, out=getattr(link.windows[owner], into)[received])
@@ -129,8 +138,10 @@ class _Pass:
 
 
 class _Forward(_Pass):
-    def __init__(self, link: Link, inputs: MoeInputs, z: Tensor | None) -> None:
-        super().__init__(link, inputs, "forward")
+    def __init__(
+        self, spec: RankSpec, link: Link, inputs: MoeInputs, counts: Tensor, z: Tensor | None
+    ) -> None:
+        super().__init__(spec, link, inputs, counts, "forward")
         self.experts = ForwardPass(self.owner_plan, self.received, z)
         self.experts.buffers["x_rows"] = self.home.x_rows
         self.y = torch.empty_like(inputs.x)
@@ -139,7 +150,7 @@ class _Forward(_Pass):
         self.send(tile, "x", self.inputs.x, "x_rows")
 
     def combine(self, tile: Tile) -> None:
-        sent, received = self.segment(tile.peer, self.link.rank, tile.row)
+        sent, received = self.segment(tile.peer, self.rank, tile.row)
         self.link.windows[tile.peer].returned[sent] = self.experts.buffers["y_rows"][received]
 
     def reduce(self, tile: Tile) -> None:
@@ -152,9 +163,16 @@ class _Backward(_Pass):
     experts: BackwardPass
 
     def __init__(
-        self, link: Link, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
+        self,
+        spec: RankSpec,
+        link: Link,
+        inputs: MoeInputs,
+        counts: Tensor,
+        z: Tensor,
+        dy: Tensor,
+        weight_grads: WeightGrads | None,
     ) -> None:
-        super().__init__(link, inputs, "backward")
+        super().__init__(spec, link, inputs, counts, "backward")
         dy_rows = self.home.dy_rows[: len(self.received.x)]
         self.experts = BackwardPass(self.owner_plan, self.received, z, dy_rows, weight_grads)
         self.experts.buffers |= {"dy_rows": dy_rows, "x_rows_again": self.home.x_rows}
@@ -175,7 +193,7 @@ class _Backward(_Pass):
         self.send(tile, "x", self.inputs.x, "x_rows")
 
     def combine(self, tile: Tile) -> None:
-        sent, received = self.segment(tile.peer, self.link.rank, tile.row)
+        sent, received = self.segment(tile.peer, self.rank, tile.row)
         window = self.link.windows[tile.peer]
         window.returned[sent] = self.experts.buffers["dx_rows"][received]
         torch.sum(self.experts.dweight_parts[received], 1, out=window.returned_dweights[sent])
@@ -185,22 +203,43 @@ class _Backward(_Pass):
         self.dweights.copy_(self.home.returned_dweights[self.routing.route_row])
 
 
-class TorchOneSided:
-    counts_on_device = False
+@dataclass(frozen=True)
+class TorchOneSidedProgram:
+    spec: RankSpec
 
-    def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Tensor:
+    def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
         assert counts is not None
-        everyone = torch.from_numpy(counts.astype(np.int32)).view(-1)
-        return torch.cat([build_routing(topk_ids, counts.shape[1]), everyone])
+        return build_routing(topk_ids, counts.shape[1]), torch.from_numpy(counts.astype(np.int32))
 
-    def forward(self, link: Link, inputs: MoeInputs, z: Tensor | None) -> Tensor:
-        state = _Forward(link, inputs, z)
+    def forward(
+        self, link: Link, inputs: Operands, tables: Sequence[Tensor], z: Tensor | None
+    ) -> Tensor:
+        (x, weights, experts, limit), (routing, counts) = inputs, tables
+        state = _Forward(self.spec, link, MoeInputs(x, weights, routing, experts, limit), counts, z)
         state.run_plan(y=state.y)
         return state.y
 
     def backward(
-        self, link: Link, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
+        self,
+        link: Link,
+        inputs: Operands,
+        tables: Sequence[Tensor],
+        x: Tensor,
+        z: Tensor,
+        weight_grads: WeightGrads | None,
     ) -> tuple[Tensor, Tensor]:
-        state = _Backward(link, inputs, z, dy, weight_grads)
+        (dy, weights, experts, limit), (routing, counts) = inputs, tables
+        as_in_forward = MoeInputs(x, weights, routing, experts, limit)
+        state = _Backward(self.spec, link, as_in_forward, counts, z, dy, weight_grads)
         state.run_plan(dy=dy, dx=state.dx, dweights=state.dweights)
         return state.dx, state.dweights
+
+
+class TorchExchange:
+    counts_on_device = False
+
+    def program(self, spec: RankSpec) -> OneSidedProgram:
+        return TorchOneSidedProgram(spec)
+
+    def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
+        return sum_routes(rows, route_row, weights).to(rows.dtype)

@@ -123,10 +123,10 @@ def hold(*tables: Tensor) -> None:
             table.record_stream(stream)
 
 
-def without_padding(
-    buffers: Mapping[str, Tensor | None], rows_per_expert: Tensor, block_rows: int
+def named_tensors(
+    call: Call, blocks: Mapping[str, Tensor], rows_per_expert: Tensor, block_rows: int
 ) -> dict[str, Tensor]:
-    """Buffers of blocks as plain [rows, columns], which is how observers take them."""
+    """A pass's tensors as observers take them, with `blocks` as plain [rows, columns]."""
     counts = rows_per_expert.cpu().long()
     padding = -counts % block_rows
     rows = torch.arange(int(counts.sum())) + (padding.cumsum(0) - padding).repeat_interleave(counts)
@@ -135,4 +135,7 @@ def without_padding(
         halves = buffer.unflatten(1, (-1, block_rows)).transpose(1, 2)
         return halves.flatten(0, 1).flatten(1)[rows.to(buffer.device)]
 
-    return {name: pack(buffer) for name, buffer in buffers.items() if buffer is not None}
+    named = {"x": call.x, "weights": call.weights} | {name: pack(blocks[name]) for name in blocks}
+    if call.dy is None or call.dweights is None:
+        return named | {"y": call.out} | ({"z": call.z} if call.z_rows else {})
+    return named | {"z": call.z, "dy": call.dy, "dx": call.out, "dweights": call.dweights}

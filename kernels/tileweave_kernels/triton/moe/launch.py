@@ -18,12 +18,12 @@ from tileweave_kernels.triton.moe.binding import (
     hold,
     megakernel_operands,
     megakernel_options,
+    named_tensors,
     on_device,
     operands_of,
     row_shapes,
     variant_of,
     weight_buffers,
-    without_padding,
 )
 from tileweave_kernels.triton.moe.routing import (
     build_routing,
@@ -174,14 +174,12 @@ class TritonMoeProgram:
 
     def _tensors(self, call: Call, rows: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:
         """What the tasks have read and written, by the names in the plan."""
-        blocks = rows | {"dweight_parts": call.dweight_parts}
         routes = row_routes(call.routing, call.weights.numel(), self.spec.num_experts)
-        named = {"x": call.x, "weights": call.weights, "row_token": routes // self.spec.top_k}
-        if call.dy is None or call.dweights is None:
-            named |= {"y": call.out} | ({"z": call.z} if call.z_rows else {})
-        else:
-            named |= {"z": call.z, "dy": call.dy, "dx": call.out, "dweights": call.dweights}
-        return named | without_padding(blocks, counts, self.tiling.block_rows)
+        blocks = (
+            rows if call.dweight_parts is None else rows | {"dweight_parts": call.dweight_parts}
+        )
+        named = named_tensors(call, blocks, counts, self.tiling.block_rows)
+        return named | {"row_token": routes // self.spec.top_k}
 
     def _start_stages(
         self,

@@ -36,13 +36,17 @@ def routing_size(num_routes: int, num_experts: int) -> int:
     return 2 + 2 * num_experts + num_routes + num_rows + 3 * num_blocks
 
 
-def build_routing(topk_ids: Tensor, num_experts: int, block_rows: int) -> Tensor:
+def build_routing(
+    topk_ids: Tensor, num_experts: int, block_rows: int, checked: bool = True
+) -> Tensor:
+    """A bad id gets no row. It is also reported, if `checked`."""
     num_routes = topk_ids.numel()
     table = topk_ids.new_zeros(routing_size(num_routes, num_experts), dtype=torch.int32)
     if num_routes:
         num_chunks = triton.cdiv(num_routes, _CHUNK.value)
         counts = table.new_empty((num_experts, num_chunks))
         record = _BAD_ID.record(table.device)
+        record = record if checked else torch.empty_like(record, device=table.device)
         _count[(num_chunks,)](topk_ids, counts, record, num_routes, num_experts)
         _scan[(num_experts,)](counts, table, num_chunks)
         grid = (num_chunks + num_experts,)

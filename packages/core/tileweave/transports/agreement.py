@@ -22,6 +22,7 @@ class Terms(NamedTuple):
     device_type: str
     swiglu_limit: float | None
     backend: str
+    launch: str
     transport: str
     capacity: int | None
 

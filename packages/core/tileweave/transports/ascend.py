@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from tileweave.transports.options import GroupOptions, Operands
+from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import Session
+from tileweave_kernels.ep_interface import Operands
 from tileweave_kernels.moe_interface import WeightGrads
 from tileweave_kernels.torch.ascend.moe import AscendKernels, BoundPlans, Kept, RoutedInputs
 from tileweave_kernels.torch.ascend.routes import Routes

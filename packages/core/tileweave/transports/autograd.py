@@ -10,9 +10,10 @@ from torch.autograd.function import once_differentiable
 from tileweave.moe.call import MoeCall
 from tileweave.transports.agreement import agree
 from tileweave.transports.opening import open_exchange, refusing
-from tileweave.transports.options import GroupOptions, Operands
+from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
 from tileweave_kernels import observe
+from tileweave_kernels.ep_interface import Operands
 from tileweave_kernels.moe_interface import Experts, WeightGrads
 from tileweave_kernels.status import raise_deferred
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from tileweave_kernels.ep_interface import Window
+from tileweave_kernels.triton.moe.tiling import BLOCK_ROWS
 from tileweave_plan.cache import ceil_div
 
 GROWTH = 1.25
 _ALIGNMENT = 256
 _EVENTS_PER_BLOCK = 5
-_FEWEST_BLOCK_ROWS = 16
 
 _Field = tuple[tuple[int, ...], torch.dtype]
 
@@ -72,22 +72,25 @@ class Buffers:
 
     def _fields(self, num_tokens: int, num_rows: int) -> list[_Field]:
         kind, num_ranks = self.kind, self.num_ranks
-        num_routes = num_tokens * kind.top_k
-        num_blocks = num_rows // _FEWEST_BLOCK_ROWS + kind.num_local_experts
+        num_experts = num_ranks * kind.num_local_experts
+        # Kernels pad each expert's rows: to whole blocks on the owner, to the least on the source.
+        num_routes = num_tokens * kind.top_k + num_experts * min(BLOCK_ROWS)
+        padded_rows = num_rows + kind.num_local_experts * max(BLOCK_ROWS)
+        num_blocks = num_rows // min(BLOCK_ROWS) + kind.num_local_experts
         pulls = kind.transport == "pull"
 
         def rows(count: int) -> _Field:
             return (count, kind.hidden_size), kind.dtype
 
         fields: dict[str, _Field] = {
-            "arrivals": ((num_ranks + 1,), torch.int32),
-            "counts": ((num_ranks, num_ranks * kind.num_local_experts + 2), torch.int32),
-            "counters": ((_EVENTS_PER_BLOCK * (num_blocks + 2), num_ranks), torch.int32),
-            "x_rows": rows(num_rows),
-            "dy_rows": rows(num_rows),
+            "arrivals": ((num_ranks + 2,), torch.int32),
+            "counts": ((2, num_ranks, num_experts + 3), torch.int32),
+            "counters": ((_EVENTS_PER_BLOCK * (num_blocks + 2), num_ranks + 1), torch.int32),
+            "x_rows": rows(padded_rows),
+            "dy_rows": rows(padded_rows),
             "row_weights": ((num_rows,), torch.float32),
-            "returned": rows(num_routes + 1),
-            "returned_dweights": ((num_routes + 1,), torch.float32),
+            "returned": rows(num_routes),
+            "returned_dweights": ((num_routes,), torch.float32),
             "published_x": rows(num_tokens if pulls else 1),
             "published_dy": rows(num_tokens if pulls else 1),
             "published_weights": ((num_routes if pulls else 1,), torch.float32),

@@ -9,14 +9,14 @@ import torch.distributed as dist
 
 from tileweave.backends import select_backend
 from tileweave.transports import symmetric
-from tileweave.transports.agreement import Disagreement
+from tileweave.transports.agreement import Disagreement, Terms
 from tileweave.transports.options import GroupOptions, seconds_to_wait
 from tileweave.transports.session import Session, session_for
-from tileweave_kernels.ep_interface import OneSidedKernels
+from tileweave_kernels.ep_interface import ExchangeKernels
 
 _ONE_SIDED = {
-    "torch": ("tileweave_kernels.torch.moe_ep", "TorchOneSided", ("cpu",)),
-    "triton": ("tileweave_kernels.triton.ep.launch", "TritonOneSided", ("cpu", "cuda")),
+    "torch": ("tileweave_kernels.torch.moe_ep", "TorchExchange", ("cpu",)),
+    "triton": ("tileweave_kernels.triton.ep.launch", "TritonExchange", ("cpu", "cuda")),
 }
 _PROBE_BYTES = 4096
 
@@ -24,8 +24,9 @@ _logger = logging.getLogger("tileweave")
 
 
 @cache
-def one_sided_kernels(backend: str) -> OneSidedKernels:
-    module, name, _ = _ONE_SIDED[backend]
+def exchange_kernels(backend: str) -> ExchangeKernels:
+    """A backend without its own uses the torch backend's, around the collective transport."""
+    module, name, _ = _ONE_SIDED.get(backend, _ONE_SIDED["torch"])
     return getattr(import_module(module), name)()
 
 
@@ -41,17 +42,22 @@ def unavailable(
         return _obstacle(session, options, select_backend(backend, device).name, device)
 
 
-def choose(session: Session, options: GroupOptions, backend: str, device: torch.device) -> str:
+def choose(session: Session, options: GroupOptions, terms: Terms, device: torch.device) -> str:
     """The transport to use. A collective, the first time. A named transport never falls back."""
-    key = (options.transport, backend, device)
+    key = (terms.transport, terms.backend, terms.launch, device)
     if key not in session.choices:
-        session.choices[key] = _choose(session, options, backend, device)
+        session.choices[key] = _choose(session, options, terms, device)
     return session.choices[key]
 
 
-def _choose(session: Session, options: GroupOptions, backend: str, device: torch.device) -> str:
+def _choose(session: Session, options: GroupOptions, terms: Terms, device: torch.device) -> str:
     name = options.transport
-    obstacle = None if name == "collective" else _obstacle(session, options, backend, device)
+    if name == "collective":
+        return name
+    if (terms.backend, terms.launch) == ("triton", "staged"):
+        obstacle: str | None = "rows travel inside the megakernel, which launch='staged' rules out"
+    else:
+        obstacle = _obstacle(session, options, terms.backend, device)
     if name != "auto":
         if obstacle:
             problem = f"transport={name!r} cannot run: {obstacle}; use 'collective' or 'auto'"

@@ -15,12 +15,12 @@ from torch import Tensor
 
 from tileweave.moe.call import MoeOptions
 from tileweave.moe.ops import program_for
-from tileweave.transports.options import GroupOptions, Operands
+from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import Session
 from tileweave_kernels import observe
+from tileweave_kernels.ep_interface import ExchangeKernels, Operands
 from tileweave_kernels.moe_interface import Experts, MoeInputs, MoeProgram, WeightGrads
 from tileweave_kernels.peer_error import Wait, name_experts
-from tileweave_kernels.torch.moe_math import sum_routes
 from tileweave_plan import Direction, Task
 from tileweave_plan.moe_chunks import ChunkedMoe, plan_chunked_moe
 
@@ -31,6 +31,7 @@ class CollectiveExchange:
 
     options: GroupOptions
     moe_options: MoeOptions
+    kernels: ExchangeKernels
     counts: np.ndarray
     """[P, E]"""
 
@@ -165,7 +166,7 @@ class _Forward(_Pass):
 
     def reduce(self, task: Task, chunk: int) -> None:
         weights = self.inputs.weights.masked_fill(self.route_row == self.num_rows, 0)
-        self.y = sum_routes(self.returned, self.route_row, weights).to(self.returned.dtype)
+        self.y = self.call.kernels.sum_routes(self.returned, self.route_row, weights)
 
 
 class _Backward(_Pass):
@@ -201,5 +202,5 @@ class _Backward(_Pass):
         self.send_home(task, dweights.view(-1), self.returned_dweights)
 
     def reduce(self, task: Task, chunk: int) -> None:
-        self.dx = sum_routes(self.returned, self.route_row, None).to(self.returned.dtype)
+        self.dx = self.call.kernels.sum_routes(self.returned, self.route_row, None)
         self.dweights = self.returned_dweights[self.route_row]

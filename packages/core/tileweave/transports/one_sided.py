@@ -1,7 +1,7 @@
 """The push and pull transports: the backend's own tasks move the rows, through shared buffers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from torch import Tensor
@@ -9,14 +9,16 @@ from torch import Tensor
 from tileweave.transports import symmetric
 from tileweave.transports.agreement import Disagreement
 from tileweave.transports.buffers import GROWTH, BufferKind, Buffers
-from tileweave.transports.choice import one_sided_kernels
+from tileweave.transports.choice import exchange_kernels
 from tileweave.transports.mailbox import SharedMailbox
-from tileweave.transports.options import GroupOptions, Operands
+from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import Session
-from tileweave_kernels.ep_interface import Link
-from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
+from tileweave_kernels.ep_interface import Link, OneSidedProgram, Operands, RankSpec
+from tileweave_kernels.moe_interface import WeightGrads
+from tileweave_kernels.status import raise_deferred
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe_ep import OneSided
 
 
 @dataclass
@@ -28,20 +30,36 @@ class OneSidedExchange:
     most_tokens: int
     counts: np.ndarray | None
     """[P, E], or None where a fixed capacity spares the host from reading them."""
+    spec: RankSpec = field(init=False)
+    program: OneSidedProgram = field(init=False)
 
     def forward(
         self, session: Session, inputs: Operands, topk_ids: Tensor, keep: bool
     ) -> tuple[Tensor, list[Tensor]]:
         """Returns y and, if `keep`, what the backward needs."""
-        x, weights, experts, limit = inputs
-        kernels, link = one_sided_kernels(self.kind.backend), self._link(session, inputs)
-        routing = kernels.route(link, topk_ids, self.counts)
-        num_rows = link.num_rows if self.counts is None else self._received()[session.rank]
-        z = x.new_empty((num_rows if keep else 0, 2 * link.shape.intermediate_size))
-        y = kernels.forward(
-            link, MoeInputs(x, weights, routing, experts, limit), z if keep else None
-        )
-        return y, [x, routing, z]
+        x, kind, num_tokens = inputs.tokens, self.kind, token_bucket(self.most_tokens)
+        if self.options.capacity is None:
+            needed = max(*self._received(), 1)
+            usual = math.ceil(GROWTH * self.most_tokens * kind.top_k)
+            link, room = self._link(session, max(needed, usual))
+            # After a burst has grown the buffers, a small call still gets a small plan.
+            num_rows = min(room, token_bucket(needed))
+        else:
+            num_rows = min(self.options.capacity, session.size * num_tokens * kind.top_k)
+            link, _ = self._link(session, num_rows)
+        num_experts, hidden_size, width = inputs.experts.down.shape
+        dtype = str(kind.dtype).removeprefix("torch.")
+        shape = MoeSpec(num_tokens, hidden_size, width, num_experts, kind.top_k, dtype)
+        transport: OneSided = "pull" if kind.transport == "pull" else "push"
+        self.spec = RankSpec(shape, session.size, num_rows, transport, session.rank, kind.device)
+        self.program = exchange_kernels(kind.backend).program(self.spec)
+
+        tables = self.program.route(link, topk_ids, self.counts)
+        num_kept = num_rows if self.counts is None else self._received()[session.rank]
+        z = x.new_empty((num_kept if keep else 0, 2 * width))
+        y = self.program.forward(link, inputs, tables, z if keep else None)
+        self._raise_if_finished()
+        return y, [x, z, *tables]
 
     def backward(
         self,
@@ -50,21 +68,21 @@ class OneSidedExchange:
         saved: list[Tensor],
         weight_grads: WeightGrads | None,
     ) -> tuple[Tensor, Tensor]:
-        (x, routing, z), (dy, weights, experts, limit) = saved, inputs
-        kernels, link = one_sided_kernels(self.kind.backend), self._link(session, inputs)
-        as_in_forward = MoeInputs(x, weights, routing, experts, limit)
-        return kernels.backward(link, as_in_forward, z, dy, weight_grads)
+        (x, z, *tables), (link, _) = saved, self._link(session, self.spec.num_rows)
+        gradients = self.program.backward(link, inputs, tables, x, z, weight_grads)
+        self._raise_if_finished()
+        return gradients
 
     def _received(self) -> list[int]:
         assert self.counts is not None
         num_ranks = len(self.counts)
         return self.counts.reshape(num_ranks, num_ranks, -1).sum((0, 2)).tolist()
 
-    def _link(self, session: Session, inputs: Operands) -> Link:
+    def _link(self, session: Session, num_rows: int) -> tuple[Link, int]:
+        """Buffers for at least `num_rows`, and how many they hold."""
         kind, options = self.kind, self.options
         if kind not in session.buffers:
             session.buffers[kind] = Buffers(kind, session.rank, session.size)
-        buffers, num_tokens = session.buffers[kind], token_bucket(self.most_tokens)
 
         def allocate(size: int) -> list[Tensor]:
             place = (session, options.group, kind.device)
@@ -73,27 +91,16 @@ class OneSidedExchange:
                 raise Disagreement(MemoryError(f"cannot grow buffers to {size} bytes: {problem}"))
             return memories
 
-        if options.capacity is None:
-            needed = max(*self._received(), 1)
-            usual = math.ceil(GROWTH * self.most_tokens * kind.top_k)
-            buffers.reserve(num_tokens, max(needed, usual), allocate)
-            # After a burst has grown the buffers, a small call still gets a small plan.
-            num_rows = min(buffers.num_rows, token_bucket(needed))
-        else:
-            num_rows = min(options.capacity, session.size * num_tokens * kind.top_k)
-            buffers.reserve(num_tokens, num_rows, allocate)
+        buffers, mailbox = session.buffers[kind], session.mailbox
+        buffers.reserve(token_bucket(self.most_tokens), num_rows, allocate)
+        assert isinstance(mailbox, SharedMailbox)
+        link = Link(buffers.windows, buffers.addresses, options.timeout, mailbox.wait)
+        return link, buffers.num_rows
 
-        num_experts, hidden_size, width = inputs.experts.down.shape
-        dtype = str(kind.dtype).removeprefix("torch.")
-        shape = MoeSpec(num_tokens, hidden_size, width, num_experts, kind.top_k, dtype)
-        assert isinstance(session.mailbox, SharedMailbox)
-        return Link(
-            shape,
-            num_rows,
-            "pull" if kind.transport == "pull" else "push",
-            session.rank,
-            buffers.windows,
-            buffers.addresses,
-            options.timeout,
-            session.mailbox.wait,
-        )
+    def _raise_if_finished(self) -> None:
+        """The interpreter has run a kernel by the time its launch returns."""
+        try:
+            if self.kind.device.type == "cpu":
+                raise_deferred()
+        except ValueError as error:
+            raise Disagreement(error) from None

@@ -12,7 +12,7 @@ from tileweave.moe.call import MoeCall
 from tileweave.transports.agreement import Disagreement, Terms, agree, refuse
 from tileweave.transports.ascend import AscendExchange
 from tileweave.transports.buffers import BufferKind
-from tileweave.transports.choice import choose, one_sided_kernels
+from tileweave.transports.choice import choose, exchange_kernels
 from tileweave.transports.collective import CollectiveExchange
 from tileweave.transports.one_sided import OneSidedExchange
 from tileweave.transports.options import GroupOptions
@@ -37,9 +37,8 @@ def refusing(session: Session, timeout: float) -> Iterator[None]:
 
 def open_exchange(session: Session, call: MoeCall, options: GroupOptions) -> tuple[Exchange, Terms]:
     x, ids, timeout = call.x, call.topk_ids, options.timeout
-    num_local, hidden_size, width = Experts.from_tensors(
-        call.experts, call.options.layout
-    ).down.shape
+    experts = Experts.from_tensors(call.experts, call.options.layout)
+    num_local, hidden_size, width = experts.down.shape
     num_experts, top_k = session.size * num_local, ids.shape[1]
     with refusing(session, timeout):
         raise_deferred()
@@ -55,21 +54,22 @@ def open_exchange(session: Session, call: MoeCall, options: GroupOptions) -> tup
         x.device.type,
         call.options.swiglu_limit,
         backend,
+        call.options.launch,
         options.transport,
         options.capacity,
     )
     numbers = agree(session.mailbox, terms, [len(x), *own_counts], timeout)
-    transport = choose(session, options, backend, x.device)
+    transport = choose(session, options, terms, x.device)
 
     counts: np.ndarray | None = numbers[:, 1:]
     if options.capacity is not None:
-        on_device = transport != "collective" and one_sided_kernels(backend).counts_on_device
+        on_device = transport != "collective" and exchange_kernels(backend).counts_on_device
         counts = None if on_device else _counts_within_capacity(session, ids, terms, timeout)
     if isinstance(kernels := select_backend(backend, x.device).moe, AscendKernels):
         return AscendExchange(options, kernels, int(numbers[:, 0].max())), terms
     if transport == "collective":
         assert counts is not None
-        return CollectiveExchange(options, call.options, counts), terms
+        return CollectiveExchange(options, call.options, exchange_kernels(backend), counts), terms
     kind = BufferKind(backend, transport, x.device, x.dtype, hidden_size, num_local, top_k)
     return OneSidedExchange(options, kind, int(numbers[:, 0].max()), counts), terms
 

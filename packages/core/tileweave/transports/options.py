@@ -1,4 +1,4 @@
-"""What a transport is given: the options that concern several ranks, and a pass's tensors."""
+"""The arguments of `mega_moe` that concern several ranks."""
 
 import math
 import os
@@ -6,9 +6,6 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
-from torch import Tensor
-
-from tileweave_kernels.moe_interface import Experts
 
 _TIMEOUT_VARIABLE = "TILEWEAVE_TIMEOUT"
 _DEFAULT_TIMEOUT = 600.0
@@ -19,15 +16,6 @@ class GroupOptions(NamedTuple):
     transport: str
     capacity: int | None
     timeout: float
-
-
-class Operands(NamedTuple):
-    tokens: Tensor
-    """[T, H], contiguous: x in the forward, and the gradient of y in the backward."""
-    weights: Tensor
-    """[T, K] FP32, contiguous"""
-    experts: Experts
-    swiglu_limit: float | None
 
 
 def check_group_options(ep_group: Any, capacity: Any, timeout: Any) -> None:
