@@ -82,7 +82,7 @@ def _locate_z(
     rows = tl.arange(0, S.block_rows)[:, None]
     columns = column + tl.arange(0, S.out.tile_columns)[None, :]
     pointers = z + first_row.to(tl.int64) * (2 * S.width) + (rows * (2 * S.width) + columns)
-    return pointers, (rows < num_rows) & within(columns, S.width, S.out.tile_columns)
+    return pointers, (rows < num_rows) & within(columns, S.width, S.out.reach)
 
 
 @triton.jit
@@ -193,7 +193,7 @@ def act_grad(
         store_tile(out, S.out, block, 1, 0, start, dup, False)
         columns = start + tl.arange(0, S.out.tile_columns)[None, :]
         weighted_a = narrow(silu * up * weights, call.weighted_a.dtype.element_ty)
-        inside = within(columns, S.width, S.out.tile_columns)
+        inside = within(columns, S.width, S.out.reach)
         tl.store(call.weighted_a + lines[:, None] * S.width + columns, weighted_a, inside)
     tl.store(call.dweight_parts + lines * S.num_dweight_parts + column, products)
 

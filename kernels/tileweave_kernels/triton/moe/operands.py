@@ -35,6 +35,8 @@ class View:
     tile_halves: int
     tile_rows: int
     tile_columns: int
+    reach: int
+    """Tasks go on to a multiple of this many columns: an epilogue cuts one tile into several."""
 
 
 def fits_tma(strides: tuple[int, ...], itemsize: int) -> bool:
@@ -78,7 +80,7 @@ def _locate(
         base = tl.where(half == 0, base, operand[1])
     base += matrix.to(tl.int64) * V.matrix_stride
     pointers = base + (rows.to(tl.int64) * V.row_stride + columns.to(tl.int64) * V.column_stride)
-    return pointers, within(rows, V.height, V.tile_rows) & within(columns, V.width, V.tile_columns)
+    return pointers, within(rows, V.height, V.tile_rows) & within(columns, V.width, V.reach)
 
 
 @triton.jit
@@ -119,7 +121,7 @@ def load_rows(
     if V.access == "gather":
         columns = column + tl.arange(0, V.tile_columns)[None, :]
         pointers = operand[0] + tokens[:, None].to(tl.int64) * V.row_stride + columns
-        mask = (tokens[:, None] >= 0) & within(columns, V.width, V.tile_columns)
+        mask = (tokens[:, None] >= 0) & within(columns, V.width, V.reach)
         return tl.load(pointers, mask, 0.0)
     else:
         return load_tile(operand, V, block, half, row, column)

@@ -188,17 +188,18 @@ class _Views(NamedTuple):
             height = self.tiling.block_rows
             transposed = {"up_proj": (2, columns // 2, depth), "down_proj": (1, columns, depth)}
             left_tile, right_tile = (1, height, depth), transposed.get(op, (1, depth, columns))
+        written = self._view(out, (1, height, self.tile.epilogue), tma and self.tile.tma_store)
         return (
             self._view(left, left_tile, tma),
             self._view(right, right_tile, tma),
-            self._view(out, (1, height, self.tile.epilogue), tma and self.tile.tma_store),
+            replace(written, reach=columns // 2 if op == "up_proj" else columns),
         )
 
     def _view(self, name: str, tile: tuple[int, int, int], tma: bool) -> View:
         shape = halves, height, width = buffer_shape(name, self.spec, self.tiling.block_rows)
         if name in GATHERED_FROM and name not in self.tiling.copies:
-            return View("gather", *shape, 0, width, 1, *tile)
+            return View("gather", *shape, 0, width, 1, *tile, tile[2])
         dense = Storage((halves * height * width, width, 1), self.variant.w1.itemsize, True)
         strides, itemsize, whole = getattr(self.variant, name, dense)
         tma = tma and whole and fits_tma(strides, itemsize)
-        return View("tma" if tma else "pointers", *shape, *strides, *tile)  # type: ignore[call-arg]
+        return View("tma" if tma else "pointers", *shape, *strides, *tile, tile[2])  # type: ignore[call-arg]
