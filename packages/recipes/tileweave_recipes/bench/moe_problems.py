@@ -1,0 +1,78 @@
+"""The shapes that `tileweave bench moe` times, and random data for them."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+ROUTINGS = ("even", "skewed")
+
+
+class MoeShape(NamedTuple):
+    name: str
+    num_tokens: int
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+
+    @property
+    def operations(self) -> int:
+        """Of a forward and a backward."""
+        return 18 * self.num_tokens * self.top_k * self.hidden_size * self.intermediate_size
+
+
+GPU_SHAPES = (
+    MoeShape("dsv3-ep32", 4096, 7168, 2048, 8, 8),
+    MoeShape("dsv3-ep8", 8192, 7168, 2048, 32, 8),
+    MoeShape("qwen3-30b", 8192, 2048, 768, 128, 8),
+    MoeShape("fine-7b", 24576, 1536, 256, 128, 8),
+    MoeShape("small-batch", 512, 2048, 768, 128, 8),
+)
+CPU_SHAPE = MoeShape("cpu", 1024, 512, 256, 32, 4)
+SHAPES = {shape.name: shape for shape in (*GPU_SHAPES, CPU_SHAPE)}
+
+
+class MoeProblem(NamedTuple):
+    """The five arguments of `mega_moe`, then the gradient of its result."""
+
+    x: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    gate_up_weight: Tensor
+    down_weight: Tensor
+    dy: Tensor
+
+    @property
+    def leaves(self) -> tuple[Tensor, ...]:
+        return self.x, self.topk_weights, self.gate_up_weight, self.down_weight
+
+
+def make_problem(
+    shape: MoeShape, routing: str, dtype: torch.dtype, device: torch.device, seed: int = 0
+) -> MoeProblem:
+    """With "even" routing each token picks K different experts at random. With "skewed" routing
+    each slot picks expert e with a chance in proportion to 1 / (e + 1), so a token may repeat one.
+    """
+    _, tokens, hidden, width, experts, top_k = shape
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def normal(*size: int, std: float = 1.0) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device).normal_(0, std, generator=generator)
+
+    chances = torch.ones(experts, device=device)
+    if routing == "skewed":
+        chances /= chances.cumsum(0)
+    repeats = routing == "skewed" or top_k > experts
+    ids = torch.multinomial(chances.expand(tokens, -1), top_k, repeats, generator=generator)
+    problem = MoeProblem(
+        normal(tokens, hidden),
+        ids,
+        normal(tokens, top_k).float().softmax(-1),
+        normal(experts, 2 * width, hidden, std=hidden**-0.5),
+        normal(experts, hidden, width, std=width**-0.5),
+        normal(tokens, hidden),
+    )
+    for leaf in problem.leaves:
+        leaf.requires_grad_()
+    return problem

@@ -1,0 +1,151 @@
+"""Measures MoE tile sizes on this Hopper GPU and writes a tile table.
+
+    python tools/sweep_tiles.py --output kernels/tileweave_kernels/triton/moe/tiles.json
+
+The first round times each op with each candidate tile. The second takes each op's best tile and
+times whole passes, in both launch modes and in several task orders. Processes compile and plan side
+by side, and take turns on the GPU. Each candidate's results are checked first.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
+from dataclasses import asdict, replace
+from itertools import product
+from pathlib import Path
+
+import torch
+from tile_trials import Times, Trial, join, run_trial
+
+from tileweave_kernels.triton.moe.tiling import (
+    COPIES,
+    MATMULS,
+    OpTile,
+    Tiling,
+    built_in_table,
+    write_table,
+)
+
+SHAPE_OF_KIND = {
+    "wide": "dsv3-ep32",
+    "narrow": "qwen3-30b",
+    "fine": "fine-7b",
+    "small": "small-batch",
+}
+FORWARD_OPS = MATMULS[:2]
+READER = {"x_rows": "up_proj", "dy_rows": "w2_grad", "x_rows_again": "w1_grad"}
+Measured = list[tuple[Trial, Times]]
+
+
+def candidate_tiles(kind: str) -> Iterator[OpTile]:
+    """(columns, depth, stages, warps), each with several ways to write the results."""
+    loops = [(256, 64, 3, 8), (256, 64, 4, 8)]
+    if kind != "wide":
+        loops += [(128, 64, 3, 4), (128, 32, 5, 4), (128, 64, 3, 8), (64, 64, 3, 4)]
+    if kind == "small":
+        loops = [(128, 64, 3, 4), (128, 64, 4, 4), (128, 32, 3, 4), (256, 32, 4, 4), (64, 64, 4, 4)]
+    endings = [(1, 32, False), (1, 64, False), (1, 64, True), (4, 64, False), (16, 32, True)]
+    return (OpTile(*loop, *ending) for loop, ending in product(loops, endings))
+
+
+def first_round(kind: str) -> Iterator[Trial]:
+    for tile, copies in product(candidate_tiles(kind), ((), COPIES)):
+        tiling = replace(built_in_table()[kind], copies=copies, **dict.fromkeys(MATMULS, tile))
+        yield Trial(SHAPE_OF_KIND[kind], tiling, "staged")
+
+
+def best_tiles(measured: Measured, copies: tuple[str, ...], warps: int) -> dict[str, OpTile]:
+    """Each op's fastest tile of `warps` warps, or of any number with 0."""
+    sources = {op: name for name, op in READER.items()} | {"act_grad": "dy_rows"}
+    tiles = {}
+    for op in MATMULS:
+        options = [
+            (times[op], getattr(trial.tiling, op))
+            for trial, times in measured
+            if warps in (0, getattr(trial.tiling, op).warps) and op in times
+            if op not in sources or (sources[op] in copies) == bool(trial.tiling.copies)
+        ]
+        tiles |= {op: min(options)[1]} if options else {}
+    return tiles
+
+
+def second_round(kind: str, measured: Measured) -> Iterator[Trial]:
+    base = built_in_table()[kind]
+    orders = [(1, 16), (1, 64), (8, 32)]
+    choices = [(), COPIES, COPIES[1:]]
+    for copies, warps in product(choices, (0, 4, 8)):
+        tiles = best_tiles(measured, copies, warps)
+        if len(tiles) == len(MATMULS):
+            for group, lag in orders if warps else orders[::2]:
+                tiling = replace(base, copies=copies, group=group, lag=lag, **tiles)
+                yield Trial(SHAPE_OF_KIND[kind], tiling, "megakernel" if warps else "staged")
+
+
+def choose(measured: Measured) -> Tiling:
+    """The passes share a task order and are otherwise independent. Staged runs have no lag."""
+    options = []
+    for group, lag in {(trial.tiling.group, trial.tiling.lag) for trial, _ in measured}:
+        fitting = [
+            (trial, times)
+            for trial, times in measured
+            if trial.tiling.group == group and (trial.tiling.lag == lag or trial.launch == "staged")
+            if "forward" in times
+        ]
+        if not fitting:
+            continue
+        forward, forward_times = min(fitting, key=lambda pair: pair[1]["forward"])
+        backward, backward_times = min(fitting, key=lambda pair: pair[1]["backward"])
+        copies = tuple(
+            name for name in COPIES if name in (backward, forward)[name == "x_rows"].tiling.copies
+        )
+        tiling = replace(
+            backward.tiling,
+            lag=lag,
+            copies=copies,
+            forward=forward.launch,
+            backward=backward.launch,
+            **{op: getattr(forward.tiling, op) for op in FORWARD_OPS},
+        )
+        options.append((forward_times["forward"] + backward_times["backward"], tiling))
+    return min(options, key=lambda option: option[0])[1]
+
+
+def measure(pool: Executor, trials: Iterable[Trial], log: Path) -> Measured:
+    trials = list(trials)
+    measured = list(zip(trials, pool.map(run_trial, trials), strict=True))
+    with log.open("a") as lines:
+        for trial, times in measured:
+            entry = {**trial._asdict(), "tiling": asdict(trial.tiling), "ms": times}
+            print(json.dumps(entry), file=lines)
+    return measured
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--kinds", nargs="+", choices=SHAPE_OF_KIND, default=list(SHAPE_OF_KIND))
+    parser.add_argument("--output", type=Path, default=Path("tiles.json"))
+    parser.add_argument("--log", type=Path, default=Path("tile_sweep.jsonl"), help="every timing")
+    parser.add_argument("--processes", type=int, default=min(16, len(os.sched_getaffinity(0))))
+    args = parser.parse_args()
+    if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
+        sys.exit("The sweep needs a Hopper GPU.")
+    context, table = multiprocessing.get_context("spawn"), dict(built_in_table())
+    num_failed = 0
+    with ProcessPoolExecutor(args.processes, context, join, (context.Lock(),)) as pool:
+        for kind in args.kinds:
+            tiles = measure(pool, first_round(kind), args.log)
+            passes = measure(pool, second_round(kind, tiles), args.log)
+            num_failed += sum("failed" in times for _, times in tiles + passes)
+            table[kind] = choose(passes)
+            write_table(args.output, table, torch.cuda.get_device_name())
+            print(kind, table[kind], flush=True)
+    if num_failed:
+        sys.exit(f"{num_failed} candidates failed; see above.")
+
+
+if __name__ == "__main__":
+    main()
