@@ -1,0 +1,98 @@
+"""The MoE kernels compile for each GPU generation, once for all token counts. No GPU is needed."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
+from tileweave_kernels.triton.moe.launch import TritonMoe
+from tileweave_kernels.triton.moe.precompile import meta_experts
+from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
+from tileweave_plan import token_bucket
+from tileweave_plan.moe import MoeSpec
+
+SIZES = {
+    "wide": (7168, 2048, 2, 8),
+    "narrow": (2048, 768, 2, 8),
+    "fine": (1536, 256, 2, 8),
+    "small": (2048, 768, 8, 2),
+    "toy": (64, 32, 4, 2),
+}
+
+
+def compile_steps(arch, sizes, dtype, launch, token_counts):
+    """Runs in a process of its own. Describes the kernels that each step adds."""
+    steps = []
+    with compile_only(arch) as kernels:
+        for tokens in token_counts:
+            spec, known = MoeSpec(token_bucket(tokens), *sizes, dtype), len(kernels)
+            experts = meta_experts(spec, getattr(torch, dtype))
+            x = experts.down.new_empty((tokens, spec.hidden_size))
+            ids = x.new_empty((tokens, spec.top_k), dtype=torch.int64)
+            program = TritonMoe().program(spec, x.device, launch)
+            inputs = MoeInputs(x, ids.float(), program.route(ids), experts, 10.0)
+            z = x.new_empty((ids.numel(), 2 * spec.intermediate_size))
+            program.forward(inputs, z if tokens % 2 else None)
+            program.backward(inputs, z, x, WeightGrads(meta_experts(spec, torch.float32), True))
+            steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
+    return steps
+
+
+def in_subprocess(*arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, __file__, json.dumps(arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout)
+
+
+def full(*values):
+    return pytest.param(*values, marks=pytest.mark.full)
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind", "dtype", "launch", "instruction"),
+    [
+        (90, "wide", "bfloat16", "megakernel", "wgmma"),
+        (90, "narrow", "bfloat16", "staged", "wgmma"),
+        (80, "narrow", "bfloat16", "auto", "mma.sync"),
+        (100, "narrow", "bfloat16", "auto", "tcgen05.mma"),
+        full(90, "wide", "float16", "staged", "wgmma"),
+        full(90, "narrow", "float16", "megakernel", "wgmma"),
+        full(90, "fine", "bfloat16", "megakernel", "wgmma"),
+        full(90, "fine", "bfloat16", "staged", "wgmma"),
+        full(90, "small", "bfloat16", "megakernel", "wgmma"),
+        full(90, "small", "bfloat16", "staged", "wgmma"),
+        full(90, "narrow", "float32", "megakernel", "fma.rn.f32"),
+        full(86, "wide", "bfloat16", "megakernel", "mma.sync"),
+        full(100, "wide", "bfloat16", "megakernel", "tcgen05.mma"),
+        full(120, "wide", "bfloat16", "auto", "mma.sync"),
+    ],
+)
+def test_kernels_compile_and_fit(arch, kind, dtype, launch, instruction):
+    (kernels,) = in_subprocess(arch, SIZES[kind], dtype, launch, [1])
+    names = [kernel["name"] for kernel in kernels]
+    assert sum(instruction in kernel["ptx"] for kernel in kernels) >= (
+        names.count("megakernel") or 6
+    )
+    assert launch != "megakernel" or names[3:] == ["megakernel"] * 2
+    for kernel in kernels:
+        assert kernel["shared_bytes"] <= SHARED_MEMORY[arch]
+        atomics = [line for line in kernel["ptx"].splitlines() if "atom." in line or "red." in line]
+        assert not any("add.f" in line or "add.noftz" in line for line in atomics)
+
+
+@pytest.mark.parametrize("launch", ["megakernel", full("staged")])
+def test_a_new_token_count_compiles_nothing(launch):
+    token_counts = [1, 15, 16, 17, 127, 1000, 4097]
+    first, *later = in_subprocess(90, SIZES["toy"], "bfloat16", launch, token_counts)
+    assert first
+    assert not any(later)
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_steps(*json.loads(sys.argv[1]))))

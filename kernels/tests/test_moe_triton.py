@@ -1,0 +1,181 @@
+"""The Triton MoE kernels: their routing, their tiles, and the megakernel's waits."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import tileweave
+from tileweave_kernels.triton.moe import launch as launcher
+from tileweave_kernels.triton.moe.routing import build_routing
+from tileweave_kernels.triton.moe.tiling import COPIES, KINDS, MATMULS, OpTile, built_in_table
+from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.memory import empty_is_nan
+from tileweave_testing.moe_cases import assert_same_bits, moe_case
+
+ON_GPU = DEVICE.type == "cuda"
+SLOW_WITHOUT_GPU = [] if ON_GPU else pytest.mark.full
+TINY = replace(
+    built_in_table()["narrow"],
+    block_rows=16,
+    weight_rows=32,
+    group=2,
+    lag=2,
+    **dict.fromkeys(MATMULS, OpTile(32, 16, 2, 4, span=2, epilogue=16, tma_store=True)),
+)
+"""Many tasks of every op on a small problem."""
+
+
+@pytest.fixture
+def use_tiling(monkeypatch):
+    launcher._program.cache_clear()
+    with empty_is_nan():
+        yield lambda tiling: monkeypatch.setattr(launcher, "tiling_for", lambda *_: tiling)
+    launcher._program.cache_clear()
+
+
+def run(case, launch):
+    results = case.run(backend="triton", launch=launch)
+    tileweave.check()
+    return results
+
+
+@pytest.mark.parametrize(("num_routes", "num_experts"), [(1, 1), (700, 5), (260, 37)])
+def test_routing_is_a_stable_sort_into_padded_blocks(num_routes, num_experts):
+    ids = torch.randint(-1, num_experts, (num_routes, 1), generator=torch.manual_seed(1))
+    table = build_routing(ids.to(DEVICE), num_experts, 16).tolist()
+    expected = []
+    for expert in range(num_experts):
+        expected += (ids.flatten() == expert).nonzero().flatten().tolist()
+        expected += [-1] * (-len(expected) % 16)
+    route_row = table[2 + 2 * num_experts :][:num_routes]
+    row_route = table[2 + 2 * num_experts + num_routes :][: len(expected)]
+    assert table[0] == len(expected) // 16
+    assert [route - 1 for route in row_route] == expected
+    rows = {route: row for row, route in enumerate(expected)}
+    assert [row - 1 for row in route_row] == [rows.get(route, -1) for route in range(num_routes)]
+
+
+@pytest.mark.parametrize("copies", [(), COPIES], ids=["gathered", "copied"])
+def test_megakernel_and_stages_give_the_same_bits(use_tiling, copies):
+    use_tiling(replace(TINY, copies=copies))
+    case = moe_case(21, 48, 24, 2, dtype=torch.bfloat16, device=DEVICE, lowest_id=-1)
+    results = run(case, "megakernel")
+    case.check(results)
+    assert_same_bits(results, run(case, "staged"))
+
+
+@pytest.mark.parametrize("scale", [1.0, pytest.param(0.02, marks=SLOW_WITHOUT_GPU)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_shipped_tiling_matches(use_tiling, kind, scale):
+    use_tiling(built_in_table()[kind])
+    dtype = torch.float32 if kind == "float32" else torch.bfloat16
+    case = moe_case(257, 256, 160, 4 if ON_GPU else 2, dtype=dtype, device=DEVICE, scale=scale)
+    results = run(case, "megakernel")
+    case.check(results)
+    if ON_GPU:
+        assert_same_bits(results, run(case, "staged"))
+
+
+@pytest.mark.parametrize("num_workers", [1, 3])
+def test_completes_with_fewer_workers_than_planned(use_tiling, monkeypatch, num_workers):
+    use_tiling(replace(TINY, lag=0))
+    gpu = launcher.gpu_of(DEVICE)._replace(num_sms=num_workers)
+    monkeypatch.setattr(launcher, "gpu_of", lambda _: gpu)
+    monkeypatch.setattr(launcher, "WORKERS_AN_SM", 1)
+    case = moe_case(12, 32, 16, 2, device=DEVICE)
+    case.check(run(case, "megakernel"))
+
+
+def test_a_wait_that_cannot_end_times_out(use_tiling, monkeypatch):
+    use_tiling(TINY)
+    build = launcher.build_task_table
+
+    def damaged(*arguments):
+        table = build(*arguments)
+        table.tasks[table.tasks[:, 5] > 0, 6] += 1
+        return table
+
+    monkeypatch.setattr(launcher, "build_task_table", damaged)
+    monkeypatch.setattr(launcher, "MAX_POLLS", 1000 if ON_GPU else 3)
+
+    def forward():
+        moe_case(12, 32, 16, 2, device=DEVICE).start(backend="triton", launch="megakernel")
+        tileweave.check()
+
+    with pytest.raises(
+        RuntimeError, match=r"timed out waiting for event \d+, which had \d+ of its"
+    ):
+        forward()
+
+
+@pytest.mark.parametrize("launch", ["megakernel", "staged"])
+def test_a_backward_refuses_routing_that_was_built_for_other_tiles(use_tiling, launch):
+    use_tiling(TINY)
+    case = moe_case(12, 32, 16, 2, device=DEVICE)
+    y, _ = case.start(backend="triton", launch=launch)
+    use_tiling(replace(TINY, block_rows=32))
+
+    def backward():
+        y.backward(case.dy)
+        tileweave.check()
+
+    with pytest.raises(RuntimeError, match="tile table changed"):
+        backward()
+
+
+@pytest.mark.parametrize(
+    ("backend", "launch", "runs"),
+    [
+        ("torch", "auto", 40),
+        pytest.param("triton", "megakernel", 40 if ON_GPU else 2, marks=SLOW_WITHOUT_GPU),
+        pytest.param("triton", "staged", 40, marks=pytest.mark.gpu),
+    ],
+)
+def test_every_run_gives_the_same_bits(backend, launch, runs):
+    case = moe_case(512, experts=8, top_k=4, dtype=torch.bfloat16, device=DEVICE)
+    first = case.run(backend=backend, launch=launch)
+    for _ in range(runs - 1):
+        assert_same_bits(case.run(backend=backend, launch=launch), first)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [256, 768, 2048])
+def test_same_bits_while_another_stream_holds_the_gpu(width):
+    case = moe_case(3000, 1024, width, 16, 4, dtype=torch.bfloat16, device=DEVICE, lowest_id=-1)
+    expected, stream = run(case, "staged"), torch.cuda.Stream()
+    case.check(expected)
+    busy = torch.randn(4096, 4096, device=DEVICE, dtype=torch.bfloat16)
+    for turn in range(40):
+        with torch.cuda.stream(stream):
+            for _ in range(turn % 4):
+                busy @ busy
+        with empty_is_nan():
+            assert_same_bits(run(case, "megakernel"), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("launch", ["megakernel", "staged"])
+@pytest.mark.parametrize(
+    ("tokens", "hidden", "width", "experts"),
+    [(64, 4096, 2048, 130), (2**19 + 5, 4096, 256, 2), (2**20 + 5, 128, 1024, 2)],
+    ids=["weights", "rows", "z"],
+)
+def test_more_than_2_31_elements(launch, tokens, hidden, width, experts):
+    """The last tokens use the last expert, so they land at the far end of every buffer."""
+    tail = moe_case(8, hidden, width, 1, 1, dtype=torch.bfloat16, device=DEVICE)
+
+    def at_the_end(tensor, length):
+        whole = tensor.new_zeros((length, *tensor.shape[1:]))
+        whole[-len(tensor) :] = tensor
+        return whole
+
+    case = replace(
+        tail,
+        ids=at_the_end(tail.ids + experts - 1, tokens),
+        experts=tuple(at_the_end(weight, experts) for weight in tail.experts),
+        **{name: at_the_end(getattr(tail, name), tokens) for name in ("x", "weights", "dy")},
+    )
+    results = run(case, launch)
+    for name, expected in tail.reference().items():
+        assert_matches(results[name][-len(expected) :], expected, torch.bfloat16, name)
