@@ -69,9 +69,8 @@ def liger(inputs: Any) -> Boundary:
         pre, post, mix = functional.liger_mhc_coeffs(
             streams, *parameters, allow_fp32=True, tmax=_NUM_ITERS, pre_eps=_EPS
         )
-        streams = streams.to(residual.dtype)
         summed = functional.liger_mhc_pre(streams, pre if previous_pre is None else previous_pre)
-        normed = functional.liger_rms_norm(summed.to(residual.dtype), weight, _EPS, in_place=False)
+        normed = functional.liger_rms_norm(summed, weight, _EPS, in_place=False)
         return streams, pre, post, mix, normed
 
     if not inputs.residual.is_cuda:

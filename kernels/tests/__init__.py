@@ -1,0 +1,1 @@
+"""Without this file, pytest names these `kernels.tests`, which hides Hugging Face's `kernels`."""
