@@ -1,0 +1,58 @@
+"""The push and pull kernels compile with no GPU, once for all ranks and token counts."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tileweave.transports.choice import exchange_kernels
+from tileweave.transports.precompile import rehearse_parallel
+from tileweave_kernels.moe_interface import WeightGrads
+from tileweave_kernels.triton.moe.precompile import meta_experts
+from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
+from tileweave_plan.moe import MoeSpec
+
+
+def compile_steps(arch, transport, sizes):
+    """Runs in a process of its own. Describes the kernels that each step adds."""
+    steps = []
+    with compile_only(arch) as kernels:
+        for rank, num_tokens in enumerate((256, 512, 1024)):
+            shape, known = MoeSpec(num_tokens, *sizes), len(kernels)
+            experts = meta_experts(shape, torch.bfloat16)
+            grads = WeightGrads(meta_experts(shape, torch.float32), True)
+            rehearse_parallel(shape, 3, transport, experts, grads, 10.0, rank)
+            routes = experts.down.new_empty((num_tokens, shape.top_k), dtype=torch.int64)
+            exchange_kernels("triton").sum_routes(experts.down[0].T.contiguous(), routes, None)
+            steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
+    return steps
+
+
+@pytest.mark.parametrize(
+    ("arch", "transport", "sizes"),
+    [
+        (90, "push", (7168, 2048, 2, 8)),
+        pytest.param(90, "pull", (2048, 768, 2, 8), marks=pytest.mark.full),
+        pytest.param(80, "push", (2048, 768, 2, 8), marks=pytest.mark.full),
+    ],
+)
+def test_kernels_compile_once_and_fit(arch, transport, sizes):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, __file__, json.dumps([arch, transport, sizes])]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    first, *later = json.loads(done.stdout)
+    assert not any(later)
+    megakernels = [kernel for kernel in first if kernel["name"] == "parallel_megakernel"]
+    assert len(megakernels) == 2
+    for kernel in megakernels:
+        assert kernel["shared_bytes"] <= SHARED_MEMORY[arch]
+        assert ("wgmma" if arch == 90 else "mma.sync") in kernel["ptx"]
+        assert "atom.global.sys.release" in kernel["ptx"]
+
+
+if __name__ == "__main__":
+    print(json.dumps(compile_steps(*json.loads(sys.argv[1]))))
