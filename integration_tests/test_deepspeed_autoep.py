@@ -11,7 +11,7 @@ import tileweave_transformers
 from tileweave_deepspeed import replace_autoep
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_testing.accuracy import assert_matches
-from tileweave_testing.deepspeed_cases import make_engine, start_deepspeed
+from tileweave_testing.deepspeed_cases import make_engine, sgd, start_deepspeed
 from tileweave_testing.ranks import run_ranks
 from tileweave_testing.transformers_cases import tiny_model, token_batch
 
@@ -93,6 +93,38 @@ def _resumes_under_zero_3(rank, folder):
 
 def test_zero_3_checkpoints_resume_exactly_and_load_into_autoep(tmp_path):
     run_ranks(2, _resumes_under_zero_3, str(tmp_path))
+
+
+def _different_experts_under_zero_3(rank):
+    def build():
+        model = tiny_model("mixtral")
+        model.model.embed_tokens.weight.data[:, 0] = torch.linspace(50, -50, 256)
+        for layer in model.model.layers:
+            layer.mlp.gate.weight.data[:, 0] = torch.tensor([1, 1, -1, -1])
+        return model
+
+    start_deepspeed()
+    tokens = torch.stack([torch.arange(8), 255 - torch.arange(8)])
+    alone = build()
+    alone(tokens, labels=tokens).loss.backward()
+    torch.nn.utils.clip_grad_norm_(alone.parameters(), 1.0)
+    sgd(alone.parameters()).step()
+    applied = engine_for(tileweave_transformers.apply(build()), 3)
+    for engine in (applied, replace_autoep(engine_for(build(), 3, 1))):
+        engine.backward(engine(tokens[rank, None], labels=tokens[rank, None]).loss)
+        engine.step()
+    counts = engine.module.model.layers[0].mlp.tokens_per_expert.tolist()
+    assert counts == [[8, 8, 0, 0], [0, 0, 8, 8]][rank]
+    experts = "model.layers.0.mlp.experts"
+    expected = alone.get_parameter(f"{experts}.down_proj")
+    assert_matches(full_weights(applied)[f"{experts}.down_proj"], expected)
+    assert_matches(full_weights(engine)[f"{experts}.w2"], expected)
+    for trained in (applied, engine):
+        assert_matches(trained(tokens).logits, alone(tokens).logits)
+
+
+def test_ranks_that_use_different_experts_equal_one_process_under_zero_3():
+    run_ranks(2, _different_experts_under_zero_3)
 
 
 def _folded(rank):

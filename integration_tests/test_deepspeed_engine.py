@@ -145,8 +145,10 @@ def _dtypes_match_stock(rank):
         assert not any(update.any() for update in updates(model, before).values())
         assert train(engine, [batch(1, rank)]).isfinite().all()
         assert engine.skipped_steps == 1
-    with pytest.raises(ValueError, match=r"before deepspeed\.initialize"):
-        replace_moe(engine)
+
+    autocast = {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}}
+    ours = one_large_step(Net(2, k=4, moe=MoE), rank, 2, **autocast)
+    assert_same_updates(ours, exact, "autocast", 3 * TOLERANCE[torch.bfloat16])
 
     noisy = {"drop_tokens": True, "noisy_gate_policy": "Jitter", "use_residual": True}
     for k in (1, 2, 3):
@@ -157,6 +159,20 @@ def _dtypes_match_stock(rank):
 
 def test_16_bit_training_loss_scaling_and_dropping_match_the_stock_layer():
     run_ranks(2, _dtypes_match_stock)
+
+
+def _late_changes(rank):
+    start()
+    with pytest.raises(ValueError, match=r"before deepspeed\.initialize"):
+        replace_moe(make_engine(Net(), 1))
+    model = Net(moe=MoE)
+    model.layers[1].deepspeed_moe.experts.deepspeed_experts[2].adapter = torch.nn.Linear(2, 2)
+    with pytest.raises(ValueError, match=r"adapter\.weight.*after the layer was built"):
+        make_engine(model)
+
+
+def test_a_late_conversion_and_a_late_adapter_are_refused():
+    run_ranks(1, _late_changes)
 
 
 def _checkpointing_changes_no_bit(rank):

@@ -88,8 +88,8 @@ def test_more_models_agree_with_stock(tmp_path):
         "model.swiglu_limit=0.1",
         "model.swiglu_limit=0.1 framework.autoep=true train.recompute=true",
         "model.mhc=none model.top_k=1 model.tie_embeddings=true layout.ep=1 layout.dp=2",
-        f"attention=latent model.latent_attention={LATENT} model.qk_norm=true model.num_dense_layers=1 "
-        "layout.ep=1 layout.tp=2",
+        f"attention=latent model.latent_attention={LATENT} model.qk_norm=true "
+        "model.num_dense_layers=1 layout.ep=1 layout.tp=2",
     )
     assert_agree(autoep, native, "AutoEP")
 
@@ -136,7 +136,7 @@ def test_resume_is_exact_in_float16_and_with_autoep(tmp_path):
         tmp_path,
         "train.dtype=float16 framework.zero_stage=2",
         "train.dtype=bfloat16 framework.autoep=true framework.zero_stage=3",
-        "framework.autoep=true",
+        "train.dtype=float16 framework.autoep=true",
     )
 
 

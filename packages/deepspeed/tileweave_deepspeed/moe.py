@@ -27,6 +27,13 @@ class MoE(stock.MoE):
         """The engine calls this once the weights have their final dtype and device."""
         super().set_deepspeed_parallelism(use_data_before_expert_parallel_)
         routed = self.deepspeed_moe
+        for expert in routed.experts.deepspeed_experts:
+            if changed := set(dict(expert.named_parameters())) ^ set(routed.form.names):
+                raise ValueError(
+                    f"the expert's parameters {sorted(changed)} came or went after the layer was "
+                    "built, and MegaMoe would ignore that. Merge adapters into the weights, or "
+                    "keep deepspeed.moe.layer.MoE for this layer."
+                )
         if routed.num_shards not in (1, tensor_parallel.group_size()):
             raise ValueError(
                 f"the expert returns {routed.num_shards} times the SwiGLU of its own weights, but "
