@@ -1,5 +1,7 @@
 """Planned, tile-level kernels for the routed expert FFN and the mHC residual boundary."""
 
+from tileweave.diagnostics.dump import dump
+from tileweave.diagnostics.profiler import profile
 from tileweave.mhc import MegaMhc, MegaMhcGrad, mega_mhc, mhc_post_mix
 from tileweave.moe.functional import mega_moe
 from tileweave.moe.module import MegaMoe
@@ -15,8 +17,10 @@ __all__ = [
     "PeerError",
     "check",
     "close",
+    "dump",
     "mega_mhc",
     "mega_moe",
     "mhc_post_mix",
+    "profile",
     "use_tile_table",
 ]

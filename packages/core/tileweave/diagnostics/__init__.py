@@ -1,0 +1,1 @@
+"""Looks inside the MoE passes: when each task ran, and what it read and wrote."""
