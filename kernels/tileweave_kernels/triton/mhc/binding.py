@@ -86,6 +86,7 @@ def _launch(op: MhcOp, config: Config, num_tasks: int, sizes: dict[str, Any]) ->
         "COLUMNS": op.columns,
         "BLOCK": config.block,
         "STAGES": config.stages,
+        "GROUP": config.group,
         "RUN": rows * config.block // (32 * config.warps),
         "split_blocks": op.columns // config.block,
         "range_blocks": rows // config.block,

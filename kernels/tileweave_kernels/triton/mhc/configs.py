@@ -15,6 +15,8 @@ class Config(NamedTuple):
     warps: int = 4
     block: int = 1
     stages: int = 1
+    group: int = 1
+    """The streams that share one product."""
 
 
 def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
@@ -35,9 +37,10 @@ def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
     }
     if spec.has_wide_tiles:
         warps, stages = 8 if op.rows == 64 else 4, 3 if shared_bytes > 200_000 else 1
+        group = spec.num_streams if spec.num_streams in (2, 4) else 1
         configs |= {
-            "streams": Config(forward.streams_kernel, warps, 64, stages),
+            "streams": Config(forward.streams_kernel, warps, 64, stages, group),
             "parameter_grad": Config(parameter_grad.parameter_grad_kernel, 4, 32, 3),
-            "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 64, 3),
+            "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 64, 3, group),
         }
     return configs[op.name]

@@ -8,7 +8,9 @@ from tileweave_kernels.triton.mhc.tiles import (
     dot,
     load,
     load_each,
+    load_phi,
     narrow,
+    side_by_side,
     store,
     store_halves,
     task_tile,
@@ -55,6 +57,7 @@ def streams_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
+    GROUP: tl.constexpr,
 ) -> None:
     """Post-mix, projection and the shifted form's input mix, from one read of the streams.
 
@@ -81,24 +84,27 @@ def streams_kernel(
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
     for block in tl.range(split * split_blocks, last, num_stages=STAGES):
         columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
-        inside = (columns < H) | (H % BLOCK == 0)
-        mask = live & inside
+        mask = live & ((columns < H) | (H % BLOCK == 0))
         sources = load_each(residual + tokens * (N * H) + columns, N, H, mask)
         if previous_output is not None:
             output = load(previous_output + tokens * H + columns, mask)
-        streams = ()
+        rounded, streams = (), ()
         for i in tl.static_range(N):
+            stream = sources[i]
             if previous_output is not None:
-                stream = narrow(combine(mix, i, N, sources) + post[i] * output, dtype)
-                tl.store(new_residual + tokens * (N * H) + columns + i * H, stream, mask)
-            else:
-                stream = sources[i].to(dtype)
-            streams += (widen(stream),)
-            if packed_phi is not None:
-                phi_mask = (stacked % K_BLOCK < K) & inside
-                phi = tl.load(packed_phi + phi_rows + columns + i * H, phi_mask, 0.0)
-                projected = dot(phi, tl.trans(stream), projected, dtype)
-                squares += streams[i] * streams[i]
+                stream = combine(mix, i, N, sources) + post[i] * output
+            rounded += (narrow(stream, dtype),)
+            streams += (widen(rounded[i]),)
+            squares += streams[i] * streams[i]
+        if packed_phi is not None:
+            for first in tl.static_range(0, N, GROUP):
+                rows = packed_phi + phi_rows + first * H
+                phi = load_phi(rows, stacked % K_BLOCK < K, block, H, BLOCK, GROUP)
+                flat = side_by_side(rounded, first, GROUP)
+                projected = dot(phi, tl.trans(flat), projected, dtype)
+        if previous_output is not None:
+            for i in tl.static_range(N):
+                tl.store(new_residual + tokens * (N * H) + columns + i * H, rounded[i], mask)
         if previous_pre_mix is not None:
             store(block_input + tokens * H + columns, combine(pre, 0, 1, streams), mask)
 

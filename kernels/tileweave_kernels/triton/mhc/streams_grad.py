@@ -13,6 +13,7 @@ from tileweave_kernels.triton.mhc.tiles import (
     in_runs,
     load,
     load_each,
+    load_phi,
     store,
     sum_shares,
     task_tile,
@@ -109,6 +110,7 @@ def streams_grad_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
+    GROUP: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     """Builds the streams' gradient in registers, and takes it back through the post-mix.
@@ -166,10 +168,11 @@ def streams_grad_kernel(
             if pre is not None:
                 grad += weights[i] * grad_v
             if packed_phi is not None:
-                phi_offsets = logits[:, None] * (N * H) + columns + i * H
-                phi = tl.load(packed_phi + phi_offsets, (logits[:, None] < K) & inside, 0.0)
-                product = in_runs(dot(grad_logits, phi, None, dtype), RUN)
-                grad += tl.fma(gain, streams[i], product)
+                if i % GROUP == 0:
+                    rows = packed_phi + logits[:, None] * (N * H) + i * H
+                    phi = load_phi(rows, logits[:, None] < K, block, H, BLOCK, GROUP)
+                    products = in_runs(dot(grad_logits, phi, None, dtype), GROUP, RUN)
+                grad += tl.fma(gain, streams[i], products[i % GROUP])
             grads += (grad,)
 
         if SHIFTED:
