@@ -1,5 +1,6 @@
 """The simulator against times worked out by hand, and against the plan's own rules."""
 
+import re
 from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
@@ -42,10 +43,12 @@ def test_with_only_the_link_to_wait_for():
         assert prediction.exposed_seconds == pytest.approx(prediction.seconds)
 
 
-def test_with_only_memory_to_wait_for_each_operand_is_read_once():
-    plan = plan_ascend_moe(AscendMoe(), "forward")
-    prediction = simulate_op_by_op(plan, replace(INSTANT, memory_bytes_per_second=1e9))
-    values = ROWS * (6 * 7168 + 6 * 2048) + 8 * 3 * 7168 * 2048
+@pytest.mark.parametrize(("cache_bytes", "experts"), [(A3.cache_bytes, 8), (0, 1)])
+def test_with_only_memory_to_wait_for_each_operand_is_read_once(cache_bytes, experts):
+    plan = plan_ascend_moe(AscendMoe(num_experts=8 * experts, ep=8), "forward")
+    hardware = replace(INSTANT, memory_bytes_per_second=1e9, cache_bytes=cache_bytes)
+    prediction = simulate_op_by_op(plan, hardware)
+    values = ROWS * (6 * 7168 + 6 * 2048) + experts * 3 * 7168 * 2048
     assert prediction.memory_bytes == pytest.approx(2 * values)
     assert prediction.seconds == pytest.approx(2 * values / 1e9)
 
@@ -122,3 +125,12 @@ def test_a_bad_hardware_file(tmp_path, old, new, message):
     (tmp_path / "rates.toml").write_text(A3_FILE.read_text().replace(old, new))
     with pytest.raises(ValueError, match=message):
         load_hardware(tmp_path / "rates.toml")
+
+
+@pytest.mark.parametrize("ep", [4, 8, 16])
+def test_the_manual_gives_todays_predictions(ep):
+    page = (A3_FILE.parents[2] / "docs/performance.md").read_text()
+    row = re.search(rf"^\| {ep} \| (\S+) → (\S+) \| (\S+) → (\S+) \|", page, re.MULTILINE)
+    plans = [plan_ascend_moe(AscendMoe(4096, num_experts=8 * ep, ep=ep), d) for d in DIRECTIONS]
+    times = [run(plan, A3).seconds * 1e3 for plan in plans for run in (simulate_op_by_op, simulate)]
+    assert list(map(float, row.groups())) == pytest.approx(times, abs=0.011)

@@ -125,17 +125,23 @@ class _Rank:
         self.computing, self.active = _Coverage(), _Coverage()
         self.traffic = 0.0
         self.last_read: dict[Hashable, float] = {}
+        self.arrives_at: dict[Hashable, float] = {}
 
     def move(self, now: float, work: Work) -> float:
-        """An operand stays cached until as many bytes as the cache holds have come in after it."""
-        before = self.traffic
+        """An operand stays cached until later traffic pushes it out. One too large for the cache
+        is still shared by the tasks that start while it streams in."""
+        before, missed = self.traffic, []
         for key, num_bytes in work.reads:
             seen = self.last_read.get(key)
-            if seen is None or self.traffic - seen + num_bytes > self.cache_bytes:
+            evicted = seen is None or self.traffic - seen + num_bytes > self.cache_bytes
+            if evicted and self.arrives_at.get(key, -1) < now:
                 self.traffic += num_bytes
+                missed.append(key)
             self.last_read[key] = self.traffic
         self.traffic += work.written_bytes
-        return self.memory.serve(now, self.traffic - before)
+        end = self.memory.serve(now, self.traffic - before)
+        self.arrives_at.update(dict.fromkeys(missed, end))
+        return end
 
 
 class _Simulation:

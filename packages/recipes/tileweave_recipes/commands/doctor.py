@@ -62,7 +62,7 @@ def main(argv: list[str]) -> int:
 def _list(title: str, rows: Iterator[tuple[str, str]]) -> None:
     print(title, flush=True)
     for name, text in rows:
-        print(f"  {name:<22}{text}", flush=True)
+        print(f"  {name:<29} {text}", flush=True)
     print()
 
 

@@ -1,6 +1,7 @@
 """`tileweave plan`: builds, verifies, simulates and exports a plan. It needs no accelerator."""
 
 import argparse
+import gc
 import json
 import sys
 import time
@@ -46,11 +47,15 @@ _CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
 
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
+    # Millions of tuples and no cycles: collecting would make the cost grow faster than the tasks.
+    gc.disable()
     try:
         _run(options)
     except (ValueError, OSError) as error:
         print(f"tileweave plan: {error}", file=sys.stderr)
         return 1
+    finally:
+        gc.enable()
     return 0
 
 
