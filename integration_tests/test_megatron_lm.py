@@ -33,6 +33,7 @@ def pretrain(rank, flags):
     from megatron.training import argument_utils, arguments, global_vars, initialize, training
 
     from tileweave_megatron import cpu
+    from tileweave_recipes.trainers.megatron.checkpoint import separate_adam_steps, start_adam_state
 
     losses, experts = [], set()
 
@@ -50,11 +51,20 @@ def pretrain(rank, flags):
     args = arguments.parse_and_validate_args()
     job = argument_utils.pretrain_cfg_container_from_args(args)
     global_vars.set_run_config(job)
+
+    def load_checkpoint(model, optimizer, *args, load=training.load_checkpoint, **keywords):
+        """Without Transformer Engine or Apex, stock Megatron needs these repairs too."""
+        start_adam_state(optimizer)
+        result = load(model, optimizer, *args, **keywords)
+        separate_adam_steps(optimizer)
+        return result
+
     start = partial(initialize.initialize_megatron, allow_no_cuda=True)
     gpu_only = ("set_jit_fusion_options", "warmup_training_kernels", "report_memory")
     with (
         suppress(SystemExit),  # As --exit-interval ends a job.
         patch.object(torch.cuda, "device_count", return_value=1),
+        patch.object(training, "load_checkpoint", load_checkpoint),
         patch.object(initialize, "_compile_dependencies"),
         patch.multiple(training, initialize_megatron=start, **dict.fromkeys(gpu_only, DEFAULT)),
     ):

@@ -20,7 +20,7 @@ def start_adam_state(optimizer: ChainedOptimizer) -> None:
         for group in part.param_groups:
             for shard in group["params"]:
                 part.optimizer.state[shard] = {
-                    "step": torch.zeros((), device=shard.device if group["fused"] else "cpu"),
+                    "step": torch.zeros((), device=shard.device if group.get("fused") else "cpu"),
                     "exp_avg": torch.zeros_like(shard),
                     "exp_avg_sq": torch.zeros_like(shard),
                 }

@@ -9,13 +9,24 @@ from typing import Any
 import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
-from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
+from megatron.core.transformer import (
+    ModuleSpec,
+    TransformerConfig,
+    TransformerLayer,
+    multi_latent_attention,
+)
 from megatron.core.transformer.hyper_connection import HyperConnectionModule
 from megatron.core.transformer.hyper_connection_transformer_layer import (
     HyperConnectionTransformerLayer,
 )
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor, nn
+
+
+def _allow_latent_attention() -> None:
+    """Megatron tests for a class of Transformer Engine's, under a name that is None without it."""
+    if multi_latent_attention.QuantizedTensor is None:
+        multi_latent_attention.QuantizedTensor = ()
 
 
 def rms_norm(*, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> nn.RMSNorm:
@@ -44,6 +55,8 @@ class CausalAttention(nn.Module):
 
 
 def stock_layer_spec(config: TransformerConfig, has_experts: bool) -> ModuleSpec:
+    if config.multi_latent_attention:
+        _allow_latent_attention()
     layer = get_gpt_layer_local_submodules(
         num_experts=config.num_moe_experts if has_experts else None,
         multi_latent_attention=config.multi_latent_attention,

@@ -1,5 +1,6 @@
 """One rank of a Megatron-Core job."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Iterator, Sequence
@@ -79,6 +80,8 @@ class MegatronTrainer:
         self.optimizer.zero_grad()
         losses = self._run(batches, training=True)
         stepped, grad_norm, _ = self.optimizer.step()
+        if not stepped:
+            _share_loss_scale(self.optimizer)
         return StepResult(_mean(losses), float(grad_norm) if stepped else None, self.expert_load)
 
     @torch.no_grad()
@@ -138,6 +141,17 @@ def _build_optimizer(config: Config, model: DistributedDataParallel) -> Any:
             group["fused"] = True
         checkpoint.start_adam_state(optimizer)
     return optimizer
+
+
+def _share_loss_scale(optimizer: Any) -> None:
+    """Under expert parallelism the experts have a scaler of their own, and an overflow lowers only
+    the scaler whose gradients had it. All must unscale by what the loss was multiplied with.
+    """
+    scalers = [part.grad_scaler for part in optimizer.chained_optimizers]
+    states = [scaler.state_dict() for scaler in scalers]
+    lowest = min(states, key=lambda s: (s["scale"], s["hysteresis_tracker"], s["growth_tracker"]))
+    for scaler in scalers:
+        scaler.load_state_dict(copy.deepcopy(lowest))
 
 
 def _forward(batches: Iterator[Batch], model: torch.nn.Module) -> tuple[Tensor, Any]:
