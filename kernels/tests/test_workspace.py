@@ -8,10 +8,13 @@ import torch
 
 from tileweave_kernels import workspace
 from tileweave_kernels.torch import moe as torch_moe
+from tileweave_kernels.triton.moe.stages import fit_tiling, split_of
+from tileweave_kernels.triton.moe.tiling import KINDS, built_in_table
 from tileweave_kernels.workspace import allocate
-from tileweave_plan.moe import plan_moe
+from tileweave_plan.moe import MoeSpec, plan_moe
+from tileweave_plan.verify import verify
 from tileweave_testing.moe_cases import moe_case
-from tileweave_testing.plan_cases import BLOCKS, SHAPE, change_task, find
+from tileweave_testing.plan_cases import BLOCKS, DIRECTIONS, SHAPE, change_task, find
 
 SHAPES = dict.fromkeys(("x_rows", "y_rows", "dy_rows", "dx_rows"), (64, 24)) | {"a": (64, 24)}
 LIKE = torch.empty(0)
@@ -57,3 +60,13 @@ def test_any_order_of_an_sm90_plan_matches(monkeypatch, seed):
     monkeypatch.setattr(torch_moe, "plan_moe", lambda *key: shuffled(plan_moe(*key), generator))
     case = moe_case(29, 24, 12, 3, lowest_id=-1, seed=seed)
     case.check(case.run(backend="torch"))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_shipped_tiling_verifies_and_shares_its_copy_of_x(kind):
+    spec = MoeSpec(512, 600, 300, num_experts=3, top_k=2)
+    split = split_of(fit_tiling(built_in_table()[kind], spec))
+    for direction in DIRECTIONS:
+        verify(plan_moe(spec, split, direction))
+    buffers = allocate(plan_moe(spec, split, "forward"), SHAPES, LIKE)
+    assert (buffers.get("x_rows") is buffers["y_rows"]) == ("x_rows" in split.copies)

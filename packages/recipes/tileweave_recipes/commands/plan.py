@@ -51,7 +51,7 @@ def main(argv: list[str]) -> int:
     gc.disable()
     try:
         _run(options)
-    except (ValueError, OSError) as error:
+    except (ValueError, OSError, ImportError) as error:
         print(f"tileweave plan: {error}", file=sys.stderr)
         return 1
     finally:
