@@ -1,6 +1,8 @@
 """Test tiers, and Triton's interpreter where there is no GPU."""
 
 import os
+from contextlib import suppress
+from importlib import import_module
 
 import pytest
 import torch
@@ -8,6 +10,10 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+# transformers uses Hugging Face's `kernels`. Unless it is loaded, pytest gives our folder its name.
+with suppress(ImportError):
+    import kernels  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -21,6 +27,7 @@ def pytest_configure(config):
     # Child processes find the packages of a checkout that was never installed.
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    import_module("tileweave_testing.interpreter").speed_up_interpreter()
 
 
 def pytest_collection_modifyitems(config, items):

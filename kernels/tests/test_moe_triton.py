@@ -66,7 +66,9 @@ def test_megakernel_and_stages_give_the_same_bits(use_tiling, copies):
 
 
 @pytest.mark.parametrize("scale", [1.0, pytest.param(0.02, marks=SLOW_WITHOUT_GPU)])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [KINDS[0], *(pytest.param(k, marks=SLOW_WITHOUT_GPU) for k in KINDS[1:])]
+)
 def test_every_shipped_tiling_matches(use_tiling, kind, scale):
     use_tiling(built_in_table()[kind])
     dtype = torch.float32 if kind == "float32" else torch.bfloat16

@@ -6,3 +6,7 @@ import os
 os.environ["TORCHDYNAMO_DISABLE"] = "1"
 
 import torch._dynamo  # noqa: F401
+
+from tileweave_testing.interpreter import speed_up_interpreter
+
+speed_up_interpreter()

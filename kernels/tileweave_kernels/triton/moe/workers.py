@@ -36,7 +36,8 @@ def run_tile(
     elif S.op == "w1_grad" or S.op == "w2_grad":
         weight_grad(call, rows, operands[0], operands[1], operands[2], row, column, expert, S)
     elif S.op == "combine":
-        combine(call, rows, num_tokens, row, S)
+        if row * S.rows < num_tokens:
+            combine(call, rows, num_tokens, row, S)
     elif S.op == "dispatch" and call.dy is not None:
         dispatch(rows, call.dy, call.dy_rows, row, S)
     else:
