@@ -54,9 +54,9 @@ def mapping_grad(state: State, rows: slice, columns: slice) -> None:
         sinkhorn_grad(grad_mix, mix, state.options).flatten(0, 1),
     ]
     grad_logits = torch.cat(parts).T
-    state.bias_sums += grad_logits.sum(0)
+    state.bias_sums.add_(grad_logits.sum(0))
     products = (grad_logits * normalised).sum(0).split(state.logit_counts)
-    state.alpha_sums += torch.stack([part.sum() for part in products])
+    state.alpha_sums.add_(torch.stack([part.sum() for part in products]))
     grad_normalised = grad_logits * state.logit_alpha
     state.grad_projected[rows] = grad_normalised * scale[:, None]
     state.stream_gain[rows] = (grad_normalised * projected).sum(1) * slope

@@ -88,7 +88,8 @@ def streams_kernel(
         sources = load_each(residual + tokens * (N * H) + columns, N, H, mask)
         if previous_output is not None:
             output = load(previous_output + tokens * H + columns, mask)
-        rounded, streams = (), ()
+        rounded: tl.tuple = ()
+        streams: tl.tuple = ()
         for i in tl.static_range(N):
             stream = sources[i]
             if previous_output is not None:

@@ -62,6 +62,10 @@ def _run(plan: Plan[MhcSpec], options: MhcOptions, buffers: dict[str, Any]) -> N
     if device.type == "meta" and not compiling_only():
         raise RuntimeError("meta tensors cannot be launched on; enter `compile_only` first")
     bound = bind(plan, options, len(residual), gpu_of(device).arch)
+    # A flat optimizer buffer can leave these anywhere, and each place would get kernels of its own.
+    for name in ("phi", "alpha", "bias", "norm_weight"):
+        if buffers[name] is not None and buffers[name].data_ptr() % 16:
+            buffers[name] = buffers[name].clone()
     # All that Triton specialises a kernel on, beyond what `bound` fixes.
     signature = tuple(x if x is None else (x.dtype, x.data_ptr() % 16) for x in buffers.values())
     buffers = buffers | bound.allocate(residual)

@@ -86,7 +86,7 @@ def _sinkhorn_grad(
     for done in range(NUM_SEGMENTS):
         first = (NUM_SEGMENTS - 1 - done) * LENGTH
         matrix = _sinkhorn(start, first, hc_eps, N)
-        history = ()
+        history: tl.tuple = ()
         for half in tl.static_range(2 * LENGTH):
             active = (2 * first + half > 0) & (2 * first + half < 2 * NUM_ITERS)
             matrix, factor = _divide(matrix, 2 - half % 2, active, hc_eps, N)
@@ -122,7 +122,7 @@ def mapping_kernel(
     live = tokens < num_tokens
     sums, stride = projection_sums + tokens * (K + 1), num_tokens.to(tl.int64) * (K + 1)
     square_sum = sum_shares(sums + K, live, num_splits, stride)
-    parts = ()
+    parts: tl.tuple = ()
     for part in tl.static_range(3):
         index, real = _part(part, N)
         parts += (sum_shares(sums + part * N + index, live & real, num_splits, stride),)

@@ -59,12 +59,13 @@ def parameter_grad_kernel(
         tokens = first + block * BLOCK + tl.arange(0, BLOCK)[:, None]
         live = tokens < num_tokens
         mask = live & inside
-        halves = ()
+        halves: tl.tuple = ()
         for half in tl.static_range(HALVES):
             halves += (
                 tl.load(grad_projected + (tokens * HALVES + half) * K_BLOCK + logits, live, 0.0),
             )
-        tiles, totals = (), ()
+        tiles: tl.tuple = ()
+        totals: tl.tuple = ()
         for i in tl.static_range(N):
             stream = tl.load(streams + tokens * (N * H) + columns + i * H, mask, 0.0)
             total = sums[i]

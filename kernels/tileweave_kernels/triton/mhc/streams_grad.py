@@ -147,7 +147,7 @@ def streams_grad_kernel(
         sources = load_each(residual + several, N, H, mask)
         if previous_output is not None:
             output = load(previous_output + single, mask)
-            streams = ()
+            streams: tl.tuple = ()
             for i in tl.static_range(N):
                 streams += (combine(mix, i, N, sources) + post[i] * output,)
         else:
@@ -159,7 +159,7 @@ def streams_grad_kernel(
                 grad_v *= load(norm_weight + columns, inside)
                 grad_v = scale * (grad_v - along * combine(weights, 0, 1, streams))
 
-        grads = ()
+        grads: tl.tuple = ()
         for i in tl.static_range(N):
             if grad_new_residual is not None:
                 grad = load(grad_new_residual + several + i * H, mask)

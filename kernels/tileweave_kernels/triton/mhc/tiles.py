@@ -150,7 +150,7 @@ def load_each(
     pointers: tl.tensor, COUNT: tl.constexpr, STRIDE: tl.constexpr, mask: tl.tensor
 ) -> tl.tuple:
     """`COUNT` FP32 tiles, `STRIDE` apart."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for index in tl.static_range(COUNT):
         tiles += (load(pointers + index * STRIDE, mask),)
     return tiles
@@ -169,7 +169,7 @@ def combine(
 
 @triton.jit
 def zeros_each(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tuple:
-    tiles = ()
+    tiles: tl.tuple = ()
     for _ in tl.static_range(COUNT):
         tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
     return tiles
@@ -185,7 +185,7 @@ def add_products(sums: tl.tuple, lefts: tl.tuple, rights: tl.tuple) -> tl.tuple:
     height: tl.constexpr = sums[0].shape[0]
     width: tl.constexpr = sums[0].shape[1]
     run: tl.constexpr = lefts[0].shape[1] // width
-    totals = ()
+    totals: tl.tuple = ()
     for left in tl.static_range(len(lefts)):
         for right in tl.static_range(len(rights)):
             products = tl.reshape(lefts[left] * rights[right], (height, width, run))

@@ -70,4 +70,7 @@ def _both_passes(inputs: MhcInputs, settings: Settings) -> None:
         new_residual=None if shifted and inputs.phi is None else inputs.residual,
         pre_mix=outputs.pre_mix if shifted else None,
     )
-    run_backward(grads, inputs, outputs.new_residual, outputs.pre_mix, statistics, settings)
+    kept = (outputs.new_residual, outputs.pre_mix, statistics)
+    run_backward(grads, inputs, *kept, settings)
+    if inputs.previous_output is None:  # Its caller may go on with the residual that it passed in.
+        run_backward(grads._replace(new_residual=None), inputs, *kept, settings)

@@ -70,4 +70,4 @@ def _planned(
 
 
 def _contiguous[Tensors: (MhcInputs, MhcOutputs)](tensors: Tensors) -> Tensors:
-    return tensors._make(None if x is None else x.contiguous() for x in tensors)
+    return type(tensors)._make([None if x is None else x.contiguous() for x in tensors])

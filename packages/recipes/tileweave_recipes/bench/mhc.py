@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -145,7 +146,7 @@ def _step(boundary: Boundary, inputs: MhcInputs) -> Work:
 
 def _check(boundary: Boundary, inputs: MhcInputs) -> dict[str, float]:
     """The largest error of a result against FP64, and what is kept beyond inputs and results."""
-    outputs = []
+    outputs: list[Tensor] = []
     own = [*boundary.leaves]
 
     def forward() -> None:
@@ -154,7 +155,8 @@ def _check(boundary: Boundary, inputs: MhcInputs) -> dict[str, float]:
 
     kept = saved_bytes(forward, own) / len(inputs.residual)
     first = [None if x is None else x[:_CHECKED_TOKENS] for x in inputs[:5]]
-    expected = mhc_reference(*(None if x is None else x.double() for x in (*first, *inputs[5:])))  # type: ignore[arg-type]
+    wide: list[Any] = [None if x is None else x.double() for x in (*first, *inputs[5:])]
+    expected = mhc_reference(*wide)
     errors = [
         relative_error(actual[:_CHECKED_TOKENS].reshape(wanted.shape), wanted)
         for actual, wanted in zip(outputs, expected, strict=True)
