@@ -49,7 +49,6 @@ def run_job(
                         print(describe(config), flush=True)
                 else:
                     batches = Batches(config)
-                    checkpoints.find_start(config, folder)
                     if is_first:
                         _begin(config, batches, folder, record, locks)
                     record.config = asdict(config)
@@ -124,6 +123,8 @@ def _train_rank(device: torch.device, config: Config, folder: Path) -> int | Non
 def _begin(
     config: Config, batches: Batches, folder: Path, record: JobRecord, locks: ExitStack
 ) -> None:
+    """What only the first process does before the ranks train."""
+    checkpoints.find_start(config, folder)
     root = checkpoints.checkpoint_dir(config, folder)
     if config.checkpoint.dir and root.resolve() != folder.resolve():
         locks.enter_context(folder_lock.hold(root, "checkpoint.dir"))

@@ -5,12 +5,12 @@ for every job of every framework, so it leaves heavy imports to `build`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from tileweave_recipes.config import Config, FrameworkConfig
 
@@ -46,6 +46,17 @@ class StepResult:
     expert_load: "torch.Tensor | None" = None
     """[num_layers, num_experts]: routes that this rank's routers chose in this step. Zero for dense
     layers and those of other pipeline stages."""
+
+
+@dataclass(frozen=True)
+class KernelUse:
+    """How a trainer calls Tileweave's blocks, as far as their compiled kernels depend on it."""
+
+    experts: Literal["stacked", "paired", "interleaved"] = "stacked"
+    """Two stacks; three, with gate and up apart; or one expert's matrices after another's."""
+
+    main_grads: bool = False
+    mhc_keywords: Mapping[str, Any] = field(default_factory=dict)
 
 
 class Trainer(Protocol):
@@ -99,6 +110,10 @@ class Framework(ABC):
     def trained_share(self, config: Config) -> float:
         """For memory estimates: the fraction of the parameters that is not frozen."""
         return 1.0
+
+    def kernel_use(self, config: Config) -> KernelUse:
+        """For `tileweave compile`."""
+        return KernelUse()
 
     @abstractmethod
     def build(self, config: Config, device: "torch.device") -> Trainer:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tileweave_recipes.config import Config, FrameworkConfig
-from tileweave_recipes.trainers import Framework, Trainer
+from tileweave_recipes.trainers import Framework, KernelUse, Trainer
 from tileweave_recipes.versions import missing_extra
 
 if TYPE_CHECKING:
@@ -84,6 +84,11 @@ class DeepSpeedFramework(Framework):
         from tileweave_recipes.trainers.deepspeed.pretrained import trained_share
 
         return trained_share(config.model.pretrained, trainable)
+
+    def kernel_use(self, config: Config) -> KernelUse:
+        if uses_autoep(config):
+            return KernelUse("paired")
+        return KernelUse("stacked" if config.model.pretrained else "interleaved")
 
     def build(self, config: Config, device: "torch.device") -> Trainer:
         # DeepSpeed reads this when it is imported, and otherwise takes any GPU that it finds.

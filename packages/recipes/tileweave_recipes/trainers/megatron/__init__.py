@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from tileweave_recipes.config import Config, FrameworkConfig
-from tileweave_recipes.trainers import Framework, Trainer
+from tileweave_recipes.trainers import Framework, KernelUse, Trainer
 from tileweave_recipes.versions import missing_extra
 
 if TYPE_CHECKING:
@@ -65,6 +65,10 @@ class MegatronFramework(Framework):
 
     def zero_stage(self, config: Config) -> int:
         return 1
+
+    def kernel_use(self, config: Config) -> KernelUse:
+        maths = {"projection_eps": 1e-6, "eps_inside_sqrt": False, "round_mixes": True}
+        return KernelUse(main_grads=True, mhc_keywords=maths)
 
     def build(self, config: Config, device: "torch.device") -> Trainer:
         if device.type == "npu":  # Megatron calls torch.cuda, which this module redirects.

@@ -1,0 +1,79 @@
+"""`tileweave compile`: fills Triton's cache with the kernels of a training job."""
+
+import argparse
+import sys
+import time
+from pathlib import Path
+
+from hydra.errors import HydraException
+
+from tileweave_recipes.compose import compose
+from tileweave_recipes.config import Config
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tileweave compile",
+        description="Compile the Triton kernels that `tileweave train` would launch with the same "
+        "settings, into Triton's cache (TRITON_CACHE_DIR). It needs no GPU and allocates no model.",
+    )
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for tileweave train")
+    parser.add_argument(
+        "--arch", type=int, help="compute capability, such as 90; default: this GPU's, or 90"
+    )
+    parser.add_argument("--config-dir", type=Path, help="your own config folder")
+    arguments = parser.parse_intermixed_args(argv)
+    try:
+        _compile(_load(arguments.overrides, arguments.config_dir), arguments.arch)
+    except (ValueError, HydraException) as error:
+        print(f"tileweave compile: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _load(overrides: list[str], folder: Path | None) -> Config:
+    from tileweave_recipes.preflight import Machine, prepare
+
+    if folder:
+        if not folder.is_dir():
+            raise ValueError(f"--config-dir {folder} is not a folder")
+        overrides = [*overrides, f"hydra.searchpath=['file://{folder.absolute()}']"]
+    config = prepare(compose(overrides), Machine(here=False))
+    backend, device = config.kernels.backend, config.train.device
+    if backend not in ("auto", "triton") or device != "cuda":
+        raise ValueError(
+            f"kernels={backend} on train.device={device} launches no Triton kernel of Tileweave's; "
+            "use kernels=triton and train.device=cuda"
+        )
+    return config
+
+
+def _compile(config: Config, arch: int | None) -> None:
+    import torch
+    from triton import knobs
+
+    import tileweave
+    from tileweave_kernels.triton import interpreting
+    from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, gpu_of
+    from tileweave_recipes.precompile import rehearsals
+
+    present = gpu_of(torch.device("cuda")).arch if torch.cuda.is_available() else None
+    arch = arch or present or 90
+    if arch != present and arch not in SHARED_MEMORY:
+        raise ValueError(f"--arch {arch} is not one of {', '.join(map(str, SHARED_MEMORY))}")
+    if interpreting():
+        raise ValueError("Triton's interpreter compiles nothing; unset TRITON_INTERPRET")
+    tileweave.use_tile_table(config.kernels.tile_table)
+    layout = config.layout
+    job = f"{config.framework.name}, ep {layout.ep}, tp {layout.tp}, {config.train.dtype}"
+    print(f"compiling for sm_{arch}: {job}", flush=True)
+    for name, rehearse in rehearsals(config, arch):
+        began = time.perf_counter()
+        with compile_only(arch) as kernels:
+            rehearse()
+        if arch == present:
+            for kernel in kernels:
+                kernel._init_handles()  # Builds and caches its host-side launcher too.
+        seconds = time.perf_counter() - began
+        print(f"  {name:<18}{len(kernels):>3} kernels in {seconds:.1f} s", flush=True)
+    print(f"cache: {knobs.cache.dir}")

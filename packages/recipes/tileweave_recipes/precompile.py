@@ -1,0 +1,96 @@
+"""Makes, on meta tensors, every Triton launch that a job's ranks will make."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tileweave.mhc.compile import precompile_mhc
+from tileweave.transports.choice import exchange_kernels
+from tileweave.transports.precompile import rehearse_parallel
+from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave_kernels.triton.moe.precompile import rehearse
+from tileweave_kernels.triton.moe.tiling import tiling_for
+from tileweave_plan import token_bucket
+from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe_chunks import ChunkedMoe
+from tileweave_recipes.config import Config
+from tileweave_recipes.trainers import KernelUse, load_framework
+
+
+def rehearsals(config: Config, arch: int) -> Iterator[tuple[str, Callable[[], None]]]:
+    """Each part's name, and what to call inside `compile_only(arch)`."""
+    model, layout, train = config.model, config.layout, config.train
+    use = load_framework(config.framework.name).kernel_use(config)
+    num_tokens = token_bucket(train.micro_batch_size * train.seq_length)
+    if model.num_dense_layers < model.num_layers:
+        sizes = (model.hidden_size, model.expert_size // layout.tp, model.num_experts // layout.ep)
+        moe = _Moe(config, use, MoeSpec(num_tokens, *sizes, model.top_k, train.dtype), arch)
+        transport = config.kernels.transport
+        if layout.ep == 1:
+            yield "MoE", moe.on_one_rank
+        # Whether "auto" can push is known only once the ranks have met.
+        if layout.ep > 1 and transport != "collective":
+            yield f"MoE, {'pull' if transport == 'pull' else 'push'}", moe.one_sided
+        if layout.ep > 1 and transport in ("auto", "collective"):
+            yield "MoE, collective", moe.collective
+    if model.mhc != "none":
+        chain = partial(
+            precompile_mhc,
+            num_tokens,
+            model.hidden_size,
+            model.num_streams,
+            dtype=getattr(torch, train.dtype),
+            shifted=model.mhc == "shifted",
+            norm_eps=model.norm_eps,
+            num_iters=model.sinkhorn_iters,
+        )
+        yield f"mHC, {model.mhc}", partial(chain, **use.mhc_keywords)
+
+
+class _Moe:
+    def __init__(self, config: Config, use: KernelUse, spec: MoeSpec, arch: int) -> None:
+        self.config, self.use, self.spec, self.arch = config, use, spec, arch
+        self.dtype = getattr(torch, spec.dtype)
+
+    def on_one_rank(self) -> None:
+        self._rehearse(self.spec)
+
+    def one_sided(self) -> None:
+        config, pulls = self.config, self.config.kernels.transport == "pull"
+        weights = (*self._weights(self.spec.num_experts), config.model.swiglu_limit)
+        rehearse_parallel(self.spec, config.layout.ep, "pull" if pulls else "push", *weights)
+
+    def collective(self) -> None:
+        """A chunk's rows are tokens with one route. It may receive none, or every rank's."""
+        spec, ep = self.spec, self.config.layout.ep
+        for num_experts in set(map(len, ChunkedMoe(spec.num_experts, ep).chunks)):
+            for num_rows in (1, ep * spec.num_tokens * spec.top_k):
+                bucket = token_bucket(num_rows)
+                self._rehearse(replace(spec, num_tokens=bucket, num_experts=num_experts, top_k=1))
+        rows = _empty(spec.top_k, spec.hidden_size, dtype=self.dtype)
+        route_row = _empty(1, spec.top_k, dtype=torch.int64)
+        for weights in (route_row.float(), None):
+            exchange_kernels("triton").sum_routes(rows, route_row, weights)
+
+    def _rehearse(self, spec: MoeSpec) -> None:
+        weights = self._weights(spec.num_experts)
+        rehearse(spec, tiling_for(spec, self.arch), *weights, self.config.model.swiglu_limit)
+
+    def _weights(self, num_experts: int) -> tuple[Experts, WeightGrads]:
+        hidden, width, use = self.spec.hidden_size, self.spec.intermediate_size, self.use
+        stack = partial(_empty, num_experts, dtype=self.dtype)
+        gate_up = [(width, hidden)] * 2 if use.experts == "paired" else [(2 * width, hidden)]
+        tensors = [stack(*matrix) for matrix in (*gate_up, (hidden, width))]
+        if use.experts == "interleaved" and self.spec.num_experts > 1:
+            flat = stack(3 * width * hidden)
+            tensors = [flat.as_strided(t.shape, (flat.stride(0), t.shape[2], 1)) for t in tensors]
+        dtype = torch.float32 if use.main_grads else self.dtype
+        grads = Experts.from_tensors([_empty(*t.shape, dtype=dtype) for t in tensors], "EOI")
+        return Experts.from_tensors(tensors, "EOI"), WeightGrads(grads, use.main_grads)
+
+
+def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device="meta")
