@@ -117,3 +117,13 @@ def test_it_can_be_built_on_meta_and_filled_later():
     module.reset_parameters()
     assert list(module.state_dict()) == ["phi", "alpha", "bias"]
     assert module(*module.open(torch.randn(3, 16)))[-1].isfinite().all()
+
+
+@backends
+@pytest.mark.parametrize("shifted", [False, True], ids=["classic", "shifted"])
+def test_a_chain_with_no_sublayers_is_the_identity(backend, shifted):
+    module = MegaMhc(16, backend=backend, device=DEVICE)
+    embedding = torch.randn(3, 16, device=DEVICE, requires_grad=True)
+    output = module.close(*module.open(embedding, shifted))
+    assert_matches(output, embedding)
+    assert_matches(torch.autograd.grad(output, embedding, output)[0], embedding)

@@ -2,8 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tileweave import mega_mhc, mhc_post_mix
 from tileweave_kernels.mhc_interface import MhcOutputs
@@ -157,3 +160,32 @@ def test_the_post_mix_alone(backend):
     expected.backward(case.grads.new_residual.double())
     for leaf, reference in zip(narrow, wide, strict=True):
         assert_matches(leaf.grad, reference.grad)
+
+
+def test_a_token_that_is_not_finite_spoils_no_other(backend):
+    case = case_of(4, 16, shifted=True, dtype=torch.bfloat16)
+    expected = case.run(backend=backend)
+    case.inputs.residual[3, 0, 0] = torch.inf
+    with np.errstate(all="ignore"):
+        results = case.run(backend=backend)
+    assert not results["block_input"][3].isfinite().all()
+    for name in (*MhcOutputs._fields, "grad_residual", "grad_previous_residual_mix"):
+        assert torch.equal(results[name][:3], expected[name][:3]), name
+
+
+@settings(max_examples=40)
+@given(
+    sizes=st.tuples(st.integers(2, 40), st.integers(8, 90), st.integers(2, 9)),
+    token_tile=st.none() | st.integers(1, 20),
+    form=st.fixed_dictionaries(
+        dict.fromkeys(("shifted", "opens", "norm", "eps_inside_sqrt"), st.booleans())
+    ),
+    num_iters=st.integers(1, 25),
+)
+def test_any_sizes_on_the_torch_backend(sizes, token_tile, form, num_iters):
+    check("torch", *sizes, token_tile=token_tile, num_iters=num_iters, **form)
+
+
+def test_a_single_stream(backend):
+    case = case_of(3, 16, 1).with_grads("new_residual", "pre_mix", "post_mix", "block_input")
+    case.check(case.run(backend=backend))
