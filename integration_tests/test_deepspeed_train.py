@@ -225,10 +225,11 @@ def test_frozen_weights_count_for_no_optimizer_state(tmp_path):
         ("model.pretrained={root}", "not a Hugging Face model's name or folder"),
         ("model.pretrained={root}/llama", "has no routed experts"),
         ("model.pretrained={root}/granitemoe layout.ep=2", "no preset for granitemoe"),
+        ("model.pretrained={root}/deepseek_v4 layout.ep=2", "no preset for deepseek_v4"),
     ],
 )
 def test_impossible_jobs_are_refused_before_any_rank_starts(tmp_path, words, complaint):
-    for family in ("llama", "granitemoe"):
+    for family in ("llama", "granitemoe", "deepseek_v4"):
         transformers.AutoConfig.for_model(family).save_pretrained(tmp_path / family)
     with pytest.raises(ValueError, match=complaint):
         job(tmp_path, words.format(root=tmp_path))

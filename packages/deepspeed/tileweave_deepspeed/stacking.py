@@ -36,7 +36,7 @@ def _spacing(weights: Sequence[Tensor]) -> int | None:
         and weight.stride() == first.stride()
         for index, weight in enumerate(weights)
     )
-    return spacing if is_even and spacing > 0 else None
+    return int(spacing) if is_even and spacing > 0 else None
 
 
 class _Stack(torch.autograd.Function):

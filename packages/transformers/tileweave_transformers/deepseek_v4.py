@@ -19,7 +19,7 @@ class DeepseekV4HyperConnection(stock.DeepseekV4HyperConnection):
     def forward(
         self,
         residual: Tensor,
-        norm: nn.Module,
+        norm: stock.DeepseekV4RMSNorm,
         output: Tensor | None = None,
         post_mix: Tensor | None = None,
         residual_mix: Tensor | None = None,
@@ -73,7 +73,7 @@ def find_layers(model: nn.Module) -> list[nn.Module]:
     return layers
 
 
-def convert(layer: nn.Module, backend: str) -> None:
+def convert(layer: stock.DeepseekV4DecoderLayer, backend: str) -> None:
     layer.__class__ = DeepseekV4DecoderLayer
     for connection in (layer.attn_hc, layer.ffn_hc):
         connection.__class__, connection.backend = DeepseekV4HyperConnection, backend

@@ -1,6 +1,7 @@
 """The "tileweave" experts implementation."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,7 +34,7 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(module, "is_transposed") and hasattr(module, "has_gate")
 
 
-def checked_limit(experts: nn.Module, name: str) -> float | None:
+def checked_limit(experts: Any, name: str) -> float | None:
     """The SwiGLU limit of experts that MegaMoe can compute. Any others raise ValueError."""
 
     def refusal(reason: str) -> ValueError:
@@ -67,7 +68,7 @@ def checked_limit(experts: nn.Module, name: str) -> float | None:
 
 
 def experts_forward(
-    self: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     # A model loaded with experts_implementation="tileweave" has not been through `apply`.
     if not hasattr(self, "_tileweave"):

@@ -23,7 +23,7 @@ class PlainMhc(tileweave.MegaMhc):
         self.maths = maths
 
     def forward(self, *state: Any) -> tuple[Tensor, ...]:  # type: ignore[override]
-        inputs = (*state, self.phi, self.alpha, self.bias, self.norm_weight)
+        inputs: Any = (*state, self.phi, self.alpha, self.bias, self.norm_weight)
         return mhc_reference(*inputs, **self.maths)
 
     def close(self, *state: Any) -> Tensor:  # type: ignore[override]
