@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from tileweave_testing.megatron_cases import case, names, run_selected
+from tileweave_testing.megatron_cases import case, names, run_ranks, run_selected
 
 PLAIN = {"use_distributed_optimizer": False}
 
@@ -73,3 +73,27 @@ def test_stock_to_tileweave_and_back(trips, name):
 
         assert returned["losses"] == expected["losses"]
         torch.testing.assert_close(returned["end"], expected["end"], rtol=0, atol=0)
+
+
+def carry_optimizer_to_ep1(rank, root):
+    """Megatron's own load cannot do this, for stock models either, so it takes the trainer's."""
+    from megatron.core.dist_checkpointing import load_plain_tensors
+
+    from tileweave_recipes.trainers.megatron import checkpoint
+    from tileweave_testing.megatron_job import Job
+
+    job = Job(case(ep=2), swapped=True)
+    job.step(0)
+    checkpoint.save(job.models[0], job.optimizer, root / "ep2")
+    job = Job(case(), swapped=True, seed=1)
+    checkpoint.start_adam_state(job.optimizer)
+    checkpoint.load(job.models[0], job.optimizer, root / "ep2")
+    checkpoint.save(job.models[0], job.optimizer, root / "ep1")
+    return [_tensors(load_plain_tensors(str(root / name))) for name in ("ep2", "ep1")]
+
+
+def test_optimizer_state_goes_from_ep2_to_ep1(tmp_path):
+    (saved, carried), _ = run_ranks(2, carry_optimizer_to_ep1, tmp_path)
+    torch.testing.assert_close(carried, saved, rtol=0, atol=0)
+    moments = saved["optimizer.state.exp_avg.decoder.layers.mlp.experts.experts.linear_fc1.weight"]
+    assert len(moments.flatten(-2).unflatten(-1, (2, -1)).norm(dim=-1).unique()) == 2 * 4 * 2

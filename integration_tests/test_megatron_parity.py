@@ -5,11 +5,13 @@ says otherwise. Cases of one layout stand together, because they share process g
 """
 
 import pytest
+import torch
 
 from tileweave_testing.megatron_cases import (
     assert_same_training,
     case,
     names,
+    run_ranks,
     run_selected,
     train_both,
 )
@@ -53,6 +55,11 @@ ONE_RANK = {
     ),
     "group_limited": case(num_moe_experts=8, moe_router_num_groups=4, moe_router_group_topk=2),
     "sinkhorn_router": case(moe_router_load_balancing_type="sinkhorn", moe_aux_loss_coeff=0.0),
+    "global_aux_loss": case(moe_router_load_balancing_type="global_aux_loss"),
+    "quantile_balancing": case(
+        moe_router_load_balancing_type="quantile_balancing", moe_aux_loss_coeff=0.0
+    ),
+    "hash_routing": case(pattern="*E", moe_num_hash_layers=1, hash_moe_vocab_size=64),
     "fp64_router": case(moe_router_dtype="fp64"),
     "input_jitter": case(moe_input_jitter_eps=0.1),
     "capacity": case(moe_expert_capacity_factor=0.5),
@@ -94,6 +101,8 @@ ONE_RANK = {
         pattern="*E-E", num_layers=4, **selective("mhc"), mhc_recompute_layer_num=3
     ),
 }
+
+INTERPRETED = {"triton_interpreter": case(options={"backend": "triton"}, num_layers=1)}
 
 TWO_RANKS = {
     "ep2": case(ep=2),
@@ -153,7 +162,7 @@ WITH_ENGINE = {
 
 @pytest.fixture(scope="module")
 def one_rank(request):
-    return run_selected(request, 1, train_both, ONE_RANK)
+    return run_selected(request, 1, train_both, ONE_RANK | INTERPRETED)
 
 
 @pytest.fixture(scope="module")
@@ -185,6 +194,25 @@ def check(ranks):
 @pytest.mark.parametrize("name", ONE_RANK)
 def test_one_rank(one_rank, name):
     check(one_rank(name))
+
+
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the compiled kernels are tested instead")
+@pytest.mark.parametrize("name", INTERPRETED)
+def test_triton_kernels_in_the_interpreter(one_rank, name):
+    check(one_rank(name))
+
+
+def train_flex_beside_alltoall(rank):
+    """Stock's flex dispatcher needs DeepEP, so its alltoall one stands for it."""
+    from tileweave_testing.megatron_job import Job
+
+    flex = case(ep=2, moe_token_dispatcher_type="flex")
+    return Job(case(ep=2), swapped=False).train(), Job(flex, swapped=True).train()
+
+
+def test_a_config_that_names_the_flex_dispatcher():
+    check(run_ranks(2, train_flex_beside_alltoall))
 
 
 @pytest.mark.parametrize("name", TWO_RANKS)

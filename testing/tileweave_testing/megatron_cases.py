@@ -82,8 +82,9 @@ def assert_same_training(expected, actual):
     is_exact = all(weight.dtype == torch.float32 for weight in expected["end"].values())
     close = 1e-5 if is_exact else 2e-2
     torch.testing.assert_close(actual["start"], expected["start"], rtol=0, atol=0)
-    assert actual["losses"] == pytest.approx(expected["losses"], rel=close)
-    assert actual["norms"] == pytest.approx(expected["norms"], rel=3 * close)
+    for figure, rel in (("losses", close), ("norms", 3 * close)):
+        wanted = pytest.approx(expected[figure], rel=rel)
+        assert actual[figure] == wanted, f"{figure} are {actual[figure]}, not {wanted}"
     assert expected["norms"][0] > 0
     for name, end in expected["end"].items():
         size, moved = end.float().norm(), (end.float() - expected["start"][name]).norm()

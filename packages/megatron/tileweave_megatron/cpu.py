@@ -16,6 +16,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.distributed import param_and_grad_buffer
 from megatron.core.tensor_parallel import random as megatron_random
 
 __all__ = ["disable", "enable"]
@@ -77,7 +78,12 @@ def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
         "all_gather": _with_uneven_sizes(dist.all_gather),
         "all_to_all_single": _with_list_splits(dist.all_to_all_single),
     }
+    buffers = {
+        name: _skipped_when_alone(getattr(param_and_grad_buffer, name))
+        for name in ("dist_all_gather_func", "dist_reduce_scatter_func")
+    }
     return [
+        (param_and_grad_buffer, buffers),
         (torch.cuda, cuda),
         (megatron_random, random),
         (parallel_state, {"create_group": _with_one_poller(parallel_state.create_group)}),
@@ -144,6 +150,17 @@ def _with_one_poller(create_group: Callable[..., Any]) -> Callable[..., Any]:
             return create_group(*args, **keywords)
 
     return create
+
+
+def _skipped_when_alone(collective: Callable[..., Any]) -> Callable[..., Any]:
+    """Experts often have one copy. Gloo would still copy their whole buffer out and back."""
+
+    def run(output: torch.Tensor, source: torch.Tensor, *, group: Any, **keywords: Any) -> Any:
+        if group.size() == 1 and output.data_ptr() == source.data_ptr():
+            return None
+        return collective(output, source, group=group, **keywords)
+
+    return run
 
 
 def _with_uneven_sizes(all_gather: Callable[..., Any]) -> Callable[..., Any]:
