@@ -1,9 +1,11 @@
 """Splits a one-process MoE problem over the ranks of a group."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import torch.distributed as dist
 
+from tileweave.transports.shared_memory import Address
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.moe_cases import moe_case
 
@@ -48,3 +50,17 @@ class SplitCase:
     def check(self, results):
         for name, expected in self.share_of(self.whole.reference()).items():
             assert_matches(results[name], expected, self.whole.x.dtype, name)
+
+
+def pretend_separate_hosts():
+    """In this rank, makes the other ranks' memory look as it does from another machine."""
+    Address.is_open = lambda _: False
+
+
+def shared_mappings():
+    """The sizes of this process's mappings of Tileweave's shared memory, in bytes."""
+    lines = [
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "memfd:tile" in line
+    ]
+    bounds = [line.split()[0].split("-") for line in lines]
+    return [int(end, 16) - int(start, 16) for start, end in bounds]

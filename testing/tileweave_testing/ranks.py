@@ -18,8 +18,11 @@ import torch.distributed as dist
 PRELOAD = ["tileweave_testing.preload"]
 
 
-def run_ranks(num_ranks, function, *args, timeout=240):
-    """Returns `function(rank, *args)` of every rank. Fails if one raises, dies or overruns."""
+def run_ranks(num_ranks, function, *args, timeout=240, may_die=()):
+    """Returns `function(rank, *args)` of every rank. Fails if one raises, dies or overruns.
+
+    A rank in `may_die` that dies gives None.
+    """
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     call = cloudpickle.dumps((function, args))
     context = multiprocessing.get_context("forkserver")
@@ -34,14 +37,14 @@ def run_ranks(num_ranks, function, *args, timeout=240):
             process.start()
             sender.close()
         try:
-            return _collect([receiver for receiver, _ in pipes], timeout)
+            return _collect([receiver for receiver, _ in pipes], timeout, may_die)
         finally:
             for process in processes:
                 process.kill()
                 process.join()
 
 
-def _collect(receivers, timeout):
+def _collect(receivers, timeout, may_die):
     deadline = time.monotonic() + timeout
     results = {}
     while pending := [pipe for rank, pipe in enumerate(receivers) if rank not in results]:
@@ -52,7 +55,9 @@ def _collect(receivers, timeout):
             try:
                 failure, payload = pipe.recv()
             except EOFError:
-                raise AssertionError(f"rank {rank} died without a result") from None
+                assert rank in may_die, f"rank {rank} died without a result"
+                results[rank] = None
+                continue
             assert failure is None, f"rank {rank} failed:\n{failure}"
             results[rank] = torch.load(io.BytesIO(payload), weights_only=False)
     return [results[rank] for rank in range(len(receivers))]

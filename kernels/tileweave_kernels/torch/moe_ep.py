@@ -65,12 +65,13 @@ class _Pass:
         )
         self.home.returned[self.routing.num_rows] = 0
 
-    def run_plan(self, **tensors: Tensor) -> None:
+    def run_plan(self) -> None:
         times = observe.run_tasks(self.plan, self.run, self.inputs.x.device, self.wait)
         # Every signal of this pass has been awaited, and the next pass begins with a barrier.
         self.counters[self.rank][: len(self.plan.events)] = 0
         if times is None:
             return
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
         tensors |= {"x": self.inputs.x, "weights": self.inputs.weights, "x_rows": self.home.x_rows}
         tensors = self.experts.tensors() | tensors
         del tensors["row_token"]
@@ -132,6 +133,10 @@ class _Pass:
             index = (self.routing.row_route if by_route else self.routing.row_token)[sent]
         torch.index_select(values, 0, index, out=getattr(link.windows[owner], into)[received])
 
+    def results(self, name: str, expert: int, segment: slice) -> Tensor:
+        rows = self.experts.routing.expert_rows[expert]
+        return self.experts.rows(name, rows)[segment.start - rows.start : segment.stop - rows.start]
+
     def publish(self, tile: Tile) -> None:
         self.home.published_x[: len(self.inputs.x)] = self.inputs.x
         self.home.published_routes[: self.routing.num_rows] = self.routing.row_route
@@ -142,21 +147,20 @@ class _Forward(_Pass):
         self, spec: RankSpec, link: Link, inputs: MoeInputs, counts: Tensor, z: Tensor | None
     ) -> None:
         super().__init__(spec, link, inputs, counts, "forward")
-        self.experts = ForwardPass(self.owner_plan, self.received, z)
+        self.experts = ForwardPass(self.owner_plan, self.received, z, self.plan)
         self.experts.buffers["x_rows"] = self.home.x_rows
-        self.y = torch.empty_like(inputs.x)
 
     def dispatch(self, tile: Tile) -> None:
         self.send(tile, "x", self.inputs.x, "x_rows")
 
     def combine(self, tile: Tile) -> None:
         sent, received = self.segment(tile.peer, self.rank, tile.row)
-        self.link.windows[tile.peer].returned[sent] = self.experts.buffers["y_rows"][received]
+        self.link.windows[tile.peer].returned[sent] = self.results("y_rows", tile.row, received)
 
     def reduce(self, tile: Tile) -> None:
         route_row = self.routing.route_row
         weights = self.inputs.weights.masked_fill(route_row == self.routing.num_rows, 0)
-        self.y.copy_(sum_routes(self.home.returned, route_row, weights))
+        self.y = sum_routes(self.home.returned, route_row, weights)
 
 
 class _Backward(_Pass):
@@ -174,16 +178,18 @@ class _Backward(_Pass):
     ) -> None:
         super().__init__(spec, link, inputs, counts, "backward")
         dy_rows = self.home.dy_rows[: len(self.received.x)]
-        self.experts = BackwardPass(self.owner_plan, self.received, z, dy_rows, weight_grads)
+        self.experts = BackwardPass(
+            self.owner_plan, self.received, z, dy_rows, weight_grads, self.plan
+        )
         self.experts.buffers |= {"dy_rows": dy_rows, "x_rows_again": self.home.x_rows}
         self.experts.row_weights = self.received.weights
         self.home.returned_dweights[self.routing.num_rows] = 0
-        self.dy, self.dx, self.dweights = dy, torch.empty_like(dy), torch.empty_like(inputs.weights)
+        self.dy = dy
 
     def publish(self, tile: Tile) -> None:
         super().publish(tile)
         self.home.published_dy[: len(self.dy)] = self.dy
-        self.home.published_weights[: self.dweights.numel()] = self.inputs.weights.view(-1)
+        self.home.published_weights[: self.inputs.weights.numel()] = self.inputs.weights.view(-1)
 
     def dispatch(self, tile: Tile) -> None:
         self.send(tile, "dy", self.dy, "dy_rows")
@@ -195,12 +201,12 @@ class _Backward(_Pass):
     def combine(self, tile: Tile) -> None:
         sent, received = self.segment(tile.peer, self.rank, tile.row)
         window = self.link.windows[tile.peer]
-        window.returned[sent] = self.experts.buffers["dx_rows"][received]
+        window.returned[sent] = self.results("dx_rows", tile.row, received)
         torch.sum(self.experts.dweight_parts[received], 1, out=window.returned_dweights[sent])
 
     def reduce(self, tile: Tile) -> None:
-        self.dx.copy_(sum_routes(self.home.returned, self.routing.route_row, None))
-        self.dweights.copy_(self.home.returned_dweights[self.routing.route_row])
+        self.dx = sum_routes(self.home.returned, self.routing.route_row, None)
+        self.dweights = self.home.returned_dweights[self.routing.route_row]
 
 
 @dataclass(frozen=True)
@@ -216,7 +222,7 @@ class TorchOneSidedProgram:
     ) -> Tensor:
         (x, weights, experts, limit), (routing, counts) = inputs, tables
         state = _Forward(self.spec, link, MoeInputs(x, weights, routing, experts, limit), counts, z)
-        state.run_plan(y=state.y)
+        state.run_plan()
         return state.y
 
     def backward(
@@ -231,7 +237,7 @@ class TorchOneSidedProgram:
         (dy, weights, experts, limit), (routing, counts) = inputs, tables
         as_in_forward = MoeInputs(x, weights, routing, experts, limit)
         state = _Backward(self.spec, link, as_in_forward, counts, z, dy, weight_grads)
-        state.run_plan(dy=dy, dx=state.dx, dweights=state.dweights)
+        state.run_plan()
         return state.dx, state.dweights
 
 
@@ -242,4 +248,4 @@ class TorchExchange:
         return TorchOneSidedProgram(spec)
 
     def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
-        return sum_routes(rows, route_row, weights).to(rows.dtype)
+        return sum_routes(rows, route_row, weights)

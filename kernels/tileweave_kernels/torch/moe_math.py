@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CACHE_LINE = 64
+_SUMS_AT_ONCE = 2**16
 
 
 def aligned(rows: Tensor) -> Tensor:
@@ -53,17 +54,23 @@ def swiglu_grad(
 
 
 def sum_routes(rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
-    """For each token, the FP32 sum over its slots of weights[t, k] * rows[route_row[t, k]]."""
+    """For each token, the sum over its slots of weights[t, k] * rows[route_row[t, k]], in FP32."""
     if rows.dtype == torch.float32:
         return F.embedding_bag(route_row, rows, mode="sum", per_sample_weights=weights)
-    total = rows.new_zeros((len(route_row), rows.shape[1]), dtype=torch.float32)
-    for slot in range(route_row.shape[1]):
-        picked = rows.index_select(0, route_row[:, slot])
-        if weights is None:
-            total.add_(picked)
-        else:
-            total.addcmul_(picked, weights[:, slot, None])
-    return total
+    result = rows.new_empty((len(route_row), rows.shape[1]))
+    # On a CPU, a few tokens at a time keep the FP32 sums in the cache.
+    step = max(_SUMS_AT_ONCE // rows.shape[1] if rows.is_cpu else len(route_row), 1)
+    for first in range(0, len(route_row), step):
+        tokens = slice(first, first + step)
+        total = torch.zeros_like(result[tokens], dtype=torch.float32)
+        for slot in range(route_row.shape[1]):
+            picked = rows.index_select(0, route_row[tokens, slot])
+            if weights is None:
+                total.add_(picked)
+            else:
+                total.addcmul_(picked, weights[tokens, slot, None])
+        result[tokens] = total
+    return result
 
 
 def weight_grad(dout: Tensor, inputs: Tensor, into: Tensor, accumulate: bool) -> None:

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from tileweave_kernels import observe
 from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
 from tileweave_kernels.torch.moe_math import (
     aligned,
@@ -13,12 +14,11 @@ from tileweave_kernels.torch.moe_math import (
     weight_grad,
 )
 from tileweave_kernels.torch.moe_routing import read_routing
+from tileweave_kernels.torch.moe_scratch import WEIGHT_OPS, scratch_buffers
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Plan, Task, Tile
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe import SplitMoe
-
-_WEIGHT_OPS = ("w1_grad", "w2_grad")
 
 
 def _part(index: int, size: int) -> slice:
@@ -30,7 +30,10 @@ class _Pass:
 
     weight_grads: WeightGrads | None = None
 
-    def __init__(self, plan: Plan[SplitMoe], inputs: MoeInputs, z: Tensor | None) -> None:
+    def __init__(
+        self, plan: Plan[SplitMoe], inputs: MoeInputs, z: Tensor | None, running: Plan | None = None
+    ) -> None:
+        """`running` is the plan whose tasks will run, if it is a larger one around `plan`."""
         spec, self.split = plan.spec
         self.inputs = inputs
         self.width = spec.intermediate_size
@@ -46,12 +49,17 @@ class _Pass:
             **dict.fromkeys(("a", "weighted_a"), (num_rows, self.width)),
             "dz": (num_rows, 2 * self.width),
         }
-        self.buffers = allocate(plan, shapes, inputs.x)
+        self.scratch = frozenset() if observe.reads_buffers() else scratch_buffers(running or plan)
+        most = max(rows.stop - rows.start for rows in self.routing.expert_rows)
+        self.buffers = {
+            name: inputs.x.new_empty(most + 1, shapes.pop(name)[1]) for name in self.scratch
+        }
+        self.buffers |= allocate(plan, shapes, inputs.x)
         self.z = inputs.x.new_empty((num_rows, 2 * self.width)) if z is None else z
         self.w1_halves = inputs.experts.halves()
 
     def run(self, task: Task) -> None:
-        if task.op == "combine" or task.op in _WEIGHT_OPS:
+        if task.op == "combine" or task.op in WEIGHT_OPS:
             getattr(self, task.op)(task.tile)
         elif task.tile.row < len(self.routing.blocks):
             expert, rows = self.routing.blocks[task.tile.row]
@@ -71,6 +79,10 @@ class _Pass:
             }
         )
 
+    def rows(self, name: str, rows: slice) -> Tensor:
+        buffer = self.buffers[name]
+        return buffer[: rows.stop - rows.start] if name in self.scratch else buffer[rows]
+
     def _rows_of(self, tokens: Tensor, copy: str, rows: slice) -> Tensor:
         """The copy that a dispatch task made, or else a fresh gather."""
         if copy in self.buffers:
@@ -85,8 +97,10 @@ class _Pass:
 
 
 class ForwardPass(_Pass):
-    def __init__(self, plan: Plan[SplitMoe], inputs: MoeInputs, z: Tensor | None) -> None:
-        super().__init__(plan, inputs, z)
+    def __init__(
+        self, plan: Plan[SplitMoe], inputs: MoeInputs, z: Tensor | None, running: Plan | None = None
+    ) -> None:
+        super().__init__(plan, inputs, z, running)
         self.y = torch.empty_like(inputs.x)
         self.buffers["y_rows"][-1] = 0
         self.z[self.routing.num_rows :] = 0
@@ -104,12 +118,12 @@ class ForwardPass(_Pass):
         else:
             for weight, out in zip(self.w1_halves, (gate, up), strict=True):
                 project(x_rows, weight[expert, columns].T, out=out)
-        swiglu(gate, up, self.inputs.swiglu_limit, self.buffers["a"][rows, columns])
+        swiglu(gate, up, self.inputs.swiglu_limit, self.rows("a", rows)[:, columns])
 
     def down_proj(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.down_proj)
         weight = self.inputs.experts.down[expert, columns]
-        project(self.buffers["a"][rows], weight.T, out=self.buffers["y_rows"][rows, columns])
+        project(self.rows("a", rows), weight.T, out=self.rows("y_rows", rows)[:, columns])
 
     def combine(self, tile: Tile) -> None:
         tokens = _part(tile.row, self.split.combine)
@@ -126,8 +140,9 @@ class BackwardPass(_Pass):
         z: Tensor,
         dy: Tensor,
         weight_grads: WeightGrads | None,
+        running: Plan | None = None,
     ) -> None:
-        super().__init__(plan, inputs, z)
+        super().__init__(plan, inputs, z, running)
         self.dy, self.weight_grads = dy, weight_grads
         self.dx, self.dweights = torch.empty_like(dy), torch.empty_like(inputs.weights)
         self.row_weights = inputs.weights.flatten().index_select(0, self.routing.row_route)[:, None]
@@ -148,14 +163,14 @@ class BackwardPass(_Pass):
         da = (aligned(dy_rows) @ self.inputs.experts.down[expert, :, columns]).float()
         weights = self.row_weights[rows]
         gate, up = self._halves(self.z[rows], columns)
-        dgate, dup = self._halves(self.buffers["dz"][rows], columns)
+        dgate, dup = self._halves(self.rows("dz", rows), columns)
         a = swiglu_grad(da * weights, gate, up, self.inputs.swiglu_limit, dgate, dup)
         self.dweight_parts[rows, column] = da.mul_(a).sum(1)
-        torch.mul(a, weights, out=self.buffers["weighted_a"][rows, columns])
+        torch.mul(a, weights, out=self.rows("weighted_a", rows)[:, columns])
 
     def gate_grad(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.gate_grad)
-        dz, out = self.buffers["dz"][rows], self.buffers["dx_rows"][rows, columns]
+        dz, out = self.rows("dz", rows), self.rows("dx_rows", rows)[:, columns]
         weights = [weight[expert, :, columns] for weight in self.inputs.experts.gate_up]
         project(dz[:, : len(weights[0])], weights[0], out=out)
         if len(weights) == 2:
@@ -167,7 +182,7 @@ class BackwardPass(_Pass):
         extent, rows = self.split.w1_grad, self.routing.expert_rows[tile.expert]
         half, part = divmod(tile.row, ceil_div(self.width, extent.rows))
         outputs, inputs = _part(part, extent.rows), _part(tile.column, extent.columns)
-        dz = self._halves(self.buffers["dz"][rows], outputs)[half]
+        dz = self._halves(self.rows("dz", rows), outputs)[half]
         x_rows = self._rows_of(self.inputs.x, "x_rows_again", rows)[:, inputs]
         into = self.dw1_halves[half][tile.expert, outputs, inputs]
         weight_grad(dz, x_rows, into, self.weight_grads.accumulate)
@@ -179,7 +194,7 @@ class BackwardPass(_Pass):
         outputs, inputs = _part(tile.row, extent.rows), _part(tile.column, extent.columns)
         dy_rows = self._rows_of(self.dy, "dy_rows", rows)[:, outputs]
         into = self.weight_grads.into.down[tile.expert, outputs, inputs]
-        a = self.buffers["weighted_a"][rows, inputs]
+        a = self.rows("weighted_a", rows)[:, inputs]
         weight_grad(dy_rows, a, into, self.weight_grads.accumulate)
 
     def combine(self, tile: Tile) -> None:

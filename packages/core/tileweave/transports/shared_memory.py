@@ -37,7 +37,7 @@ class Segment:
             raise OSError("this system has no anonymous shared memory")
         name = f"tileweave-{secrets.token_hex(8)}"
         descriptor = os.memfd_create(name)
-        self.close = weakref.finalize(self, os.close, descriptor)
+        weakref.finalize(self, os.close, descriptor)
         os.fchmod(descriptor, 0o600)
         os.ftruncate(descriptor, size)
         self.address = Address(os.getpid(), descriptor, name)

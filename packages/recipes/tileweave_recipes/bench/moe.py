@@ -48,7 +48,10 @@ def main(argv: list[str]) -> int:
         if args.ep > 1:
             from tileweave_recipes.bench import ep
 
-            results += ep.measure(shape, args.ep, device.type, dtype, args.rounds)
+            try:
+                results += ep.measure(shape, args.ep, device.type, dtype, args.rounds)
+            except ValueError as error:
+                parser.error(str(error))
         else:
             results += _measure_shape(shape, dtype, device, args)
     write_report("moe", results, "step_ms", device, args.output_dir)
