@@ -57,6 +57,7 @@ def train_beside_reference(rank):
 
 def test_it_matches_megatrons_maths_with_the_mix_delayed():
     ((expected, actual),) = run_ranks(1, train_beside_reference)
+    assert "0.decoder.layers.0.mlp_hyper_connection.shifted_mapping_proj.weight" in actual["end"]
     for when in ("start", "end"):
         actual[when] = {name.replace("shifted_", ""): x for name, x in actual[when].items()}
     assert_same_training(expected, actual)

@@ -140,7 +140,7 @@ def _with_one_poller(create_group: Callable[..., Any]) -> Callable[..., Any]:
     class SharingGroup(dist.ProcessGroupGloo):
         def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
             world: Any = dist.group.WORLD
-            options = dist.ProcessGroupGloo._Options()
+            options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices = world._get_backend(torch.device("cpu")).options._devices
             options._timeout = timeout
             super().__init__(store, rank, size, options)

@@ -48,6 +48,8 @@ class PendingWrite:
         """The [s, b, n*H] tensor that Megatron's own layer returns."""
         residual, _, post_mix, residual_mix = self.streams
         if self.output is not None:
+            assert post_mix is not None
+            assert residual_mix is not None
             residual = tileweave.mhc_post_mix(
                 self.output, residual, post_mix, residual_mix, backend=self.backend
             )
@@ -94,13 +96,16 @@ class Boundary(HyperConnectionModule):
         return Streams(hidden.unflatten(-1, (self.n, self.hidden_size)), pre_mix, None, None)
 
     def _run(self, norm_eps: float, output: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-        *previous, norm_weight = rest
+        residual, pre_mix, post_mix, residual_mix, norm_weight = rest
         projection = self.shifted_mapping_proj if self.options.shifted else self.mapping_proj
         alphas = (self.alpha_pre, self.alpha_post, self.alpha_res)
         ensure_params_ready((projection.weight, *alphas, self.bias))
         residual, *mixes, block_input = tileweave.mega_mhc(
             output,
-            *previous,
+            residual,
+            pre_mix,
+            post_mix,
+            residual_mix,
             projection.weight,
             torch.cat(alphas),
             self.bias,

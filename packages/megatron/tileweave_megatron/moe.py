@@ -45,12 +45,12 @@ class TileweaveMoELayer(MoELayer):
             raise ValueError("Tileweave's MoE layer runs whole; pass no intermediate_tensors")
         if self.training and self.attn_tp_group.size() > 1 and not self.config.sequence_parallel:
             raise ValueError("training MoE with tensor parallelism needs sequence_parallel=True")
-        run = partial(self._run, padding_mask=padding_mask, **routing)
+        run = partial(self._run, padding_mask, routing)
         if self.moe_layer_recompute and self.training:
             return precision_aware_checkpoint(run, self.config, self.tp_group, hidden_states), None
         return run(hidden_states), None
 
-    def _run(self, hidden_states: Tensor, padding_mask: Tensor | None, **routing: Any) -> Tensor:
+    def _run(self, padding_mask: Tensor | None, routing: dict, hidden_states: Tensor) -> Tensor:
         shared = self.shared_experts_compute(hidden_states)
         ids, weights = self._routes(*self.route(hidden_states, padding_mask, **routing))
         if padding_mask is not None and self.skips_padding:

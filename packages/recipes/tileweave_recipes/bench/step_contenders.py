@@ -70,13 +70,10 @@ def _megatron_variants(config: Config) -> dict[str, list[str]]:
     experts = {"SequentialMLP": [_STOCK]}
     if on_gpu and has_transformer_engine():
         experts["TEGroupedMLP"] = [_STOCK, "framework.grouped_gemm=true"]
-    suffix, mhc = "", []
-    if config.model.mhc != "none":
-        suffix, mhc = (
-            (", fused mHC", ["framework.fused_mhc=true"]) if on_gpu else (", eager mHC", [])
-        )
+    suffix = "" if config.model.mhc == "none" else ", fused mHC" if on_gpu else ", eager mHC"
+    mhc = f"framework.fused_mhc={on_gpu}"
     return {
-        f"{name}, {dispatcher}{suffix}": [*changes, f"framework.dispatcher={dispatcher}", *mhc]
+        f"{name}, {dispatcher}{suffix}": [*changes, f"framework.dispatcher={dispatcher}", mhc]
         for name, changes in experts.items()
         for dispatcher in ("alltoall", "allgather")
     }

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
+from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import ChainedOptimizer
 
 _METADATA = {
@@ -34,7 +35,7 @@ def separate_adam_steps(optimizer: ChainedOptimizer) -> None:
                 moments["step"] = moments["step"].clone()
 
 
-def save(model: torch.nn.Module, optimizer: ChainedOptimizer, folder: Path) -> None:
+def save(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
     weights = model.sharded_state_dict(metadata=dict(_METADATA))
     state = {
         "model": weights,
@@ -44,7 +45,7 @@ def save(model: torch.nn.Module, optimizer: ChainedOptimizer, folder: Path) -> N
     dist_checkpointing.save(state, str(folder), content_metadata=dict(_METADATA))
 
 
-def load(model: torch.nn.Module, optimizer: ChainedOptimizer, folder: Path) -> None:
+def load(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
     """Megatron gives experts an optimizer of their own only under expert parallelism, and its own
     load needs as many optimizers as were saved. So each takes its tensors by key, and only the step
     count and loss scale from the rest.
