@@ -161,6 +161,21 @@ def test_16_bit_training_loss_scaling_and_dropping_match_the_stock_layer():
     run_ranks(2, _dtypes_match_stock)
 
 
+def _other_buffer_layouts(rank):
+    start_deepspeed()
+    offload = {"offload_optimizer": {"device": "cpu"}}
+    for zero in ({"round_robin_gradients": True}, {"overlap_comm": True}, offload):
+        config = {"zero_optimization": zero, "zero_force_ds_cpu_optimizer": False}
+        stock = one_large_step(Net(), rank, 2, **config)
+        ours = one_large_step(Net(moe=MoE), rank, 2, **config)
+        assert_same_updates(ours, stock, zero)
+
+
+@pytest.mark.full
+def test_zero_options_that_move_the_weights():
+    run_ranks(2, _other_buffer_layouts)
+
+
 def _late_changes(rank):
     start()
     with pytest.raises(ValueError, match=r"before deepspeed\.initialize"):

@@ -178,6 +178,7 @@ def test_fine_tuning_agrees_with_stock_and_exports_the_trained_model(tmp_path):
     ("family", "layout"),
     [
         ("qwen3_moe", "layout.ep=2 train.recompute=true"),
+        ("qwen2_moe", "layout.ep=2"),
         ("deepseek_v3", "layout.ep=2 framework.zero_stage=2"),
         ("deepseek_v4", "layout.ep=1 layout.dp=2 framework.zero_stage=3"),
         ("granitemoe", "layout.ep=1 layout.dp=2 train.recompute=true"),

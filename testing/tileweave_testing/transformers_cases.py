@@ -21,6 +21,11 @@ _COMMON = {
 _FAMILIES = {
     "mixtral": {"num_local_experts": 4},
     "granitemoe": {"num_local_experts": 4},
+    "qwen2_moe": {
+        "num_experts": 4,
+        "moe_intermediate_size": 16,
+        "shared_expert_intermediate_size": 16,
+    },
     "qwen3_moe": {"num_experts": 4, "moe_intermediate_size": 16, "head_dim": 8},
     "deepseek_v3": {
         "n_routed_experts": 4,

@@ -75,6 +75,17 @@ def test_other_experts_are_refused_with_the_reason(expert, reason):
         tileweave_deepspeed.MoE(HIDDEN, expert, EXPERTS)
 
 
+def test_a_clamp_after_the_silu_is_not_taken_for_one_before():
+    class Late(Fused):
+        def forward(self, x):
+            gate, up = self.fc1(x).chunk(2, dim=-1)
+            return self.fc2(functional.silu(gate).clamp(max=10) * up.clamp(-10, 10))
+
+    tileweave_deepspeed.MoE(HIDDEN, Fused(clamp=10), EXPERTS)
+    with pytest.raises(ValueError, match="does not compute"):
+        tileweave_deepspeed.MoE(HIDDEN, Late(clamp=10), EXPERTS)
+
+
 def test_recognition_does_not_depend_on_the_weights():
     silent = Expert(act=functional.gelu)
     nn.init.zeros_(silent.down_proj.weight)

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 # The large rows reach any clamp, and the small ones tell SiLU from its look-alikes.
 _PROBE_SCALES = (0.5, 1.0, 1.0, 2.0, 8.0, 64.0, 4096.0)
-_TOLERANCE = 1e-3
+_FP32_TOLERANCE, _TF32_TOLERANCE = 2e-5, 1e-3
 _LIMIT_ATTRIBUTES = ("swiglu_limit", "limit")
 
 
@@ -159,4 +159,7 @@ def _run(expert: nn.Module, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
-    return bool(((actual - expected).norm(dim=-1) <= _TOLERANCE * expected.norm(dim=-1)).all())
+    matmuls = {"cpu": torch.backends.mkldnn.matmul, "cuda": torch.backends.cuda.matmul}
+    precision = getattr(matmuls.get(actual.device.type), "fp32_precision", "unknown")
+    tolerance = _FP32_TOLERANCE if precision in ("none", "ieee") else _TF32_TOLERANCE
+    return bool(((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
