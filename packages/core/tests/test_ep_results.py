@@ -1,5 +1,7 @@
 """Several real ranks against one process, on the torch backend."""
 
+import copy
+import os
 import time
 
 import pytest
@@ -8,6 +10,8 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import tileweave
+from tileweave_kernels.torch import moe_ep
+from tileweave_kernels.torch.moe_passes import ForwardPass
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
@@ -136,7 +140,7 @@ def use_the_module(rank):
 
     case = moe_case(6, seed=rank)
     arguments = [tensor.view(2, 3, -1) for tensor in (case.x, case.ids, case.weights)]
-    whole, split = build(), build(ep_group=dist.group.WORLD)
+    whole, split = build(), copy.deepcopy(build(ep_group=dist.group.WORLD))
     with torch.inference_mode():
         assert_matches(split(*arguments), whole(*arguments))
     with torch.autocast("cpu", torch.bfloat16):
@@ -152,5 +156,43 @@ def use_the_module(rank):
         tileweave.MegaMoe(64, 32, 3, 2, ep_group=dist.group.WORLD)
 
 
-def test_the_module_works_in_inference_under_autocast_and_frozen():
+def test_the_copied_module_works_in_inference_under_autocast_and_frozen():
     run_ranks(2, use_the_module)
+
+
+def hold_back_the_second_expert(rank, started):
+    dispatch, up_proj = moe_ep._Forward.dispatch, ForwardPass.up_proj
+
+    def dispatch_late(state, tile):
+        while tile.row == 1 and not started.exists():
+            time.sleep(0.01)
+        dispatch(state, tile)
+
+    if rank == 0:
+        ForwardPass.up_proj = lambda *arguments: started.touch() or up_proj(*arguments)
+    else:
+        moe_ep._Forward.dispatch = dispatch_late
+    case = SplitCase([2, 2], [0, 1, 2, 3] * 2)
+    case.check(case.run(transport="push", timeout=60))
+
+
+def test_an_expert_starts_before_the_next_experts_rows_are_sent(tmp_path):
+    run_ranks(2, hold_back_the_second_expert, tmp_path / "started")
+
+
+def compile_around_the_call(rank):
+    del os.environ["TORCHDYNAMO_DISABLE"]
+    torch._dynamo.config.disable, graphs, mega_moe = False, [], tileweave.mega_moe
+
+    @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    def between_two_ops(x, *arguments, **keywords):
+        return mega_moe(x * 2, *arguments, **keywords) / 2
+
+    case = SplitCase([3, 6])
+    compiled = case.run(function=between_two_ops)
+    assert len(graphs) >= 2
+    assert_same_bits(compiled, case.run(function=between_two_ops.__wrapped__))
+
+
+def test_the_compiler_breaks_its_graph_around_the_call():
+    run_ranks(2, compile_around_the_call)

@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tileweave.moe.autograd import local_moe
 from tileweave.moe.call import MoeCall, MoeOptions, check_options, make_call
-from tileweave.moe.ops import local_moe
 from tileweave.transports.autograd import parallel_moe
 from tileweave.transports.options import GroupOptions, check_group_options, seconds_to_wait
 
@@ -53,7 +53,7 @@ def mega_moe(
     check_group_options(ep_group, capacity, timeout)
 
     def check() -> MoeCall:
-        check_options(swiglu_limit, layout=layout, transport=transport, launch=launch)
+        check_options(swiglu_limit, backend, layout=layout, transport=transport, launch=launch)
         limit = None if swiglu_limit is None else float(swiglu_limit)
         options = MoeOptions(layout, limit, backend, launch)
         weights = (gate_up_weight, down_weight)

@@ -1,10 +1,14 @@
 """`MegaMoe`: `mega_moe` with this rank's experts as parameters."""
 
+from copy import deepcopy
+from typing import Any, Self
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tileweave.moe.call import check_options
+from tileweave.backends import load_backend
+from tileweave.moe.call import ACTIVATION_DTYPES, check_options
 from tileweave.moe.functional import mega_moe
 from tileweave.transports.options import check_group_options
 
@@ -31,8 +35,12 @@ class MegaMoe(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_options(swiglu_limit, layout=layout, transport=transport, launch=launch)
+        check_options(swiglu_limit, backend, layout=layout, transport=transport, launch=launch)
         check_group_options(ep_group, capacity, timeout)
+        if backend != "auto":
+            load_backend(backend)
+        if dtype is not None and dtype not in ACTIVATION_DTYPES:
+            raise TypeError(f"dtype={dtype!r} has no kernels; use bfloat16, float16 or float32")
         _check_sizes(
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
@@ -100,6 +108,13 @@ class MegaMoe(nn.Module):
             capacity=self.capacity,
             timeout=self.timeout,
         )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """A copy shares the process group, which cannot itself be copied."""
+        clone = memo[id(self)] = object.__new__(type(self))
+        memo[id(self.ep_group)] = self.ep_group
+        clone.__setstate__(deepcopy(vars(self), memo))
+        return clone
 
     def extra_repr(self) -> str:
         return (

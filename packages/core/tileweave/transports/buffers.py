@@ -38,6 +38,7 @@ class Buffers:
         self.num_tokens = self.num_rows = 0
         self.windows: list[Window] = []
         self.addresses = torch.empty(0)
+        self._stream: torch.cuda.Stream | None = None
         self._captured: dict[int, tuple[list[Window], Tensor]] = {}
 
     def reserve(
@@ -57,12 +58,22 @@ class Buffers:
                 offsets = [m.data_ptr() - memories[self.rank].data_ptr() for m in memories]
                 self.addresses = torch.tensor(offsets, dtype=torch.int64, device=self.kind.device)
             self.num_tokens, self.num_rows = num_tokens, num_rows
-        if self.kind.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            self._captured[id(self.windows)] = self.windows, self.addresses
+        if self.kind.device.type == "cuda":
+            self._take_turn()
 
     def free(self) -> None:
         self._release()
         self._captured.clear()
+
+    def _take_turn(self) -> None:
+        """Orders passes on different streams, and keeps what a CUDA graph will write to."""
+        stream = torch.cuda.current_stream(self.kind.device)
+        if torch.cuda.is_current_stream_capturing():
+            self._captured[id(self.windows)] = self.windows, self.addresses
+        elif stream != self._stream:
+            if self._stream is not None:
+                stream.wait_stream(self._stream)
+            self._stream = stream
 
     def _release(self) -> None:
         """A rank's pass ends only when no peer touches its memory any more."""

@@ -100,7 +100,9 @@ class _Pass:
         for event in task.waits:
             wait = Wait(self.session.rank, task.op, expert, *self.plan.events[event])
             for work in self.in_flight.pop(event, ()):
-                self.session.over_group.finish(work, wait, self.call.options.timeout)
+                self.session.over_group.finish(
+                    work, wait, self.call.options.timeout, self.returned.device
+                )
 
     def send(self, task: Task, rows: Tensor) -> Tensor:
         """Starts to move a chunk's rows to their owners. Returns where this rank's will be."""

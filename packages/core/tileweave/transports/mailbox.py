@@ -33,6 +33,23 @@ def pause(waited: float) -> None:
         time.sleep(min(waited / 32, _LONGEST_NAP))
 
 
+def _completes_blocking(work: dist.Work, seconds: float) -> bool:
+    """Gloo's threads need the core, and its work survives a wait that runs out."""
+    try:
+        return work.wait(timedelta(seconds=max(seconds, 1e-3)))
+    except RuntimeError:
+        return work.is_completed() and work.wait()
+
+
+def _completes_polling(work: dist.Work, seconds: float) -> bool:
+    start = time.monotonic()
+    while not work.is_completed():
+        if (waited := time.monotonic() - start) > seconds:
+            return False
+        pause(waited)
+    return work.wait()
+
+
 class Mailbox(ABC):
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size = rank, size
@@ -59,30 +76,39 @@ class GroupMailbox(Mailbox):
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group.rank(), group.size())
         self._group = weakref.ref(group)
-        self._device = torch.device("cpu") if "cpu:" in dist.get_backend_config(group) else device
+        self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        self._device = torch.device("cpu") if "cpu" in self._backends else device
         self._store = dist.PrefixStore("tileweave", group.get_group_store())
         self._num_waits = 0
+        self._answer_roll_call()
 
     def _round(self, data: bytes, wait: Wait, timeout: float) -> list[bytes]:
         padded = bytearray(data.ljust(_SLOT_BYTES, b"\0"))
         slot = torch.frombuffer(padded, dtype=torch.uint8).to(self._device)
         slots = slot.new_empty((self.size, _SLOT_BYTES))
         work = dist.all_gather_into_tensor(slots.view(-1), slot, self._group(), async_op=True)
-        self.finish(work, wait, timeout, on_host=True)
+        self._wait_on_host(work, wait, timeout, self._device)
         return [row.tobytes() for row in slots.cpu().numpy()]
 
-    def finish(self, work: dist.Work, wait: Wait, timeout: float, on_host: bool = False) -> None:
-        """Waits for a collective. On a device's own backend only the stream waits, unless
-        `on_host`; the next call's message then finds a rank that has gone."""
-        if self._device.type != "cpu" and not on_host:
+    def finish(self, work: dist.Work, wait: Wait, timeout: float, device: torch.device) -> None:
+        """Waits for a collective on `device`. With NCCL and its like only the stream waits, under
+        the group's own limit; the next pass's message then finds a rank that has gone."""
+        if device.type == "cpu" or self._backends.get(device.type) == "gloo":
+            self._wait_on_host(work, wait, timeout, device)
+        else:
             work.wait()
-            return
+
+    def _wait_on_host(
+        self, work: dist.Work, wait: Wait, timeout: float, device: torch.device
+    ) -> None:
+        gloo = self._backends.get(device.type) == "gloo"
+        completes = _completes_blocking if gloo else _completes_polling
         self._num_waits += 1
         try:
-            if self._completes(work, min(timeout / 2, _ROLL_CALL_SECONDS / 2)):
+            if completes(work, min(timeout / 2, _ROLL_CALL_SECONDS / 2)):
                 return
             self._answer_roll_call()
-            if self._completes(work, max(timeout / 2, timeout - _ROLL_CALL_SECONDS / 2)):
+            if completes(work, max(timeout / 2, timeout - _ROLL_CALL_SECONDS / 2)):
                 return
             reason = timed_out(timeout)
         except RuntimeError as error:
@@ -91,19 +117,6 @@ class GroupMailbox(Mailbox):
         raise peer_error(
             wait._replace(threshold=self.size), self.size - len(absent), absent, reason
         )
-
-    def _completes(self, work: dist.Work, seconds: float) -> bool:
-        if self._device.type == "cpu":
-            try:
-                return work.wait(timedelta(seconds=max(seconds, 1e-3)))
-            except RuntimeError:
-                return work.is_completed() and work.wait()
-        start = time.monotonic()
-        while not work.is_completed():
-            if (waited := time.monotonic() - start) > seconds:
-                return False
-            pause(waited)
-        return work.wait()
 
     def _answer_roll_call(self) -> None:
         self._store.set(str(self.rank), str(self._num_waits))
@@ -116,8 +129,7 @@ class GroupMailbox(Mailbox):
         try:
             self._answer_roll_call()
             time.sleep(_ROLL_CALL_SECONDS)
-            silent = [rank for rank in others if not self._store.check([str(rank)])]
-            return silent or [r for r in others if int(self._store.get(str(r))) < self._num_waits]
+            return [rank for rank in others if self._store.add(str(rank), 0) < self._num_waits]
         except RuntimeError:
             return []
 

@@ -1,6 +1,6 @@
 """`tileweave bench moe --ep N`: one MoE layer over N ranks, beside the frameworks' stock layers.
 
-Every contender is a whole layer, router included, with the same weights and tokens. A step takes
+Every contender is a whole layer, router included, with the same weights. A step takes
 as long as its slowest rank.
 """
 
@@ -61,7 +61,9 @@ def _measure_on_rank(
     steps = {name: partial(_step, layer, problem.x, problem.dy) for name, layer in layers.items()}
     notes |= _find_faults(steps, dtype, device)
     works: dict[str, Callable[[], object]] = {n: s for n, s in steps.items() if n not in notes}
-    step_ms = _median_ms(works | {"floor": matmul_floor(problem)[1]}, device, rounds)
+    works["floor"] = matmul_floor(problem)[1]
+    torch.manual_seed(rank)
+    step_ms = _median_ms(works, problem.x, rounds)
 
     case, results = f"{shape.name} ep={ep}", []
     for name, ms in step_ms.items():
@@ -113,14 +115,19 @@ def _find_faults(
 
 
 def _median_ms(
-    works: Mapping[str, Callable[[], object]], device: torch.device, rounds: int
+    works: Mapping[str, Callable[[], object]], x: Tensor, rounds: int
 ) -> dict[str, float]:
-    """The contenders take turns, and all ranks make the same calls."""
+    """The contenders take turns, and all ranks make the same calls.
+
+    Each sample has new tokens, as in training: a BLAS is faster on row counts that it has seen.
+    """
+    device = x.device
     synchronize = torch.get_device_module(device).synchronize
     calls = 1 if device.type == "cpu" else 10
     samples: dict[str, list[float]] = {name: [] for name in works}
     for _ in range(_WARM_UP_STEPS + rounds):
         for name, work in works.items():
+            x.detach().normal_()
             dist.barrier()
             synchronize()
             began = time.perf_counter()

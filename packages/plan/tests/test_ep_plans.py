@@ -1,0 +1,49 @@
+"""The order of the tasks that move rows between ranks."""
+
+from dataclasses import replace
+
+import pytest
+
+from tileweave_plan.moe import MoeSpec, cpu_split
+from tileweave_plan.moe_chunks import ChunkedMoe, plan_chunked_moe
+from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
+from tileweave_plan.verify import verify
+
+SHAPE = MoeSpec(32, 64, 32, 3, 2)
+SPLITS = {
+    "cpu": cpu_split(SHAPE),
+    "sm90": replace(cpu_split(SHAPE), block_rows=16, up_proj=16, combine=8, group=2, lag=2),
+}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("transport", ["push", "pull"])
+@pytest.mark.parametrize("target", SPLITS)
+def test_senders_rotate_and_every_task_follows_its_producers(target, transport, direction):
+    spec = ParallelMoe(SHAPE, SPLITS[target], 3, 80, transport)
+    plans = [plan_parallel_moe(spec, direction, rank) for rank in range(3)]
+    verify(plans)
+    counts = [[0] * len(plans[0].events) for _ in plans]
+    for tasks in zip(*(plan.tasks for plan in plans), strict=True):
+        if tasks[0].op in ("dispatch", "redispatch", "combine"):
+            assert sorted(task.tile.peer for task in tasks) == [0, 1, 2]
+        for rank, task in enumerate(tasks):
+            assert all(counts[rank][e] == plans[rank].events[e].threshold for e in task.waits)
+        for rank, task in enumerate(tasks):
+            for event in task.signals:
+                counts[rank][event] += 1
+            for event in task.peer_signals:
+                counts[task.tile.peer][event] += 1
+    # Counters are zeroed between passes, so no signal from a peer may still be on its way.
+    sent = {event for task in plans[0].tasks for event in task.peer_signals}
+    assert sent <= {event for task in plans[0].tasks for event in task.waits}
+
+
+@pytest.mark.parametrize("num_experts", [1, 3, 5, 32])
+def test_the_next_chunk_is_on_its_way_while_one_computes(num_experts):
+    spec = ChunkedMoe(num_experts, 2)
+    assert [expert for chunk in spec.chunks for expert in chunk] == list(range(num_experts))
+    order = [(task.op, task.tile.row) for task in plan_chunked_moe(spec, "forward", 0).tasks]
+    for chunk in range(1, len(spec.chunks)):
+        assert order.index(("dispatch", chunk)) < order.index(("experts", chunk - 1))
+        assert order.index(("combine", chunk - 1)) < order.index(("experts", chunk))
