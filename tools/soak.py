@@ -18,7 +18,7 @@ from torch import Tensor
 
 import tileweave
 from tileweave.transports import unavailable
-from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
+from tileweave_kernels.reference.accuracy import TOLERANCE
 from tileweave_kernels.reference.moe import moe_reference
 from tileweave_recipes.launch import RankError, launch
 
@@ -76,8 +76,15 @@ class Step:
         wide = [tensor.detach().double().requires_grad_() for tensor in self.inputs]
         y = moe_reference(wide[0], self.ids, *wide[1:])
         expected = self.share([y, *torch.autograd.grad(y, wide, self.dy.double())])
-        errors = torch.tensor(list(map(relative_error, results, expected)))
+        errors = torch.tensor(list(map(error_of, results, expected)))
         return float(errors.max())
+
+
+def error_of(result: Tensor, expected: Tensor) -> float:
+    """Relative, unless the norm is below one: a lone token's gradient may cancel to nothing."""
+    return float(
+        (result.detach() - expected.detach()).norm() / expected.detach().norm().clamp(min=1)
+    )
 
 
 def memory_in_use(device: torch.device) -> int:
@@ -115,7 +122,7 @@ def soak(device: torch.device, num_steps: int, seed: int, backend: str) -> tuple
             layer.forward(transport, backend)
         for layer in draw.sample(layers, len(layers)):
             dawdle()
-            if not (error := layer.backward()) < 10 * TOLERANCE[torch.float32]:
+            if not (error := layer.backward()) < TOLERANCE[torch.float32]:
                 raise RuntimeError(f"step {number} with {chosen} has a relative error of {error}")
             worst = max(worst, error)
     tileweave.check()

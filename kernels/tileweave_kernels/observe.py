@@ -60,13 +60,23 @@ def run_tasks(
     wait: Callable[[Task], object] | None = None,
 ) -> Tensor | None:
     """Runs a plan on the host, as its only worker. Returns the times if anybody is watching."""
-    if not observers:
+    # A backward that starts inside an autocast block must keep its forward's dtype.
+    with torch.autocast(device.type, enabled=False):
+        if observers:
+            return _run_timed(plan, run, device, wait)
         for task in plan.tasks:
             if wait:
                 wait(task)
             run(task)
-        return None
+    return None
 
+
+def _run_timed(
+    plan: Plan,
+    run: Callable[[Task], object],
+    device: torch.device,
+    wait: Callable[[Task], object] | None,
+) -> Tensor:
     def now() -> int:
         if device.type != "cpu":
             torch.accelerator.current_stream(device).synchronize()

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from tileweave.first_order import first_order
 from tileweave.moe.call import MoeCall
 from tileweave.transports.agreement import agree
 from tileweave.transports.opening import open_exchange, refusing
@@ -49,7 +49,6 @@ class _ParallelMoe(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         weights, *tensors = ctx.saved_tensors
         experts, saved = tensors[: ctx.num_experts], tensors[ctx.num_experts :]
@@ -63,10 +62,11 @@ class _ParallelMoe(torch.autograd.Function):
 
         options = ctx.exchange.options
         session = session_for(options.group, dy.device, options.timeout)
-        with session.in_step(), observe.experts_from(session.rank * len(views.down)):
+        first_expert = session.rank * len(views.down)
+        with torch.no_grad(), session.in_step(), observe.experts_from(first_expert):
             with refusing(session, options.timeout):
                 raise_deferred()
             agree(session.mailbox, ctx.terms, [0], options.timeout)
             dx, dweights = ctx.exchange.backward(session, inputs, saved, weight_grads)
-        expert_grads = fresh or [None] * ctx.num_experts
-        return None, None, None, dx, dweights.to(weights.dtype), *expert_grads
+        grads = (dx, dweights.to(weights.dtype), *(fresh or [None] * ctx.num_experts))
+        return None, None, None, *first_order("mega_moe", grads, (dy, weights, *experts))
