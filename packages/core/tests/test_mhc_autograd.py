@@ -141,7 +141,7 @@ def test_activation_checkpointing(form, reentrant):
 
 def test_a_second_derivative_is_refused():
     outputs, leaves = case_of().start()
-    (grad,) = torch.autograd.grad(outputs[-1].square().sum(), leaves.residual, create_graph=True)
+    (grad,) = torch.autograd.grad(outputs[-1].sum(), leaves.residual, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         grad.sum().backward()
 

@@ -37,6 +37,10 @@ ARGUMENTS = {
         ({"swiglu_limit": float("inf")}, ValueError, "swiglu_limit=inf"),
         ({"swiglu_limit": "10"}, TypeError, "swiglu_limit='10' must be a number"),
         ({"backend": "cuda"}, ValueError, "backend='cuda' is unknown"),
+        ({"backend": None}, TypeError, "backend=None must be a backend's name"),
+        ({"swiglu_limit": 1e300}, ValueError, "finite in float32"),
+        ({"x": CASE.x.to_sparse()}, TypeError, "x has layout torch.sparse_coo"),
+        ({"main_grads": (GATE_UP, DOWN[:1].expand_as(DOWN))}, ValueError, "share memory"),
         ({"transport": "post"}, ValueError, "transport='post' is unknown"),
         ({"launch": "fused"}, ValueError, "launch='fused' is unknown"),
         ({"main_grads": (GATE_UP,)}, TypeError, "one tensor for each of"),
@@ -83,7 +87,11 @@ def test_a_named_backend_never_falls_back(monkeypatch):
         tileweave.mega_moe(**ARGUMENTS, backend="triton")
 
 
-def test_module_checks_its_sizes():
+def test_module_checks_its_arguments():
+    with pytest.raises(ValueError, match="backend='cuda' is unknown"):
+        tileweave.MegaMoe(64, 32, 4, 2, backend="cuda")
+    with pytest.raises(TypeError, match=r"dtype=torch\.int8"):
+        tileweave.MegaMoe(64, 32, 4, 2, dtype=torch.int8)
     with pytest.raises(ValueError, match="num_experts=0 must be at least 1"):
         tileweave.MegaMoe(64, 32, 0, 2)
     with pytest.raises(ValueError, match="its last axis must be top_k=3"):

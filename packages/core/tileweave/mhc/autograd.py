@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from tileweave.first_order import first_order
 from tileweave.mhc.run import Settings, run_backward, run_forward
 from tileweave_kernels.mhc_interface import MhcInputs, MhcOptions, MhcOutputs, allocate_outputs
 
@@ -50,13 +50,13 @@ class _Boundary(torch.autograd.Function):
         return streams, *outputs[1:], statistics
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         *inputs, new_residual, pre_mix, statistics = ctx.saved_tensors
         grad_outputs = MhcOutputs(*grads[:_NUM_OUTPUTS])
-        return None, *run_backward(
-            grad_outputs, MhcInputs(*inputs), new_residual, pre_mix, statistics, ctx.settings
-        )
+        saved = (MhcInputs(*inputs), new_residual, pre_mix, statistics)
+        with torch.no_grad():
+            results = run_backward(grad_outputs, *saved, ctx.settings)
+        return None, *first_order("mega_mhc", results, (*grads, *inputs))
 
 
 def _settings(arguments: Sequence[Any]) -> Settings:

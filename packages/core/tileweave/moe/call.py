@@ -1,6 +1,5 @@
 """Checks the arguments of `mega_moe` and brings them into one form."""
 
-import math
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_LARGEST_LIMIT = torch.finfo(torch.float32).max
 _CHOICES = {
     "layout": ("EOI", "EIO"),
     "transport": ("auto", "collective", "push", "pull"),
@@ -39,7 +39,9 @@ class MoeCall(NamedTuple):
     options: MoeOptions
 
 
-def check_options(swiglu_limit: Any, **choices: Any) -> None:
+def check_options(swiglu_limit: Any, backend: Any = "auto", **choices: Any) -> None:
+    if not isinstance(backend, str):
+        raise TypeError(f"backend={backend!r} must be a backend's name, or 'auto'")
     for name, value in choices.items():
         if value not in _CHOICES[name]:
             raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
@@ -47,9 +49,10 @@ def check_options(swiglu_limit: Any, **choices: Any) -> None:
         return
     if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, Real):
         raise TypeError(f"swiglu_limit={swiglu_limit!r} must be a number, or None for no limit")
-    if not 0 < float(swiglu_limit) < math.inf:
+    if not 0 < swiglu_limit <= _LARGEST_LIMIT:
         raise ValueError(
-            f"swiglu_limit={swiglu_limit!r} must be positive and finite; use None for no limit"
+            f"swiglu_limit={swiglu_limit!r} must be positive and finite in float32; "
+            "use None for no limit"
         )
 
 
@@ -64,7 +67,7 @@ def make_call(
 ) -> MoeCall:
     experts = _name_experts(gate_up_weight, down_weight)
     _check_tensors({"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights, **experts})
-    if torch.is_autocast_enabled(x.device.type):
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x = _autocast(x, dtype)
         experts = {name: _autocast(weight, dtype) for name, weight in experts.items()}
@@ -98,6 +101,8 @@ def _check_tensors(tensors: dict[str, Tensor]) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
+        if tensor.layout != torch.strided:
+            raise TypeError(f"{name} has layout {tensor.layout}; pass a dense tensor")
         if tensor.device != tensors["x"].device:
             raise ValueError(
                 f"{name} is on device {tensor.device} and x on {tensors['x'].device}; "
@@ -164,4 +169,9 @@ def _check_main_grads(main_grads: Sequence[Tensor], experts: dict[str, Tensor]) 
             raise ValueError(
                 f"main_grads[{index}] has shape {tuple(grad.shape)} on {grad.device}; it must be "
                 f"like {name}, {tuple(weight.shape)} on {weight.device}"
+            )
+        if any(grad.stride(axis) == 0 and grad.shape[axis] > 1 for axis in range(3)):
+            raise ValueError(
+                f"main_grads[{index}] has strides {grad.stride()}, so its elements share memory; "
+                "pass a tensor that is not expanded"
             )

@@ -1,4 +1,4 @@
-"""One rank's MoE as `torch.library` operators, which autograd and the compiler both see."""
+"""One rank's two passes, as functions and as the `torch.library` operators that tracers see."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -7,19 +7,11 @@ import torch
 from torch import Tensor
 
 from tileweave.backends import select_backend
-from tileweave.moe.call import MoeCall, MoeOptions
+from tileweave.moe.call import MoeOptions
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
 from tileweave_kernels.status import raise_deferred
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import MoeSpec
-
-
-def local_moe(call: MoeCall) -> Tensor:
-    """y for a call whose ids all name this rank's experts. Differentiable."""
-    differentiable = (call.x, call.topk_weights, *call.experts)
-    keep_z = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in differentiable)
-    tensors = (call.x, call.topk_ids, call.topk_weights, call.experts, call.main_grads)
-    return moe_forward(*tensors, keep_z, *call.options)[0]
 
 
 def program_for(x: Tensor, top_k: int, experts: Experts, options: MoeOptions) -> MoeProgram:
@@ -35,8 +27,7 @@ def _z_shape(topk_ids: Tensor, experts: Experts, keep_z: bool) -> tuple[int, int
     return topk_ids.numel() if keep_z else 0, 2 * experts.down.shape[2]
 
 
-@torch.library.custom_op("tileweave::moe_forward", mutates_args=())
-def moe_forward(
+def run_forward(
     x: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -60,26 +51,7 @@ def moe_forward(
     return program.forward(inputs, z if keep_z else None), z, routing
 
 
-@moe_forward.register_fake
-def _forward_shapes(
-    x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    experts: Sequence[Tensor],
-    main_grads: Sequence[Tensor],
-    keep_z: bool,
-    *option_values: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    options = MoeOptions(*option_values)
-    views = Experts.from_tensors(experts, options.layout)
-    kernels = select_backend(options.backend, x.device).moe
-    routing_size = kernels.routing_size(topk_ids.numel(), views.down.shape[0])
-    z = x.new_empty(_z_shape(topk_ids, views, keep_z))
-    return x.new_empty(x.shape), z, x.new_empty(routing_size, dtype=torch.int32)
-
-
-@torch.library.custom_op("tileweave::moe_backward", mutates_args=("expert_grads",))
-def moe_backward(
+def run_backward(
     dy: Tensor,
     x: Tensor,
     topk_weights: Tensor,
@@ -107,35 +79,23 @@ def moe_backward(
     return dx, dweights.to(topk_weights.dtype)
 
 
+moe_forward = torch.library.custom_op("tileweave::moe_forward", run_forward, mutates_args=())
+moe_backward = torch.library.custom_op(
+    "tileweave::moe_backward", run_backward, mutates_args=("expert_grads",)
+)
+
+
+@moe_forward.register_fake
+def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    x, topk_ids, _, experts, _, keep_z, *option_values = arguments
+    options = MoeOptions(*option_values)
+    views = Experts.from_tensors(experts, options.layout)
+    kernels = select_backend(options.backend, x.device).moe
+    routing_size = kernels.routing_size(topk_ids.numel(), views.down.shape[0])
+    z = x.new_empty(_z_shape(topk_ids, views, keep_z))
+    return x.new_empty(x.shape), z, x.new_empty(routing_size, dtype=torch.int32)
+
+
 @moe_backward.register_fake
 def _backward_shapes(dy: Tensor, x: Tensor, topk_weights: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), topk_weights.new_empty(topk_weights.shape)
-
-
-def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, _, topk_weights, experts, main_grads, _, *options = inputs
-    _, z, routing = output
-    ctx.mark_non_differentiable(z, routing)
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(x, topk_weights, z, routing, *experts)
-    # Other microbatches add to these between our two passes, which a saved tensor would forbid.
-    ctx.main_grads = main_grads
-    ctx.trains_experts = any(weight.requires_grad for weight in experts)
-    ctx.options = options
-
-
-def _backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
-    x, topk_weights, z, routing, *experts = ctx.saved_tensors
-    fresh = []
-    if ctx.trains_experts and not ctx.main_grads:
-        fresh = [torch.empty_like(weight) for weight in experts]
-    saved = (x, topk_weights, z, routing, experts)
-    dy = torch.zeros_like(x) if dy is None else dy
-    accumulate = bool(ctx.main_grads)
-    dx, dweights = moe_backward(dy, *saved, ctx.main_grads or fresh, accumulate, *ctx.options)
-    expert_grads = fresh or [None] * len(experts)
-    unused = [None] * (1 + len(ctx.options))
-    return dx, None, dweights, expert_grads, [None] * len(ctx.main_grads), *unused
-
-
-moe_forward.register_autograd(_backward, setup_context=_save_for_backward)
