@@ -5,10 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 _CACHE_LINE = 64
+_ROW_STEP = 16
 _SUMS_AT_ONCE = 2**16
 
 
-def aligned(rows: Tensor) -> Tensor:
+def _aligned(rows: Tensor) -> Tensor:
     """`rows`, or a copy where their alignment would depend on the row that they start at.
 
     An FP32 BLAS on the CPU picks its order of summation by the alignment of its operands.
@@ -18,15 +19,37 @@ def aligned(rows: Tensor) -> Tensor:
     return rows
 
 
+def _operand(rows: Tensor) -> Tensor:
+    """`rows` for a matmul. In 16 bits on the CPU, zero rows fill them up to one of a few counts.
+
+    oneDNN compiles a kernel for each new shape, which takes as long as an expert's matmul.
+    """
+    if not rows.is_cpu or rows.dtype == torch.float32:
+        return _aligned(rows)
+    missing = -len(rows) % max(_ROW_STEP, 2 ** len(rows).bit_length() // 32)
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else rows
+
+
+def _matmul(left: Tensor, right: Tensor) -> Tensor:
+    """With `out`, autocast leaves the operands alone."""
+    return torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]))
+
+
+def product(rows: Tensor, weight: Tensor) -> Tensor:
+    return _matmul(_operand(rows), weight)[: len(rows)]
+
+
 def project(rows: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
     """rows · weight, written over `out` or added to it, with the same bits wherever they lie."""
-    result = aligned(out)
+    rows = _operand(rows)
     if accumulate:
-        result.addmm_(aligned(rows), weight)
+        result = _operand(out).addmm_(rows, weight)
+    elif len(rows) == len(out):
+        result = torch.mm(rows, weight, out=_aligned(out))
     else:
-        torch.mm(aligned(rows), weight, out=result)
+        result = _matmul(rows, weight)
     if result is not out:
-        out.copy_(result)
+        out.copy_(result[: len(out)])
 
 
 def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
@@ -75,10 +98,10 @@ def sum_routes(rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tenso
 
 def weight_grad(dout: Tensor, inputs: Tensor, into: Tensor, accumulate: bool) -> None:
     """doutᵀ · inputs, written over `into` or added to it."""
-    dout, inputs = aligned(dout), aligned(inputs)
+    dout, inputs = _operand(dout), _operand(inputs)
     if not accumulate:
         torch.mm(dout.T, inputs, out=into)
     elif into.dtype == dout.dtype:
         into.addmm_(dout.T, inputs)
     else:
-        into.add_(dout.T @ inputs)
+        into.add_(_matmul(dout.T, inputs))

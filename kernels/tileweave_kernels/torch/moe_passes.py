@@ -6,7 +6,7 @@ from torch import Tensor
 from tileweave_kernels import observe
 from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
 from tileweave_kernels.torch.moe_math import (
-    aligned,
+    product,
     project,
     sum_routes,
     swiglu,
@@ -160,7 +160,7 @@ class BackwardPass(_Pass):
     def act_grad(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.act_grad)
         dy_rows = self._rows_of(self.dy, "dy_rows", rows)
-        da = (aligned(dy_rows) @ self.inputs.experts.down[expert, :, columns]).float()
+        da = product(dy_rows, self.inputs.experts.down[expert, :, columns]).float()
         weights = self.row_weights[rows]
         gate, up = self._halves(self.z[rows], columns)
         dgate, dup = self._halves(self.rows("dz", rows), columns)
