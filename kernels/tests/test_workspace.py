@@ -11,7 +11,9 @@ from tileweave_kernels.torch import moe as torch_moe
 from tileweave_kernels.triton.moe.stages import fit_tiling, split_of
 from tileweave_kernels.triton.moe.tiling import KINDS, built_in_table
 from tileweave_kernels.workspace import allocate
+from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
 from tileweave_plan.moe import MoeSpec, plan_moe
+from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
 from tileweave_plan.verify import verify
 from tileweave_testing.moe_cases import moe_case
 from tileweave_testing.plan_cases import BLOCKS, DIRECTIONS, SHAPE, change_task, find
@@ -70,3 +72,18 @@ def test_every_shipped_tiling_verifies_and_shares_its_copy_of_x(kind):
         verify(plan_moe(spec, split, direction))
     buffers = allocate(plan_moe(spec, split, "forward"), SHAPES, LIKE)
     assert (buffers.get("x_rows") is buffers["y_rows"]) == ("x_rows" in split.copies)
+
+
+@pytest.mark.parametrize(
+    ("planner", "spec"),
+    [
+        (plan_ascend_moe, AscendMoe(1, 2, 2, 8, 1, ep=8, num_cube_cores=1)),
+        (plan_parallel_moe, ParallelMoe(SHAPE, BLOCKS, 8, 40, "push")),
+    ],
+)
+def test_the_proof_keeps_other_ranks_plans_out_of_the_cache(planner, spec):
+    """In a large group they would push this rank's out, and each step would prove it anew."""
+    plan = planner(spec, "backward", 0)
+    before = planner.cache_info()
+    allocate(plan, SHAPES, LIKE)
+    assert planner.cache_info() == before

@@ -116,9 +116,28 @@ def test_launches_wait_only_for_their_own_experts():
         ({"ep": 5}, ValueError, "32 experts .* ep=5"),
         ({"split": 0}, ValueError, "split=0"),
         ({"num_tokens": 2.0}, TypeError, "num_tokens=2.0"),
+        ({"peer_rotation": "no"}, TypeError, "peer_rotation='no' must be True or False"),
+        ({"dtype_size": 3}, ValueError, "dtype_size=3"),
+        ({"intermediate_size": 2**31}, ValueError, "intermediate_size=2147483648 must be at most"),
+        ({"num_cube_cores": 2**30}, ValueError, "num_cube_cores=1073741824 must be at most"),
         ({"layout": "OIE"}, ValueError, "layout='OIE'"),
     ],
 )
 def test_a_bad_spec_names_its_field(fields, error, message):
     with pytest.raises(error, match=message):
         replace(AscendMoe(), **fields)
+
+
+def test_a_size_past_the_limit_is_refused_before_anything_is_built():
+    with pytest.raises(ValueError, match=r"on 1 rank.* past the limit"):
+        plan_ascend_moe(AscendMoe(num_tokens=2**39), "forward")
+    with pytest.raises(ValueError, match=r"on 1024 rank.* past the limit"):
+        plan_ascend_group(AscendMoe(num_experts=1024, ep=1024), "forward")
+
+
+@pytest.mark.parametrize(
+    ("planner", "spec"), [(plan_ascend_group, AscendMoe()), (plan_ascend_mhc, MhcSpec(32, 64))]
+)
+def test_an_unknown_direction_is_refused(planner, spec):
+    with pytest.raises(ValueError, match="direction='fwd' is unknown"):
+        planner(spec, "fwd")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tileweave_plan import export
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
 from tileweave_plan.ascend.tiling import matmul_record, tiling_files
 from tileweave_plan.export import export_plans, load_plans
@@ -164,3 +165,58 @@ def test_a_folder_with_a_missing_or_foreign_rank(tmp_path):
     second.unlink()
     with pytest.raises(PlanFileError, match=r"rank_1\.bin is missing"):
         load_plans(tmp_path)
+
+
+def files_in(folder):
+    return {path.name: path.stat().st_size for path in folder.iterdir()}
+
+
+def test_an_export_replaces_an_earlier_one_and_nothing_else(tmp_path):
+    used, fresh = tmp_path / "used", tmp_path / "fresh"
+    export_plans(plan_ascend_group(replace(SMALL_ASCEND, ep=4), "forward"), used)
+    mine = dict.fromkeys(("notes.txt", "my_tiling.bin", "runtime_config_input_rank_3.bin.old"), 0)
+    for name in mine:
+        (used / name).touch()
+    for plans in (plan_ascend_group(SMALL_ASCEND, "backward"), every_kind("forward")["cpu mhc"][0]):
+        export_plans(plans, used)
+        written = {path.name: path.stat().st_size for path in export_plans(plans, fresh)}
+        assert files_in(used) == written | mine
+
+
+def test_an_export_that_fails_leaves_the_earlier_one(tmp_path, monkeypatch):
+    export_plans(plan_ascend_group(SMALL_ASCEND, "forward"), tmp_path)
+    before = files_in(tmp_path)
+
+    def fill_the_disk(plan):
+        if plan.rank:
+            raise OSError("No space left on device")
+        return dump_plan(plan)
+
+    monkeypatch.setattr(export, "dump_plan", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        export_plans(plan_ascend_group(SMALL_ASCEND, "backward"), tmp_path)
+    assert files_in(tmp_path) == before
+    assert load_plans(tmp_path)[0].direction == "forward"
+
+
+@pytest.mark.parametrize("fault", ["missing", "truncated", "damaged"])
+def test_every_file_of_an_export_is_checked(tmp_path, fault):
+    plans = plan_ascend_group(SMALL_ASCEND, "backward")
+    for path in export_plans(plans, tmp_path):
+        if (fault, path.name) == ("damaged", "gmm_workspace.bin"):
+            continue
+        export_plans(plans, tmp_path)
+        with path.open("r+b") as file:
+            file.seek(100)
+            file.truncate() if fault == "truncated" else file.write(b"\xaa")
+        if fault == "missing":
+            path.unlink()
+        with pytest.raises(PlanFileError, match=path.name):
+            load_plans(tmp_path)
+
+
+@pytest.mark.parametrize("plans", [[], PLAN, [PLAN, PLAN]])
+def test_only_a_whole_group_is_exported(tmp_path, plans):
+    with pytest.raises(ValueError, match=r"plans (has ranks|is empty)"):
+        export_plans(plans, tmp_path)
+    assert not files_in(tmp_path)

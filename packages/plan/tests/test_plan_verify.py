@@ -92,6 +92,18 @@ def test_a_malformed_task(fields, message):
     assert_caught(change_task(PLAN, (1, 7), **fields), "structure", "vector[7] of rank 2", message)
 
 
+def test_a_pass_ends_exactly_once():
+    assert_caught(edit_queue(PLAN, 1, list.pop), "structure", "rank 2 has 0 terminate")
+    twice = edit_queue(PLAN, 1, lambda tasks: tasks.append(tasks[-1]))
+    assert_caught(twice, "structure", "rank 2 has 2 terminate")
+
+
+def test_a_task_on_the_wrong_kind_of_core():
+    last = PLAN.queues[0].tasks[-1]
+    plan = edit_queue(edit_queue(PLAN, 0, list.pop), 1, lambda tasks: tasks.insert(1024, last))
+    assert_caught(plan, "structure", "down_proj at vector[1024] of rank 2 needs a cube core")
+
+
 def test_an_incomplete_or_mixed_group():
     other = plan_ascend_group(AscendMoe(hidden_size=64), "forward")[1]
     for plans in ([], PLANS[:3], PLANS[::-1], with_plan(PLANS, other)):

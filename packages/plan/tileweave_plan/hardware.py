@@ -30,6 +30,8 @@ class Hardware:
     launch_seconds: float
 
     def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise TypeError(f"name={self.name!r} must be a string")
         for field in fields(self)[1:]:
             value = getattr(self, field.name)
             if type(value) not in (int, field.type):
@@ -39,6 +41,8 @@ class Hardware:
             if not 0 <= value < math.inf or not (value or may_be_zero):
                 least = "zero or more" if may_be_zero else "positive"
                 raise ValueError(f"{field.name}={value!r} must be finite and {least}")
+            if value and not 1e-100 < value < 1e100:
+                raise ValueError(f"{field.name}={value!r} would overflow a time; check its units")
 
 
 def load_hardware(path: str | PathLike[str]) -> Hardware:

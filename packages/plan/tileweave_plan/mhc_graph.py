@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tileweave_plan.model import Direction, Op
+from tileweave_plan.model import Direction, Op, check_direction
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,7 @@ _PREVIOUS = ("previous_output", "residual", "previous_post_mix", "previous_resid
 
 def mhc_graph(spec: MhcSpec, direction: Direction) -> dict[str, Step]:
     """The steps that `spec` needs, by name, in a topological order."""
+    check_direction(direction)
     streams = "residual" if spec.opens else "new_residual"
     pre = "previous_pre_mix" if spec.shifted else "pre_mix"
     steps = _forward(streams, pre) if direction == "forward" else _backward(spec, streams, pre)

@@ -1,8 +1,8 @@
 """What a plan is made of. Every block and target shares these types."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 Direction = Literal["forward", "backward"]
 
@@ -85,3 +85,20 @@ class Plan[SpecT: Hashable]:
         if len(self.queues) == 1:
             return self.queues[0].tasks
         return tuple(task for queue in self.queues for task in queue.tasks)
+
+
+type Plans = Plan[Any] | Sequence[Plan[Any]]
+"""One plan, or those of a group's ranks in order."""
+
+
+def as_group(plans: Plans) -> Sequence[Plan[Any]]:
+    if isinstance(plans, Plan):
+        return [plans]
+    if not plans:
+        raise ValueError("plans is empty; pass one plan, or every rank's in order")
+    return plans
+
+
+def check_direction(direction: str) -> None:
+    if direction not in get_args(Direction):
+        raise ValueError(f"direction={direction!r} is unknown; use 'forward' or 'backward'")

@@ -1,12 +1,12 @@
 """Lets one buffer lie over another where happens-before proves that no value is lost."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tileweave_plan.accesses import Accesses, Use
 from tileweave_plan.geometry import geometry_of
-from tileweave_plan.model import Plan
+from tileweave_plan.model import Plans, as_group
 from tileweave_plan.verify import buffer_problems, event_problems, structure_problems
 
 
@@ -20,8 +20,8 @@ class Memory(NamedTuple):
 class StorageReuse:
     """Answers for the plans of all ranks. It reads their order and never adds to it."""
 
-    def __init__(self, plans: Plan[Any] | Sequence[Plan[Any]]) -> None:
-        self._plans = [plans] if isinstance(plans, Plan) else plans
+    def __init__(self, plans: Plans) -> None:
+        self._plans = as_group(plans)
         self._geometry = geometry_of(self._plans[0])
         self._written = [*dict.fromkeys(b for op in self._plans[0].ops for b in op.writes)]
         self._uses: dict[str, list[Use]] = {}

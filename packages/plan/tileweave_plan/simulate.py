@@ -8,13 +8,13 @@ rank's link, serve requests first come, first served. A read is free while its o
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from heapq import heapify, heappop, heappush
+from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from tileweave_plan.geometry import geometry_of
 from tileweave_plan.geometry.base import Work
 from tileweave_plan.hardware import Hardware
-from tileweave_plan.model import Plan, Queue, Task
+from tileweave_plan.model import Plan, Plans, Queue, Task, as_group
 from tileweave_plan.trace import Span
 
 
@@ -33,20 +33,18 @@ class Prediction(NamedTuple):
         return {queue: busy / self.seconds if busy else 0 for queue, busy in self.busy.items()}
 
 
-def simulate(
-    plans: Plan[Any] | Sequence[Plan[Any]], hardware: Hardware, traced: Collection[int] = ()
-) -> Prediction:
+def simulate(plans: Plans, hardware: Hardware, traced: Collection[int] = ()) -> Prediction:
     """One launch of the plans of all ranks. Spans are kept for the `traced` ranks.
 
     A lone plan stands for its whole group. That is exact if every rank does the same with its peers
     counted from itself, as under peer rotation, and it costs one rank's tasks.
     """
-    return _Simulation(_as_group(plans), hardware, traced).run()
+    return _Simulation(_one_or_all(plans), hardware, traced).run()
 
 
-def simulate_op_by_op(plans: Plan[Any] | Sequence[Plan[Any]], hardware: Hardware) -> Prediction:
+def simulate_op_by_op(plans: Plans, hardware: Hardware) -> Prediction:
     """The same tasks with one launch for each op, and all ranks in step."""
-    plans = _as_group(plans)
+    plans = _one_or_all(plans)
     ops = [op.name for op in plans[0].ops if op.writes]
     parts = [simulate([_only(plan, op) for plan in plans], hardware) for op in ops]
     return Prediction(
@@ -58,10 +56,10 @@ def simulate_op_by_op(plans: Plan[Any] | Sequence[Plan[Any]], hardware: Hardware
     )
 
 
-def _as_group(plans: Plan[Any] | Sequence[Plan[Any]]) -> Sequence[Plan[Any]]:
-    plans = [plans] if isinstance(plans, Plan) else plans
+def _one_or_all(plans: Plans) -> Sequence[Plan[Any]]:
+    plans = as_group(plans)
     ranks = [plan.rank for plan in plans]
-    if not plans or (len(plans) > 1 and ranks != list(range(plans[0].num_ranks))):
+    if len(plans) > 1 and ranks != list(range(plans[0].num_ranks)):
         raise ValueError(f"plans has ranks {ranks}; pass one plan, or every rank's in order")
     return plans
 
@@ -161,7 +159,6 @@ class _Simulation:
         self.busy = defaultdict[str, float](float)
         self.spans: list[Span] = []
         self.agenda = [(hardware.launch_seconds, index) for index in range(len(self.workers))]
-        heapify(self.agenda)
         slowdown = hardware.fp32_slowdown if self.geometry.value_bytes == 4 else 1
         self.rates = dict.fromkeys(("vector", "link"), hardware.vector_operations_per_second)
         self.rates["cube"] = hardware.cube_operations_per_second / slowdown

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from tileweave_plan.accesses import Accesses, Band, Use
 from tileweave_plan.geometry import geometry_of
-from tileweave_plan.model import Plan
+from tileweave_plan.model import Plan, Plans, as_group
 from tileweave_plan.order import HappensBefore
 
 _MOST_PROBLEMS = 12
@@ -24,9 +24,9 @@ class UnsafePlanError(ValueError):
         super().__init__("\n".join(["the plan is not safe to run:", *lines]))
 
 
-def verify(plans: Plan[Any] | Sequence[Plan[Any]]) -> None:
+def verify(plans: Plans) -> None:
     """Takes the plans of all ranks, in rank order. Raises `UnsafePlanError`, naming the tasks."""
-    plans = [plans] if isinstance(plans, Plan) else plans
+    plans = as_group(plans) if plans else []
     _raise_any(structure_problems(plans))
     accesses = Accesses(plans)
     _raise_any(event_problems(accesses.order))
@@ -50,7 +50,20 @@ def structure_problems(plans: Sequence[Plan[Any]]) -> Iterator[Problem]:
         if shared[plan.rank] != shared[0]:
             message = f"ranks 0 and {plan.rank} differ in their spec, direction, ops or events"
             yield Problem("structure", message)
-        yield from (Problem("structure", message) for message in malformed_parts(plan))
+        faults = chain(malformed_parts(plan), _misplaced_tasks(plan))
+        yield from (Problem("structure", message) for message in faults)
+
+
+def _misplaced_tasks(plan: Plan[Any]) -> Iterator[str]:
+    """What no footprint shows: a task on the wrong kind of core, or a pass that never ends."""
+    queues = {op.name: "cube" if op.unit == "cube" else "vector" for op in plan.ops}
+    for queue in (queue for queue in plan.queues if queue.name in ("cube", "vector")):
+        for position, task in enumerate(queue.tasks):
+            if (needed := queues.get(task.op, queue.name)) != queue.name:
+                place = f"{queue.name}[{position}] of rank {plan.rank}"
+                yield f"{task.op} at {place} needs a {needed} core"
+    if "terminate" in queues and (count := [t.op for t in plan.tasks].count("terminate")) != 1:
+        yield f"rank {plan.rank} has {count} terminate tasks, and needs one"
 
 
 def malformed_parts(plan: Plan[Any]) -> Iterator[str]:

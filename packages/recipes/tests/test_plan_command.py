@@ -6,10 +6,13 @@ import sys
 
 import pytest
 
-from tileweave_plan.export import load_plans
+from tileweave_plan.ascend import plan_ascend_group
+from tileweave_plan.export import export_plans, load_plans
 from tileweave_recipes.cli import main
-from tileweave_recipes.commands.plan import _parser
+from tileweave_recipes.compose import config_dir
 from tileweave_recipes.planning import problem
+from tileweave_recipes.planning.options import parse_options
+from tileweave_testing.plan_cases import SMALL_ASCEND
 
 SMALL = "--seq-size 200 --tp 2 --ep 2 --all-expert-num 4 --top_k 2 --hidden-size 320 "
 SMALL += "--intermediate_size 96 --num-cube-cores 3 --split 32 --layout EOI"
@@ -71,7 +74,7 @@ def test_every_target_block_and_pass(capsys, monkeypatch, tmp_path, target, dire
     # The count that the limit is checked against never falls short of the real one.
     monkeypatch.setattr(problem, "MOST_TASKS", sum(len(each.tasks) for each in plans) - 1)
     with pytest.raises(ValueError, match="past the limit"):
-        problem.build_plans(_parser().parse_args(words.split()))
+        problem.build_plans(parse_options(words.split()))
 
 
 def test_a_group_past_the_limit_can_still_be_simulated(capsys, tmp_path):
@@ -93,7 +96,7 @@ def test_a_group_past_the_limit_can_still_be_simulated(capsys, tmp_path):
         ("--seq_size 16777216 --target sm90", "past the limit"),
         ("--seq_size 4194304 --target sm90 --block mhc", "past the limit"),
         ("--hardware a100", "none of ['ascend-a3', 'cpu', 'h100-sxm']"),
-        ("--load nowhere", "nowhere"),
+        ("--load nowhere", "nowhere is not the folder of an export"),
     ],
 )
 def test_a_mistake_is_named_and_nothing_is_written(capsys, tmp_path, words, message):
@@ -101,8 +104,56 @@ def test_a_mistake_is_named_and_nothing_is_written(capsys, tmp_path, words, mess
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("words", ["--split 100", "--ep 0", "--hidden_size 99999999999", "--tp x"])
+@pytest.mark.parametrize(
+    "words", ["--split 100", "--ep 0", "--hidden_size 99999999999", "--tp x", "--load="]
+)
 def test_an_impossible_value_is_a_usage_error(capsys, words):
     with pytest.raises(SystemExit, match="2"):
         main(["plan", *words.split()])
-    assert words.split()[0] in capsys.readouterr().err
+    assert words.replace("=", " ").split()[0] in capsys.readouterr().err
+
+
+def test_dashes_and_underscores_mix_in_names_and_stay_in_values():
+    options = parse_options(["--all-expert_num", "16", "--seq=64", "--output-dir=my-plan_1"])
+    assert (options.all_expert_num, options.seq_size) == (16, 64)
+    assert options.output_dir.name == "my-plan_1"
+
+
+def test_the_default_top_k_fits_a_few_experts():
+    assert parse_options(["--all_expert_num", "4"]).top_k == 4
+
+
+@pytest.mark.parametrize(
+    ("words", "idle"),
+    [
+        ("--split 32 --layout EOI --ep 2", None),
+        ("--target sm90 --split 32 --transport pull", "--split"),
+        ("--block mhc --form shifted --ep 2 --top-k 2", "--ep, --top_k"),
+        ("--load plan --hardware cpu --direction backward", "--direction"),
+    ],
+)
+def test_an_option_without_effect_is_named(capsys, words, idle):
+    parse_options(words.split())
+    assert capsys.readouterr().err.partition("depend on ")[2].strip() == (idle or "")
+
+
+@pytest.mark.parametrize("folder", ["file", "file/plan", "dangling"])
+def test_a_folder_that_cannot_be_written_is_refused_before_the_work(capsys, tmp_path, folder):
+    (tmp_path / "file").write_text("mine")
+    (tmp_path / "dangling").symlink_to(tmp_path / "nowhere/at/all")
+    assert main(["plan", "--output_dir", str(tmp_path / folder)]) == 1
+    output, error = capsys.readouterr()
+    assert "choose another --output_dir" in error
+    assert not output
+
+
+def test_a_loaded_plan_is_drawn_for_other_hardware(capsys, tmp_path):
+    export_plans(plan_ascend_group(SMALL_ASCEND, "forward"), tmp_path / "plan")
+    rates = (config_dir() / "hardware/cpu.toml").read_text()
+    (tmp_path / "mine.toml").write_text(rates.replace("one CPU core", "from $5_ to $"))
+    words = f"--load {tmp_path}/plan --hardware {tmp_path}/mine.toml --output_dir {tmp_path}/out"
+    assert "from $5_ to $" in plan(capsys, words)
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"trace.json", "timeline.png"}
+    for old, new in (('"one CPU core"', "2026-01-01"), ("20.0e9", "1e-320"), ("48.0e9", "9" * 400)):
+        (tmp_path / "mine.toml").write_text(rates.replace(old, new))
+        assert "mine.toml cannot be used" in plan(capsys, words, 1)

@@ -64,8 +64,8 @@ def _gradients(
     saved = (x, topk_weights, z, routing, experts)
     with torch.no_grad():
         dx, dweights = run(dy, *saved, ctx.main_grads or fresh, bool(ctx.main_grads), *ctx.options)
-    grads = (dx, dweights, *(fresh or [None] * len(experts)))
-    return first_order("mega_moe", grads, (dy, x, topk_weights, *experts))
+    expert_grads = fresh or [None] * len(experts)
+    return first_order("mega_moe", (dx, dweights, *expert_grads), (dy, x, topk_weights, *experts))
 
 
 def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

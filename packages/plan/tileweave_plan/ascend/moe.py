@@ -17,7 +17,13 @@ from itertools import chain
 
 from tileweave_plan.ascend.cores import DEFAULT_CUBE_CORES, DEFAULT_SPLIT, TARGET, core_queues
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
-from tileweave_plan.model import Direction, Event, Op, Plan, Task, Tile
+from tileweave_plan.model import Direction, Event, Op, Plan, Task, Tile, check_direction
+
+MOST_TASKS = 2**22
+"""In one plan, and in all the plans that `plan_ascend_group` builds."""
+
+# The tiling records hold 2I in 32 bits, and stand once for each core.
+_LARGEST = {"hidden_size": 2**31 - 1, "intermediate_size": 2**31 - 1, "num_cube_cores": 2**10}
 
 OPS: dict[Direction, tuple[Op, ...]] = {
     "forward": (
@@ -62,10 +68,15 @@ class AscendMoe:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if field.type is int and type(value) is not int:
-                raise TypeError(f"{field.name}={value!r} must be an integer")
+            if field.type in (int, bool) and type(value) is not field.type:
+                wanted = "an integer" if field.type is int else "True or False"
+                raise TypeError(f"{field.name}={value!r} must be {wanted}")
             if field.type is int and value < 1:
                 raise ValueError(f"{field.name}={value} must be at least 1")
+            if field.name in _LARGEST and value > _LARGEST[field.name]:
+                raise ValueError(f"{field.name}={value} must be at most {_LARGEST[field.name]}")
+        if self.dtype_size not in (2, 4):
+            raise ValueError(f"dtype_size={self.dtype_size} is unknown; use 2 or 4 bytes")
         if self.num_experts % self.ep:
             raise ValueError(
                 f"{self.num_experts} experts cannot be shared evenly by ep={self.ep} ranks; "
@@ -163,8 +174,7 @@ def _order(spec: AscendMoe, direction: Direction, by_op: _Tasks, rank: int) -> I
 @lru_cache(PLANS_KEPT)
 def plan_ascend_moe(spec: AscendMoe, direction: Direction, rank: int = 0) -> Plan[AscendMoe]:
     """The cached plan of one pass on one rank."""
-    if direction not in OPS:
-        raise ValueError(f"direction={direction!r} is unknown; use 'forward' or 'backward'")
+    _check_size(spec, direction, 1)
     if not 0 <= rank < spec.ep:
         raise ValueError(f"rank={rank} is outside [0, {spec.ep}), the ranks of ep={spec.ep}")
     events, by_op = _wire(spec, direction)
@@ -175,4 +185,14 @@ def plan_ascend_moe(spec: AscendMoe, direction: Direction, rank: int = 0) -> Pla
 
 def plan_ascend_group(spec: AscendMoe, direction: Direction) -> list[Plan[AscendMoe]]:
     """The plans of all ranks."""
+    _check_size(spec, direction, spec.ep)
     return [plan_ascend_moe(spec, direction, rank) for rank in range(spec.ep)]
+
+
+def _check_size(spec: AscendMoe, direction: Direction, num_ranks: int) -> None:
+    check_direction(direction)
+    if (num_tasks := num_ranks * spec.num_tasks(direction)) > MOST_TASKS:
+        raise ValueError(
+            f"{num_tasks:,} tasks on {num_ranks} rank(s) are past the limit of {MOST_TASKS:,}; "
+            "lower num_tokens or num_experts, or raise split"
+        )

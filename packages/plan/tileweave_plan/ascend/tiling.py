@@ -84,3 +84,7 @@ def tiling_files(spec: AscendMoe, direction: Direction) -> dict[str, bytes]:
             copies = 2 * spec.num_cube_cores + 1
             files[f"{op.name}_tiling.bin"] = swiglu_record(spec, direction) * copies
     return files
+
+
+TILING_FILES = frozenset(name for direction in OPS for name in tiling_files(AscendMoe(), direction))
+"""The names that either pass uses."""

@@ -39,7 +39,7 @@ class AscendGeometry(Geometry):
             )
 
     def plan_of(self, rank: int) -> Plan[AscendMoe]:
-        return plan_ascend_moe(self.spec, self.plan.direction, rank)
+        return plan_ascend_moe.__wrapped__(self.spec, self.plan.direction, rank)
 
     def region(self, task: Task, buffer: str, writing: bool) -> Region:
         spec, rank, unit = self.spec, self.plan.rank, self.units.get(task.op)

@@ -60,7 +60,8 @@ class Geometry(ABC):
     def work(self, task: Task) -> Work: ...
 
     def plan_of(self, rank: int) -> Plan[Any]:
-        """Another rank's part in the same pass."""
+        """Another rank's part in the same pass, built without the planner's cache: a large group
+        would push out the plans that this rank runs."""
         return replace(self.plan, rank=rank)
 
     def group(self) -> list[Plan[Any]]:

@@ -42,14 +42,9 @@ class MhcGeometry(Geometry):
         stream = spec.num_tokens * spec.hidden_size
         if name == "grad_streams":
             # Within one op it stays on the chip.
-            stored = (
-                sum(
-                    isinstance(op, MhcOp) and name in (*op.reads, *op.writes)
-                    for op in self.plan.ops
-                )
-                > 1
-            )
-            return stored * 4 * spec.num_streams * stream
+            users = [op for op in self.plan.ops if name in (*op.reads, *op.writes)]
+            is_stored = sum(isinstance(op, MhcOp) for op in users) > 1
+            return 4 * spec.num_streams * stream if is_stored else 0
         if name in _STREAMS or name in _ONE_STREAM:
             return stream * spec.element_bytes * (spec.num_streams if name in _STREAMS else 1)
         if name in _LIKE_PHI:

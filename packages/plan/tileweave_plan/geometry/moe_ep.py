@@ -41,7 +41,7 @@ class ParallelGeometry(Geometry):
         }
 
     def plan_of(self, rank: int) -> Plan[ParallelMoe]:
-        return plan_parallel_moe(self.spec, self.plan.direction, rank)
+        return plan_parallel_moe.__wrapped__(self.spec, self.plan.direction, rank)
 
     def region(self, task: Task, buffer: str, writing: bool) -> Region:
         rank, rows, columns = self.whole(buffer)
@@ -87,7 +87,7 @@ class ChunkedGeometry(Geometry):
         }
 
     def plan_of(self, rank: int) -> Plan[ChunkedMoe]:
-        return plan_chunked_moe(self.plan.spec, self.plan.direction, rank)
+        return plan_chunked_moe.__wrapped__(self.plan.spec, self.plan.direction, rank)
 
     def region(self, task: Task, buffer: str, writing: bool) -> Region:
         rank, rows, columns = self.whole(buffer)

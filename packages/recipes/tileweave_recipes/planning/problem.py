@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 from tileweave_plan import Plan, token_bucket
 from tileweave_plan.ascend import TARGET, AscendMoe, plan_ascend_mhc, plan_ascend_moe
 from tileweave_plan.ascend.mhc import ascend_mhc_ops
+from tileweave_plan.ascend.moe import MOST_TASKS
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.mhc import mhc_ops, plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.moe import MoeSpec, MoeSplit, SplitMoe, cpu_split, plan_moe
 from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
 
-MOST_TASKS = 2**22
 MOST_TASKS_TIMES_EVENTS = 2**35
 """Happens-before keeps up to a bit for each pair of a task and an event."""
 
@@ -37,7 +37,9 @@ def build_plans(options: Namespace) -> list[Plan[Any]]:
     problem = (_mhc if options.block == "mhc" else _moe)(options, num_tokens)
     num_ranks = 1 if options.simulate_only else problem.num_ranks
     num_tasks, num_events = problem.num_tasks * num_ranks, problem.num_events * num_ranks
-    advice = "lower --seq_size or --all_expert_num"
+    advice = (
+        f"lower --seq_size or --{'hidden_size' if options.block == 'mhc' else 'all_expert_num'}"
+    )
     if num_ranks > 1:
         advice += ", or pass --simulate_only, which builds one rank"
     if num_tasks > MOST_TASKS:

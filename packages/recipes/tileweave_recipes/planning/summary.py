@@ -7,11 +7,11 @@ from typing import Any
 
 from tileweave_plan import Plan
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
+from tileweave_plan.ascend.moe import MOST_TASKS
 from tileweave_plan.codec import encode
 from tileweave_plan.hardware import Hardware
 from tileweave_plan.reuse import StorageReuse
 from tileweave_plan.simulate import Prediction, simulate, simulate_op_by_op
-from tileweave_recipes.planning.problem import MOST_TASKS
 
 PLANNED = "as planned"
 

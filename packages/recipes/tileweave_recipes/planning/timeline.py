@@ -27,6 +27,7 @@ def draw_timeline(spans: Sequence[Span], title: str, path: Path) -> None:
     firsts = {queue: line for (queue, _), line in reversed(lines.items())}
     axes.set_yticks(list(firsts.values()), list(firsts))
     end = max(span.end for span in spans) * 1e3
-    axes.set(xlim=(0, end), ylim=(len(workers), 0), xlabel="ms", title=title)
+    axes.set(xlim=(0, end), ylim=(len(workers), 0), xlabel="ms")
+    axes.set_title(title, parse_math=False)
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     figure.savefig(path, dpi=110)
