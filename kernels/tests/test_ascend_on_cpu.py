@@ -72,6 +72,11 @@ def train_like_a_framework(rank):
     mega_moe(x, own.ids, own.weights, *own.experts, **options).backward(own.dy)
     assert torch.equal(x.grad, alone["dx"])
 
+    y, leaves = first.start(backend=BACKEND)
+    (dx,) = torch.autograd.grad(y, leaves[0], own.dy, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        dx.sum().backward()
+
     with pytest.raises(ValueError, match="expert id 4"):
         replace(own, ids=own.ids.clamp(min=4 * rank)).run(**options)
 

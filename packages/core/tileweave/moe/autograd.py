@@ -1,6 +1,6 @@
 """One rank's MoE as an autograd node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -64,7 +64,7 @@ def _gradients(
     saved = (x, topk_weights, z, routing, experts)
     with torch.no_grad():
         dx, dweights = run(dy, *saved, ctx.main_grads or fresh, bool(ctx.main_grads), *ctx.options)
-    expert_grads = fresh or [None] * len(experts)
+    expert_grads: Sequence[Tensor | None] = fresh or [None] * len(experts)
     return first_order("mega_moe", (dx, dweights, *expert_grads), (dy, x, topk_weights, *experts))
 
 

@@ -1,6 +1,6 @@
 """`mega_moe` over several ranks, as one autograd node."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -68,5 +68,6 @@ class _ParallelMoe(torch.autograd.Function):
                 raise_deferred()
             agree(session.mailbox, ctx.terms, [0], options.timeout)
             dx, dweights = ctx.exchange.backward(session, inputs, saved, weight_grads)
-        grads = (dx, dweights.to(weights.dtype), *(fresh or [None] * ctx.num_experts))
+        expert_grads: Sequence[Tensor | None] = fresh or [None] * ctx.num_experts
+        grads = (dx, dweights.to(weights.dtype), *expert_grads)
         return None, None, None, *first_order("mega_moe", grads, (dy, weights, *experts))
