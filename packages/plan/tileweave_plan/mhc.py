@@ -48,13 +48,11 @@ def _sm90_groups(spec: MhcSpec) -> list[Group]:
     mapping_rows = 2 if spec.num_streams > 4 else 8
     # Each range of tokens leaves a partial sum as large as phi, so there are only a few.
     columns = 64 if spec.has_wide_tiles else 32
-    num_ranges = (
-        1 << max(4 * _SM90_MULTIPROCESSORS // ceil_div(hidden, columns), 1).bit_length() - 1
-    )
-    range_rows = max(spec.num_tokens // num_ranges, 256)
+    num_ranges = max(2 * _SM90_MULTIPROCESSORS // ceil_div(hidden, columns), 1)
+    range_rows = max(ceil_div(spec.num_tokens, num_ranges * 32) * 32, 256)
     return [
         Group("pack_phi", ("pack_phi",), None, 32),
-        Group("streams", fused, streams_rows, split(streams_rows, 2 * _SM90_MULTIPROCESSORS)),
+        Group("streams", fused, streams_rows, split(streams_rows, 4 * _SM90_MULTIPROCESSORS)),
         Group("mapping", ("mapping",), mapping_rows, hidden),
         Group("block_input", block_input, 1, hidden),
         Group("pre_grad", ("pre_grad",), 1, hidden),

@@ -17,6 +17,8 @@ class Config(NamedTuple):
     stages: int = 1
     group: int = 1
     """The streams that share one product."""
+    ahead: int = 0
+    """How many steps ahead a block is prefetched into L2, if at all."""
 
 
 def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
@@ -27,7 +29,7 @@ def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
         "streams": Config(forward.streams_kernel, 4, 32),
         "mapping": Config(mapping.mapping_kernel, 1),
         "block_input": Config(forward.block_input_kernel, row_warps),
-        "pre_grad": Config(streams_grad.pre_grad_kernel, 4, 1024),
+        "pre_grad": Config(streams_grad.pre_grad_kernel, 8, 2048),
         "mapping_grad": Config(mapping.mapping_grad_kernel, 1),
         "parameter_grad": Config(parameter_grad.parameter_grad_kernel, 8, 16),
         "parameter_sum": Config(parameter_grad.parameter_sum_kernel, 8, 128),
@@ -40,7 +42,7 @@ def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
         group = spec.num_streams if spec.num_streams in (2, 4) else 1
         configs |= {
             "streams": Config(forward.streams_kernel, warps, 64, stages, group),
-            "parameter_grad": Config(parameter_grad.parameter_grad_kernel, 4, 32, 3),
-            "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 64, 3, group),
+            "parameter_grad": Config(parameter_grad.parameter_grad_kernel, 4, 32, 4),
+            "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 64, 3),
         }
     return configs[op.name]

@@ -8,8 +8,8 @@ from tileweave_kernels.triton.mhc.tiles import (
     dot,
     load,
     load_each,
-    load_phi,
     narrow,
+    prefetch_block,
     side_by_side,
     store,
     store_halves,
@@ -57,6 +57,7 @@ def streams_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
+    AHEAD: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     """Post-mix, projection and the shifted form's input mix, from one read of the streams.
@@ -83,6 +84,10 @@ def streams_kernel(
 
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
     for block in tl.range(split * split_blocks, last, num_stages=STAGES):
+        if AHEAD:
+            later = tl.minimum(block + AHEAD, last - 1) * BLOCK
+            prefetch_block(residual, row * ROWS, num_tokens, later, N, H, ROWS, BLOCK)
+            prefetch_block(previous_output, row * ROWS, num_tokens, later, 1, H, ROWS, BLOCK)
         columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
         mask = live & ((columns < H) | (H % BLOCK == 0))
         sources = load_each(residual + tokens * (N * H) + columns, N, H, mask)
@@ -98,9 +103,13 @@ def streams_kernel(
             streams += (widen(rounded[i]),)
             squares += streams[i] * streams[i]
         if packed_phi is not None:
+            # `GROUP` streams share one product, with their blocks side by side.
+            wide = tl.arange(0, GROUP * BLOCK)[None, :]
+            phi_columns = block * BLOCK + wide % BLOCK
+            phi_mask = (stacked % K_BLOCK < K) & ((phi_columns < H) | (H % BLOCK == 0))
             for first in tl.static_range(0, N, GROUP):
-                rows = packed_phi + phi_rows + first * H
-                phi = load_phi(rows, stacked % K_BLOCK < K, block, H, BLOCK, GROUP)
+                phi_offsets = phi_rows + (first + wide // BLOCK) * H + phi_columns
+                phi = tl.load(packed_phi + phi_offsets, phi_mask, 0.0)
                 flat = side_by_side(rounded, first, GROUP)
                 projected = dot(phi, tl.trans(flat), projected, dtype)
         if previous_output is not None:

@@ -3,7 +3,7 @@
 In every kernel N is the number of streams, H the hidden size, K = N*N + 2N the number of logits,
 and K_BLOCK the power of two that holds them. A task covers `ROWS` tokens. Values that exist once a
 stream are tuples of tiles, so that a thread holds all streams of its elements and mixes them in
-registers. One product serves `GROUP` streams. A pointer is None where the form has no such tensor.
+registers. A pointer is None where the form has no such tensor.
 """
 
 import triton
@@ -83,46 +83,38 @@ def side_by_side(tiles: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> t
 
 
 @triton.jit
-def apart(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """Undoes `side_by_side`."""
-    if COUNT == 1:
-        return (tile,)
-    else:
-        pair = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
-        left, right = tl.split(tl.permute(pair, (0, 2, 1)))
-        return apart(left, COUNT // 2) + apart(right, COUNT // 2)
-
-
-@triton.jit
-def load_phi(
-    rows: tl.tensor,
-    real: tl.tensor,
-    block: tl.tensor,
-    H: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tensor:
-    """One block of columns for `GROUP` streams, side by side, from the `rows` that are `real`."""
-    index = tl.arange(0, GROUP * BLOCK)[None, :]
-    columns = block * BLOCK + index % BLOCK
-    inside = (columns < H) | (H % BLOCK == 0)
-    return tl.load(rows + index // BLOCK * H + columns, real & inside, 0.0)
-
-
-@triton.jit
-def in_runs(tile: tl.tensor, GROUP: tl.constexpr, RUN: tl.constexpr) -> tl.tuple:
-    """`GROUP` tiles, held as loads and stores hold them: `RUN` adjacent columns in a thread.
+def in_runs(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """The same values, held as loads and stores hold them: `RUN` adjacent columns in a thread.
 
     Triton spreads a product's layout to everything computed from it, which would scatter a token
     over all warps. It does not spread one through a gather, so this gathers along an axis of one.
     """
-    ROWS: tl.constexpr = tile.shape[0]
-    RUNS: tl.constexpr = tile.shape[1] // (GROUP * RUN)
-    held = tl.permute(tl.reshape(tile, (ROWS, GROUP, RUNS, RUN)), (1, 3, 0, 2))
-    held = tl.reshape(held, (GROUP * RUN, ROWS * RUNS, 1))
-    held = tl.gather(held, tl.zeros(held.shape, tl.int32), 2)
-    held = tl.permute(tl.reshape(held, (GROUP, RUN, ROWS, RUNS)), (2, 0, 3, 1))
-    return apart(tl.reshape(held, tile.shape), GROUP)
+    NUM_RUNS: tl.constexpr = tile.numel // RUN
+    runs = tl.trans(tl.reshape(tile, (NUM_RUNS, RUN)))[:, :, None]
+    runs = tl.gather(runs, tl.zeros(runs.shape, tl.int32), 2)
+    return tl.reshape(tl.trans(tl.reshape(runs, (RUN, NUM_RUNS))), tile.shape)
+
+
+@triton.jit
+def prefetch_block(
+    tensor: tl.tensor,
+    first_token: tl.tensor,
+    num_tokens: tl.tensor,
+    first_column: tl.tensor,
+    COUNT: tl.constexpr,
+    H: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Starts moving a later block of a [T, COUNT, H] `tensor`, if there is one, into L2.
+
+    Shared memory holds too few blocks to cover the time that device memory takes to answer.
+    """
+    if tensor is not None:
+        rows = first_token * COUNT + tl.arange(0, ROWS * triton.next_power_of_2(COUNT))[:, None]
+        rows = tl.minimum(rows, num_tokens.to(tl.int64) * COUNT - 1)
+        columns = first_column + tl.arange(0, COLUMNS // 32)[None, :] * 32
+        device.prefetch(tensor + rows * H + tl.minimum(columns, H - 1))
 
 
 @triton.jit
