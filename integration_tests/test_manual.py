@@ -11,6 +11,7 @@ import pytest
 from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
+import tileweave
 from tileweave_recipes import checks
 from tileweave_recipes.compose import compose
 from tileweave_testing.jobs import run_command
@@ -60,6 +61,11 @@ def test_train_commands_name_real_settings():
         [jobs] = BasicSweeper.split_arguments(OverridesParser.create().parse_overrides(words), None)
         for overrides in {tuple(jobs[0]), tuple(jobs[-1])}:
             checks.check_values(compose(overrides))
+
+
+def test_the_api_page_has_every_public_name():
+    named = re.findall(r"`(\w+)", (ROOT / "docs/api.md").read_text())
+    assert set(tileweave.__all__) <= set(named)
 
 
 def test_installs_name_a_path():

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -115,6 +116,8 @@ def join_ranks(device_type: str, timeout_seconds: int) -> torch.device:
     threading.Thread(target=_end_with_launcher, args=(os.getppid(),), daemon=True).start()
     os.environ.setdefault("TILEWEAVE_TIMEOUT", str(timeout_seconds))
     device = claim_device(device_type, int(os.environ.get("LOCAL_RANK", "0")))
+    # The current device is the rank's own, so torch's guess is right.
+    warnings.filterwarnings("ignore", r"barrier\(\): using the device under current context")
     dist.init_process_group(COMMUNICATION[device_type], timeout=timedelta(seconds=timeout_seconds))
     return device
 
