@@ -49,3 +49,18 @@ def report(record: tl.tensor, details: tl.tuple) -> None:
         tl.store(record + 1 + index, details[index])
     execute("fence.acq_rel.sys;")
     tl.store(record, 1)
+
+
+@triton.jit
+def fast_sigmoid(values: tl.tensor) -> tl.tensor:
+    """As exact as `tl.sigmoid`, in a third of the instructions: it flushes subnormal numbers."""
+    if INTERPRETED:
+        return tl.sigmoid(values)
+    else:
+        powers = _approximate("ex2.approx.ftz.f32 $0, $1;", values * -1.4426950408889634)
+        return _approximate("rcp.approx.ftz.f32 $0, $1;", 1 + powers)
+
+
+@triton.jit
+def _approximate(INSTRUCTION: tl.constexpr, values: tl.tensor) -> tl.tensor:
+    return tl.inline_asm_elementwise(INSTRUCTION, "=f,f", [values], tl.float32, True, 1)

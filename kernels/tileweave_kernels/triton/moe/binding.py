@@ -108,7 +108,8 @@ def megakernel_options(matmuls: Sequence[Stage], tiling: Tiling) -> dict[str, in
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
 def hold(*tables: Tensor) -> None:
@@ -118,7 +119,7 @@ def hold(*tables: Tensor) -> None:
     if torch.cuda.is_current_stream_capturing():
         _captured.update({id(table): table for table in tables})
     else:
-        stream = torch.cuda.current_stream()
+        stream = torch.cuda.current_stream(tables[0].device.index)
         for table in tables:
             table.record_stream(stream)
 

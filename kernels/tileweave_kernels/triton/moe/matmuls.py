@@ -9,7 +9,7 @@ are zero, so the weight gradients need no mask.
 import triton
 import triton.language as tl
 
-from tileweave_kernels.triton.device import dot, narrow, prefetch
+from tileweave_kernels.triton.device import dot, fast_sigmoid, narrow, prefetch
 from tileweave_kernels.triton.moe.operands import (
     Operand,
     load_rows,
@@ -86,6 +86,14 @@ def _locate_z(
 
 
 @triton.jit
+def _load_z(
+    z: tl.tensor, first_row: tl.tensor, num_rows: tl.tensor, column: tl.tensor, S: tl.constexpr
+) -> tuple:
+    pointers, mask = _locate_z(z, first_row, num_rows, column, S)
+    return tl.load(pointers, mask, 0.0), tl.load(pointers + S.width, mask, 0.0), mask
+
+
+@triton.jit
 def _clamp(gate: tl.tensor, up: tl.tensor, S: tl.constexpr) -> tuple:
     if S.limit is not None:
         gate = tl.minimum(gate, S.limit, propagate_nan=tl.PropagateNan.ALL)
@@ -120,7 +128,7 @@ def up_proj(
             tl.store(pointers, gate, mask)
             tl.store(pointers + S.width, up, mask)
             gate, up = _clamp(gate.to(tl.float32), up.to(tl.float32), S)
-            store_tile(out, S.out, block, 0, 0, start, gate * tl.sigmoid(gate) * up, False)
+            store_tile(out, S.out, block, 0, 0, start, gate * fast_sigmoid(gate) * up, False)
 
 
 @triton.jit
@@ -169,19 +177,21 @@ def act_grad(
     routes = read_routes(rows[1], block * S.block_rows, S.block_rows)
     first = column * S.columns
     _prefetch_z(call.z, first_z_row, num_rows, first, S)
+    weights = tl.load(call.weights + routes, routes >= 0, 0.0)[:, None]
     total = _block_product(left, right, tokens_of(routes, S), block, expert, first, S, False)
 
-    weights = tl.load(call.weights + routes, routes >= 0, 0.0)[:, None]
+    # Each step of the epilogue starts the next one's loads.
+    ahead = _load_z(call.z, first_z_row, num_rows, first, S)
     products = tl.zeros((S.block_rows,), tl.float32)
     parts = split_columns(total, S.out.tile_columns)
     lines = block.to(tl.int64) * S.block_rows + tl.arange(0, S.block_rows)
     for index in tl.static_range(len(parts)):
         start = first + index * S.out.tile_columns
-        pointers, mask = _locate_z(call.z, first_z_row, num_rows, start, S)
-        raw_gate = tl.load(pointers, mask, 0.0).to(tl.float32)
-        raw_up = tl.load(pointers + S.width, mask, 0.0).to(tl.float32)
+        raw_gate, raw_up, mask = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2]
+        if index + 1 < len(parts):
+            ahead = _load_z(call.z, first_z_row, num_rows, start + S.out.tile_columns, S)
         gate, up = _clamp(raw_gate, raw_up, S)
-        sigmoid = tl.sigmoid(gate)
+        sigmoid = fast_sigmoid(gate)
         silu = gate * sigmoid
         da = tl.where(mask, parts[index], 0.0)
         products += tl.sum(da * (silu * up), 1)

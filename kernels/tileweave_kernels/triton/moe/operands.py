@@ -39,6 +39,11 @@ class View:
     """Tasks go on to a multiple of this many columns: an epilogue cuts one tile into several."""
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Triton's checks would repeat, on every launch, what made the view's access "tma"."""
+
+
 def fits_tma(strides: tuple[int, ...], itemsize: int) -> bool:
     *outer, inner = strides
     return inner == 1 and all(s > 0 and s * itemsize % _TMA_ALIGNMENT == 0 for s in outer)
@@ -52,9 +57,9 @@ def bind(view: View, tensors: tuple[Tensor, ...]) -> Any:
     """The kernel argument for a view of one [matrices, halves·height, width] or of two halves."""
     first = tensors[0]
     if view.access == "tma":
-        return TensorDescriptor(
+        return _Descriptor(
             first,
-            [len(first), view.halves, view.height, view.width],
+            [first.shape[0], view.halves, view.height, view.width],
             [view.matrix_stride, view.height * view.row_stride, view.row_stride, 1],
             [1, view.tile_halves, view.tile_rows, view.tile_columns],
         )

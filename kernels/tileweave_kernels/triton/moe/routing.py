@@ -21,6 +21,8 @@ from tileweave_kernels.moe_interface import bad_expert_id
 from tileweave_kernels.status import DeferredError
 from tileweave_kernels.triton.device import report
 from tileweave_kernels.triton.moe.tiling import BLOCK_ROWS
+from tileweave_kernels.triton.relaunch import launch, signature
+from tileweave_plan.cache import ceil_div
 
 _MOST_ROWS = tl.constexpr(max(BLOCK_ROWS))
 _CHUNK = tl.constexpr(128)
@@ -43,14 +45,15 @@ def build_routing(
     num_routes = topk_ids.numel()
     table = topk_ids.new_zeros(routing_size(num_routes, num_experts), dtype=torch.int32)
     if num_routes:
-        num_chunks = triton.cdiv(num_routes, _CHUNK.value)
+        num_chunks = ceil_div(num_routes, _CHUNK.value)
         counts = table.new_empty((num_experts, num_chunks))
         record = _BAD_ID.record(table.device)
         record = record if checked else torch.empty_like(record, device=table.device)
-        _count[(num_chunks,)](topk_ids, counts, record, num_routes, num_experts)
-        _scan[(num_experts,)](counts, table, num_chunks)
-        grid = (num_chunks + num_experts,)
-        _place[grid](topk_ids, counts, table, num_routes, num_experts, block_rows, num_warps=8)
+        key = (table.device, signature(topk_ids), num_experts, block_rows)
+        launch(_count, num_chunks, key, topk_ids, counts, record, num_routes, num_experts)
+        launch(_scan, num_experts, key, counts, table, num_chunks)
+        arguments = (topk_ids, counts, table, num_routes, num_experts, block_rows)
+        launch(_place, num_chunks + num_experts, key, *arguments, num_warps=8)
     return table
 
 

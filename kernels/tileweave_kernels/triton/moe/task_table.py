@@ -53,8 +53,7 @@ def build_task_table(
         rows, order = rows[by_stage], order[by_stage]
     tasks = torch.from_numpy(rows).to(device)
     parts = tasks.split(np.bincount(rows[:, 0]).tolist()) if staged else ()
-    # A copy starts at an aligned address, so that one compiled kernel serves every bucket.
-    by_op = {op: part.clone() for op, part in zip(ops, parts, strict=False)}
+    by_op = dict(zip(ops, parts, strict=False))
     cut_table = torch.from_numpy(cuts).to(device)
     return TaskTable(tasks, by_op, cut_table, len(on_blocks), len(plan.events) + 1, order)
 

@@ -50,7 +50,7 @@ def _read_tile(task: tl.tensor) -> tuple:
     return tl.load(task + 1), tl.load(task + 2), tl.load(task + 3), tl.load(task + 4)
 
 
-@triton.jit(do_not_specialize=["num_tokens"])
+@triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["tasks", "times"])
 def stage_kernel(
     call: tl.tuple,
     num_tokens: tl.tensor,
