@@ -77,13 +77,16 @@ class Link(NamedTuple):
 class OneSidedProgram(Protocol):
     """A backend's push or pull plans for one spec. It keeps nothing from call to call."""
 
+    def rows_kept(self, counts: np.ndarray | None) -> int:
+        """The height of z."""
+
     def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
         """The tables of both passes. `counts` is [P, E], and vouches for the ids."""
 
     def forward(
         self, link: Link, inputs: Operands, tables: Sequence[Tensor], z: Tensor | None
     ) -> Tensor:
-        """Returns y. Fills `z`, with a row for each row received, if one is given."""
+        """Returns y. Fills `z`, if one is given."""
 
     def backward(
         self,

@@ -12,7 +12,7 @@ from tileweave_kernels.ep_interface import Link, OneSidedProgram, Operands, Rank
 from tileweave_kernels.fence import fence
 from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
 from tileweave_kernels.peer_error import Wait, name_experts
-from tileweave_kernels.torch.moe_math import sum_routes
+from tileweave_kernels.torch.moe_math import padded_count, sum_routes
 from tileweave_kernels.torch.moe_passes import BackwardPass, ForwardPass
 from tileweave_kernels.torch.moe_routing import build_routing, read_routing
 from tileweave_plan import Direction, Task, Tile
@@ -26,6 +26,13 @@ _SIGNALS_ONLY = frozenset({"announce", "release", "finish"})
 def _starts(counts: np.ndarray) -> np.ndarray:
     """Where each entry of [rank, a, b] begins, with a rank's entries laid end to end."""
     return counts.reshape(len(counts), -1).cumsum(1).reshape(counts.shape) - counts
+
+
+def _padded(arriving: np.ndarray, dtype: torch.dtype) -> np.ndarray:
+    """Adds a last source to [owner, expert, source]: zero rows that spare the matmuls a copy."""
+    totals = arriving.sum(2, keepdims=True)
+    padded = [padded_count(total, dtype) for total in totals.ravel().tolist()]
+    return np.concatenate([arriving, np.reshape(padded, totals.shape) - totals], 2)
 
 
 class _Pass:
@@ -53,15 +60,22 @@ class _Pass:
         counts = counts_table.numpy().reshape(num_ranks, num_ranks, -1)
         self.lengths = counts.tolist()
         self.source_starts = _starts(counts).tolist()
-        self.owner_starts = _starts(counts.transpose(1, 2, 0)).tolist()
-        self.rows_per_expert = torch.from_numpy(counts[:, self.rank].sum(0, dtype=np.int32))
+        arriving = _padded(counts.transpose(1, 2, 0), inputs.x.dtype)
+        self.owner_starts = _starts(arriving).tolist()
+        self.rows_per_expert = counts[:, self.rank].sum(0).tolist()
+        own = arriving[self.rank]
+        self.is_padding = np.tile(np.arange(num_ranks + 1) == num_ranks, len(own)).repeat(
+            own.ravel()
+        )
+        self.padding = torch.from_numpy(self.is_padding.nonzero()[0])
+        self.home.x_rows.index_fill_(0, self.padding, 0)
 
         # The rows arrive sorted, so the routing of the experts' side is the identity.
-        rows = torch.arange(int(self.rows_per_expert.sum()), dtype=torch.int32, device="cpu")
+        rows = torch.arange(len(self.is_padding), dtype=torch.int32, device="cpu")
         self.received = inputs._replace(
             x=self.home.x_rows[: len(rows)],
             weights=self.home.row_weights[: len(rows), None],
-            routing=torch.cat([rows, rows, self.rows_per_expert]),
+            routing=torch.cat([rows, rows, torch.from_numpy(own.sum(1, dtype=np.int32))]),
         )
         self.home.returned[self.routing.num_rows] = 0
 
@@ -69,16 +83,19 @@ class _Pass:
         times = observe.run_tasks(self.plan, self.run, self.inputs.x.device, self.wait)
         # Every signal of this pass has been awaited, and the next pass begins with a barrier.
         self.counters[self.rank][: len(self.plan.events)] = 0
-        if times is None:
-            return
-        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-        tensors |= {"x": self.inputs.x, "weights": self.inputs.weights, "x_rows": self.home.x_rows}
-        tensors = self.experts.tensors() | tensors
-        del tensors["row_token"]
-        weights = self.inputs.experts, self.experts.weight_grads
-        observe.report(
-            self.plan, self.plan.tasks, times, self.rows_per_expert, tensors.copy, *weights
-        )
+        if times is not None:
+            weights = self.inputs.experts, self.experts.weight_grads
+            counts = self.rows_per_expert
+            observe.report(self.plan, self.plan.tasks, times, counts, self.tensors, *weights)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What the tasks have read and written, by the names in the plan."""
+        rows = torch.from_numpy((~self.is_padding).nonzero()[0])
+        by_row = self.experts.tensors() | {"x_rows": self.home.x_rows}
+        by_token = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        used = {name for op in self.plan.ops for name in (*op.reads, *op.writes)}
+        named = {name: by_row[name][rows] for name in used.intersection(by_row)}
+        return named | by_token | {"x": self.inputs.x, "weights": self.inputs.weights}
 
     def run(self, task: Task) -> None:
         if task.op in _MATMULS:
@@ -184,6 +201,8 @@ class _Backward(_Pass):
         self.experts.buffers |= {"dy_rows": dy_rows, "x_rows_again": self.home.x_rows}
         self.experts.row_weights = self.received.weights
         self.home.returned_dweights[self.routing.num_rows] = 0
+        self.home.dy_rows.index_fill_(0, self.padding, 0)
+        self.home.row_weights.index_fill_(0, self.padding, 0)
         self.dy = dy
 
     def publish(self, tile: Tile) -> None:
@@ -212,6 +231,11 @@ class _Backward(_Pass):
 @dataclass(frozen=True)
 class TorchOneSidedProgram:
     spec: RankSpec
+
+    def rows_kept(self, counts: np.ndarray | None) -> int:
+        assert counts is not None
+        arriving = counts.reshape(len(counts), len(counts), -1).transpose(1, 2, 0)
+        return int(_padded(arriving[[self.spec.rank]], getattr(torch, self.spec.shape.dtype)).sum())
 
     def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
         assert counts is not None

@@ -19,15 +19,19 @@ def _aligned(rows: Tensor) -> Tensor:
     return rows
 
 
-def _operand(rows: Tensor) -> Tensor:
-    """`rows` for a matmul. In 16 bits on the CPU, zero rows fill them up to one of a few counts.
+def padded_count(num_rows: int, dtype: torch.dtype) -> int:
+    """The rows that a matmul on the CPU is given: in 16 bits, one of a few counts.
 
     oneDNN compiles a kernel for each new shape, which takes as long as an expert's matmul.
     """
-    if not rows.is_cpu or rows.dtype == torch.float32:
-        return _aligned(rows)
-    missing = -len(rows) % max(_ROW_STEP, 2 ** len(rows).bit_length() // 32)
-    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else rows
+    step = 1 if dtype == torch.float32 else max(_ROW_STEP, 2 ** num_rows.bit_length() // 32)
+    return num_rows + -num_rows % step
+
+
+def _operand(rows: Tensor) -> Tensor:
+    """`rows` for a matmul, filled up with zeros to their padded count."""
+    missing = padded_count(len(rows), rows.dtype) - len(rows) if rows.is_cpu else 0
+    return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else _aligned(rows)
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
@@ -53,13 +57,14 @@ def project(rows: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False)
 
 
 def _clamped(gate: Tensor, up: Tensor, limit: float | None) -> tuple[Tensor, Tensor]:
-    gate, up = gate.float(), up.float()
-    return (gate, up) if limit is None else (gate.clamp(max=limit), up.clamp(-limit, limit))
+    """FP32 copies. Callers work in place on them, so that a tile stays in the cache."""
+    gate, up = gate.to(torch.float32, copy=True), up.to(torch.float32, copy=True)
+    return (gate, up) if limit is None else (gate.clamp_(max=limit), up.clamp_(-limit, limit))
 
 
 def swiglu(gate: Tensor, up: Tensor, limit: float | None, out: Tensor) -> None:
     gate, up = _clamped(gate, up, limit)
-    torch.mul(F.silu(gate), up, out=out)
+    out.copy_(F.silu(gate, inplace=True).mul_(up))
 
 
 def swiglu_grad(
@@ -68,8 +73,10 @@ def swiglu_grad(
     """Fills `dgate` and `dup`, and returns the activation in FP32."""
     clamped_gate, clamped_up = _clamped(gate, up, limit)
     silu = F.silu(clamped_gate)
-    torch.mul(da, silu, out=dup)
-    dgate.copy_(torch.ops.aten.silu_backward(da * clamped_up, clamped_gate))
+    grad = da * silu
+    dup.copy_(grad)
+    torch.mul(da, clamped_up, out=grad)
+    dgate.copy_(torch.ops.aten.silu_backward.grad_input(grad, clamped_gate, grad_input=grad))
     if limit is not None:
         dgate.masked_fill_(gate != clamped_gate, 0)
         dup.masked_fill_(up != clamped_up, 0)
@@ -80,19 +87,29 @@ def sum_routes(rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tenso
     """For each token, the sum over its slots of weights[t, k] * rows[route_row[t, k]], in FP32."""
     if rows.dtype == torch.float32:
         return F.embedding_bag(route_row, rows, mode="sum", per_sample_weights=weights)
+    if rows.is_cpu and weights is None:
+        return _sum_in_parts(rows, route_row)
+    if rows.is_cpu and weights is not None and rows.dtype == torch.bfloat16:
+        # The bag sums in FP32 but takes BF16 weights, so each is given as two that add up to it.
+        high = weights.bfloat16()
+        parts = torch.cat([high, (weights - high).bfloat16()], 1)
+        return F.embedding_bag(route_row.repeat(1, 2), rows, mode="sum", per_sample_weights=parts)
+    total = rows.new_zeros((len(route_row), rows.shape[1]), dtype=torch.float32)
+    for slot in range(route_row.shape[1]):
+        picked = rows.index_select(0, route_row[:, slot])
+        if weights is None:
+            total.add_(picked)
+        else:
+            total.addcmul_(picked, weights[:, slot, None])
+    return total.to(rows.dtype)
+
+
+def _sum_in_parts(rows: Tensor, route_row: Tensor) -> Tensor:
+    """A few tokens at a time stay in the cache. A bag would round the many ties away from zero."""
     result = rows.new_empty((len(route_row), rows.shape[1]))
-    # On a CPU, a few tokens at a time keep the FP32 sums in the cache.
-    step = max(_SUMS_AT_ONCE // rows.shape[1] if rows.is_cpu else len(route_row), 1)
-    for first in range(0, len(route_row), step):
-        tokens = slice(first, first + step)
-        total = torch.zeros_like(result[tokens], dtype=torch.float32)
-        for slot in range(route_row.shape[1]):
-            picked = rows.index_select(0, route_row[tokens, slot])
-            if weights is None:
-                total.add_(picked)
-            else:
-                total.addcmul_(picked, weights[tokens, slot, None])
-        result[tokens] = total
+    step = max(_SUMS_AT_ONCE // rows.shape[1], 1)
+    for routes, out in zip(route_row.split(step), result.split(step), strict=True):
+        torch.sum(F.embedding(routes, rows), 1, out=out)
     return result
 
 

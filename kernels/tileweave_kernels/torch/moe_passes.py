@@ -166,7 +166,7 @@ class BackwardPass(_Pass):
         dgate, dup = self._halves(self.rows("dz", rows), columns)
         a = swiglu_grad(da * weights, gate, up, self.inputs.swiglu_limit, dgate, dup)
         self.dweight_parts[rows, column] = da.mul_(a).sum(1)
-        torch.mul(a, weights, out=self.rows("weighted_a", rows)[:, columns])
+        self.rows("weighted_a", rows)[:, columns] = a.mul_(weights)
 
     def gate_grad(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.gate_grad)

@@ -45,7 +45,7 @@ def test_buffers_grow_on_all_ranks_together(transport):
 
 
 def poison_the_buffers(rank):
-    case = SplitCase([5, 3], [[0, -1], [1, 1], [1, 3], [3, -1]] * 2)
+    case = SplitCase([5, 3], [[0, -1], [1, 1], [1, 3], [3, -1]] * 2, dtype=torch.bfloat16)
     for transport in TRANSPORTS:
         expected = case.run(transport=transport)
         for window in (each.windows[rank] for each in buffers()):

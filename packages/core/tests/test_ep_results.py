@@ -38,6 +38,8 @@ def match_one_process(rank, size):
         case = SplitCase(unequal, **keywords)
         assert_same_bits(check_every_transport(case), case.share_of(case.whole.run()))
     check_every_transport(SplitCase(unequal, experts=2 * size, hidden=7, width=3))
+    crowded = SplitCase([700] * size, [0] * 1400 * size, experts=size, dtype=torch.bfloat16)
+    assert_same_bits(crowded.run(transport="push"), crowded.share_of(crowded.whole.run()))
     check_every_transport(SplitCase([0] * size, experts=size))
     check_every_transport(SplitCase([2] * size, [-1] * 4 * size, experts=size))
     check_every_transport(SplitCase([3] * size, experts=150 * size, hidden=4, width=2))

@@ -92,6 +92,11 @@ class TritonOneSidedProgram:
         self._tasks = cache(self._encode_tasks)
         self._stages = cache(self._make_stages)
 
+    def rows_kept(self, counts: np.ndarray | None) -> int:
+        if counts is None:
+            return self.spec.num_rows
+        return int(counts.reshape(len(counts), len(counts), -1)[:, self.rank].sum())
+
     def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Tables:
         """Opens the forward too. The kernels exchange the counts, whether or not the host has."""
         group, num_rows, num_blocks = self.group, self.spec.num_rows, self.spec.owner.num_blocks

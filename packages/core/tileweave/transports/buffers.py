@@ -84,9 +84,9 @@ class Buffers:
     def _fields(self, num_tokens: int, num_rows: int) -> list[_Field]:
         kind, num_ranks = self.kind, self.num_ranks
         num_experts = num_ranks * kind.num_local_experts
-        # Kernels pad each expert's rows: to whole blocks on the owner, to the least on the source.
+        # Backends pad each expert's rows: on the owner by up to a block or a sixteenth.
         num_routes = num_tokens * kind.top_k + num_experts * min(BLOCK_ROWS)
-        padded_rows = num_rows + kind.num_local_experts * max(BLOCK_ROWS)
+        padded_rows = num_rows + num_rows // 16 + kind.num_local_experts * max(BLOCK_ROWS)
         num_blocks = num_rows // min(BLOCK_ROWS) + kind.num_local_experts
         pulls = kind.transport == "pull"
 
@@ -99,7 +99,7 @@ class Buffers:
             "counters": ((_EVENTS_PER_BLOCK * (num_blocks + 2), num_ranks + 1), torch.int32),
             "x_rows": rows(padded_rows),
             "dy_rows": rows(padded_rows),
-            "row_weights": ((num_rows,), torch.float32),
+            "row_weights": ((padded_rows,), torch.float32),
             "returned": rows(num_routes),
             "returned_dweights": ((num_routes,), torch.float32),
             "published_x": rows(num_tokens if pulls else 1),

@@ -39,7 +39,10 @@ class OneSidedExchange:
         """Returns y and, if `keep`, what the backward needs."""
         x, kind, num_tokens = inputs.tokens, self.kind, token_bucket(self.most_tokens)
         if self.options.capacity is None:
-            needed = max(*self._received(), 1)
+            assert self.counts is not None
+            needed = int(
+                self.counts.reshape(session.size, session.size, -1).sum((0, 2)).max(initial=1)
+            )
             usual = math.ceil(GROWTH * self.most_tokens * kind.top_k)
             link, room = self._link(session, max(needed, usual))
             # After a burst has grown the buffers, a small call still gets a small plan.
@@ -55,8 +58,7 @@ class OneSidedExchange:
         self.program = exchange_kernels(kind.backend).program(self.spec)
 
         tables = self.program.route(link, topk_ids, self.counts)
-        num_kept = num_rows if self.counts is None else self._received()[session.rank]
-        z = x.new_empty((num_kept if keep else 0, 2 * width))
+        z = x.new_empty((self.program.rows_kept(self.counts) if keep else 0, 2 * width))
         y = self.program.forward(link, inputs, tables, z if keep else None)
         self._raise_if_finished()
         return y, [x, z, *tables]
@@ -72,11 +74,6 @@ class OneSidedExchange:
         gradients = self.program.backward(link, inputs, tables, x, z, weight_grads)
         self._raise_if_finished()
         return gradients
-
-    def _received(self) -> list[int]:
-        assert self.counts is not None
-        num_ranks = len(self.counts)
-        return self.counts.reshape(num_ranks, num_ranks, -1).sum((0, 2)).tolist()
 
     def _link(self, session: Session, num_rows: int) -> tuple[Link, int]:
         """Buffers for at least `num_rows`, and how many they hold."""
