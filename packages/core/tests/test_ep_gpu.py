@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu
 def make_case(num_tokens, width=768, seed=0):
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     os.environ["TILEWEAVE_TIMEOUT"] = "60"
-    sizes = {"hidden": 1024, "width": width, "experts": 8, "top_k": 4}
+    sizes = {"hidden": 512, "width": width, "experts": 8, "top_k": 4}
     return SplitCase(
         num_tokens, device="cuda", dtype=torch.bfloat16, lowest_id=-1, seed=seed, **sizes
     )

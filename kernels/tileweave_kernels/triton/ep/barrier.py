@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tileweave_kernels.triton.device import report
 from tileweave_kernels.triton.ep import failures
-from tileweave_kernels.triton.ep.signals import give_up, is_broken, on_rank, poll
+from tileweave_kernels.triton.ep.signals import is_broken, on_rank, poll
 from tileweave_kernels.triton.moe.routing import read_expert
 
 _STEP = tl.constexpr(1024)
@@ -99,7 +99,7 @@ def _meet(
             late = tl.where(here, late, peer)
             present += here.to(tl.int32)
         if present < G.num_ranks:
-            give_up(peers, (rank, _LABEL, -1, present, G.num_ranks, late, timeout_ms), G)
+            report(peers.timed_out, (rank, _LABEL, -1, present, G.num_ranks, late, timeout_ms))
 
 
 @triton.jit

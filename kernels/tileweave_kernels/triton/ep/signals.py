@@ -8,7 +8,6 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton.clock import nap, now
-from tileweave_kernels.triton.device import report
 
 _PAGE = tl.constexpr(256)
 """Windows lie a multiple of this many bytes apart, which lets copies use wide accesses."""
@@ -23,7 +22,7 @@ def on_rank(pointer: tl.tensor, peers: tl.tuple, rank: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _health(peers: tl.tuple, G: tl.constexpr) -> tl.tensor:
-    """Bit 0 says that a wait has run out, and bit 1 that this has been reported."""
+    """One once a wait has run out."""
     return peers.arrivals + G.num_ranks + 1
 
 
@@ -66,10 +65,3 @@ def poll(
             expired = (now() > deadline) & (short > 0)
             stop = tl.atomic_or(_health(peers, G), expired.to(tl.int32), sem="relaxed")
     return short
-
-
-@triton.jit
-def give_up(peers: tl.tuple, details: tl.tuple, G: tl.constexpr) -> None:
-    """Reports a failed wait for another rank, if it is the first."""
-    if tl.atomic_or(_health(peers, G), 3, sem="relaxed") < 2:
-        report(peers.timed_out, details)

@@ -4,10 +4,9 @@
     1 to 4      the tile's row, column, expert and peer
     5, 6        the counters to signal here, or 0
     7           the counter to signal on the peer, or 0
-    8 to 13     for each of two waits: the counter or 0, its threshold, and its label in an
-                error, which is -1 if only this rank signals it
+    8 to 13     for each of two waits: the counter or 0, its threshold, and its label
 
-Counter 0 hands out tickets, and counter e + 1 is event e.
+Counter 0 hands out tickets and notes a failed wait, and counter e + 1 is event e.
 """
 
 from collections.abc import Sequence
@@ -16,20 +15,20 @@ import numpy as np
 
 from tileweave_kernels.triton.ep.failures import label
 from tileweave_plan import Plan
-from tileweave_plan.moe_ep import ParallelMoe, remote_events
+from tileweave_plan.moe_ep import ParallelMoe
 
 TASK_SIZE = 14
 
 
 def encode(plan: Plan[ParallelMoe], ops: Sequence[str]) -> np.ndarray:
     """A task of another op than `ops` keeps its waits and signals, and does no work."""
-    codes, remote = {op: code for code, op in enumerate(ops)}, remote_events(plan)
+    codes = {op: code for code, op in enumerate(ops)}
     rows = []
     for op, tile, waits, signals, peer_signals in plan.tasks:
         row = [codes.get(op, -1), *tile, *_counters(signals, 2), *_counters(peer_signals, 1)]
         for event in waits:
             name, threshold = plan.events[event]
-            row += [event + 1, threshold, label(op, name) if event in remote else -1]
+            row += [event + 1, threshold, label(op, name)]
         rows.append(row + [0] * (TASK_SIZE - len(row)))
     return np.array(rows, np.int32)
 

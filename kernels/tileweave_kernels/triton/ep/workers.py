@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton.clock import ENDED, STARTED, stamp, stamp_drawn
-from tileweave_kernels.triton.device import execute
+from tileweave_kernels.triton.device import execute, report
 from tileweave_kernels.triton.ep.links import fill_rows, publish, send, send_home
-from tileweave_kernels.triton.ep.signals import give_up, is_broken, poll, signal_peer, total_of
+from tileweave_kernels.triton.ep.signals import is_broken, poll, signal_peer, total_of
 from tileweave_kernels.triton.ep.task_table import TASK_SIZE
 from tileweave_kernels.triton.moe.movement import combine
 from tileweave_kernels.triton.moe.operands import Operand
@@ -58,12 +58,15 @@ def parallel_megakernel(
     while ticket < num_tasks:
         task = tasks + ticket.to(tl.int64) * _TASK_SIZE
         op, row = tl.load(task), tl.load(task + 1)
-        own = sections(owner.routing, num_rows, G.num_experts)
         stamp_drawn(times, ticket, tl.program_id(0))
         ready = running
         for place in range(2):
-            if ready & (tl.load(task + 8 + 3 * place) > 0):
-                ready = _wait(peers, task, task + 8 + 3 * place, own, rank, timeout_ms, P, G)
+            wait = task + 8 + 3 * place
+            if ready & (tl.load(wait) > 0):
+                total = total_of(peers, tl.load(wait), G)
+                ready = poll(peers, total, tl.load(wait + 1), timeout_ms, G) <= 0
+                if ready == 0:
+                    tl.atomic_max(peers.counters + 1, 2 * (num_tasks - ticket) - place)
         if ready:
             if P.tma:
                 execute("fence.proxy.async;")
@@ -77,6 +80,14 @@ def parallel_megakernel(
         elif op == P.num_ops - 1:
             _spoil(source.out, num_tokens, row, P.stages[P.num_ops - 1])
         ticket = tl.atomic_add(peers.counters, 1, sem="relaxed")
+    # The last worker to leave reports the earliest wait that failed: the others follow from it.
+    if ticket == num_tasks + tl.num_programs(0) - 1:
+        failed = 2 * num_tasks - tl.atomic_or(peers.counters + 1, 0)
+        if failed < 2 * num_tasks:
+            task = tasks + (failed // 2).to(tl.int64) * _TASK_SIZE
+            own = sections(owner.routing, num_rows, G.num_experts)
+            expert = _expert_of(task, own, rank, P, G)
+            _report(peers, task + 8 + 3 * (failed % 2), expert, rank, timeout_ms, G)
 
 
 @triton.jit
@@ -109,28 +120,22 @@ def _run(
 
 
 @triton.jit
-def _wait(
+def _report(
     peers: tl.tuple,
-    task: tl.tensor,
     wait: tl.tensor,
-    own: tl.tuple,
+    expert: tl.tensor,
     rank: tl.tensor,
     timeout_ms: tl.tensor,
-    P: tl.constexpr,
     G: tl.constexpr,
-) -> tl.tensor:
-    """A wait for this rank's own tasks is not reported: it can fail only behind one that is."""
-    counter, threshold = tl.load(wait), tl.load(wait + 1)
-    short = poll(peers, total_of(peers, counter, G), threshold, timeout_ms, G)
-    if short > 0:
-        label = tl.load(wait + 2)
-        if label >= 0:
-            sources = tl.arange(0, triton.next_power_of_2(G.num_ranks))
-            columns = peers.counters + counter * (G.num_ranks + 1) + sources
-            late = tl.argmin(tl.load(columns, sources < G.num_ranks, threshold, volatile=True), 0)
-            expert = _expert_of(task, own, rank, P, G)
-            give_up(peers, (rank, label, expert, threshold - short, threshold, late, timeout_ms), G)
-    return short <= 0
+) -> None:
+    counter, threshold, label = tl.load(wait), tl.load(wait + 1), tl.load(wait + 2)
+    sources = tl.arange(0, triton.next_power_of_2(G.num_ranks))
+    columns = peers.counters + counter * (G.num_ranks + 1) + sources
+    shares = tl.load(columns, sources < G.num_ranks, 0, volatile=True)
+    fewest = tl.argmin(tl.where(sources < G.num_ranks, shares, threshold), 0)
+    late = tl.where(tl.sum(shares) > 0, fewest, rank)  # Only peer signals fill the columns.
+    count = tl.load(total_of(peers, counter, G), volatile=True)
+    report(peers.timed_out, (rank, label, expert, count, threshold, late, timeout_ms))
 
 
 @triton.jit
