@@ -3,8 +3,9 @@
     python tools/sweep_tiles.py --output kernels/tileweave_kernels/triton/moe/tiles.json
 
 The first round times each op with each candidate tile. The second takes each op's best tile and
-times whole passes, in both launch modes and in several task orders. Processes compile and plan side
-by side, and take turns on the GPU. Each candidate's results are checked first.
+times whole passes, in both launch modes and in several task orders. The last times whole steps.
+Processes compile and plan side by side, and take turns on the GPU. Each candidate's results are
+checked first.
 """
 
 import argparse
@@ -15,12 +16,14 @@ import sys
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 
 import torch
 from tile_trials import Times, Trial, join, run_trial
 
+import tileweave
 from tileweave_kernels.triton.moe.tiling import (
     COPIES,
     MATMULS,
@@ -29,6 +32,8 @@ from tileweave_kernels.triton.moe.tiling import (
     built_in_table,
     write_table,
 )
+from tileweave_recipes.bench.moe_problems import SHAPES, make_problem
+from tileweave_recipes.bench.timing import median_ms
 
 SHAPE_OF_KIND = {
     "wide": "dsv3-ep32",
@@ -45,10 +50,11 @@ def candidate_tiles(kind: str) -> Iterator[OpTile]:
     """(columns, depth, stages, warps), each with several ways to write the results."""
     loops = [(256, 64, 3, 8), (256, 64, 4, 8)]
     if kind != "wide":
-        loops += [(128, 64, 3, 4), (128, 32, 5, 4), (128, 64, 3, 8), (64, 64, 3, 4)]
+        loops += [(128, 64, 3, 4), (128, 64, 3, 8)]
     if kind == "small":
-        loops = [(128, 64, 3, 4), (128, 64, 4, 4), (128, 32, 3, 4), (256, 32, 4, 4), (64, 64, 4, 4)]
-    endings = [(1, 32, False), (1, 64, False), (1, 64, True), (4, 64, False), (16, 32, True)]
+        loops = [(128, 64, 3, 4), (128, 64, 4, 4), (128, 32, 3, 4)]
+    endings = [(1, 32, False), (1, 64, False), (1, 64, True), (4, 64, False)]
+    endings += {"wide": [], "small": [(16, 32, True)]}.get(kind, [(8, 64, False), (1, 32, True)])
     return (OpTile(*loop, *ending) for loop, ending in product(loops, endings))
 
 
@@ -75,12 +81,12 @@ def best_tiles(measured: Measured, copies: tuple[str, ...], warps: int) -> dict[
 
 def second_round(kind: str, measured: Measured) -> Iterator[Trial]:
     base = built_in_table()[kind]
-    orders = [(1, 16), (1, 64), (8, 32)]
-    choices = [(), COPIES, COPIES[1:]]
-    for copies, warps in product(choices, (0, 4, 8)):
+    orders = [(1, 64), (8, 32)]
+    choices = [(), COPIES[1:], COPIES]
+    for copies, warps in product(choices if kind == "wide" else choices[:2], (0, 4, 8)):
         tiles = best_tiles(measured, copies, warps)
         if len(tiles) == len(MATMULS):
-            for group, lag in orders if warps else orders[::2]:
+            for group, lag in orders:
                 tiling = replace(base, copies=copies, group=group, lag=lag, **tiles)
                 yield Trial(SHAPE_OF_KIND[kind], tiling, "megakernel" if warps else "staged")
 
@@ -124,6 +130,21 @@ def measure(pool: Executor, trials: Iterable[Trial], log: Path) -> Measured:
     return measured
 
 
+def megakernel_wins_whole_steps(kind: str, table: dict[str, Tiling], path: Path) -> bool:
+    """With the host's time included, which bounds a small step and grows with the launches."""
+    write_table(path, table, torch.cuda.get_device_name())
+    tileweave.use_tile_table(path)
+    device = torch.device("cuda")
+    problem = make_problem(SHAPES[SHAPE_OF_KIND[kind]], "even", torch.bfloat16, device)
+    steps = {
+        launch: partial(problem.step, partial(tileweave.mega_moe, launch=launch))
+        for launch in ("auto", "megakernel")
+    }
+    ms = median_ms(steps, device)
+    print(kind, "whole steps, ms:", ms)
+    return ms["megakernel"] < ms["auto"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kinds", nargs="+", choices=SHAPE_OF_KIND, default=list(SHAPE_OF_KIND))
@@ -141,6 +162,8 @@ def main() -> None:
             passes = measure(pool, second_round(kind, tiles), args.log)
             num_failed += sum("failed" in times for _, times in tiles + passes)
             table[kind] = choose(passes)
+            if megakernel_wins_whole_steps(kind, table, args.output):
+                table[kind] = replace(table[kind], forward="megakernel", backward="megakernel")
             write_table(args.output, table, torch.cuda.get_device_name())
             print(kind, table[kind], flush=True)
     if num_failed:

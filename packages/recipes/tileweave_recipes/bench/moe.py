@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 import tileweave
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
@@ -107,11 +106,6 @@ def _measure_shape(
         yield _scaling(shape, args.scale, dtype, device, args.rounds)
 
 
-def _step(moe: Moe, problem: MoeProblem) -> tuple[Tensor, ...]:
-    y = moe(*problem[:5])
-    return y.detach(), *torch.autograd.grad(y, problem.leaves, problem.dy)
-
-
 def _find_faults(contenders: Mapping[str, Moe], problem: MoeProblem) -> dict[str, str]:
     """Compares y and all four gradients with the reference, in the next wider dtype."""
     dtype = problem.x.dtype
@@ -119,11 +113,11 @@ def _find_faults(contenders: Mapping[str, Moe], problem: MoeProblem) -> dict[str
     widened = (
         t.detach().to(wide).requires_grad_() if t.is_floating_point() else t for t in problem
     )
-    expected = _step(moe_reference, MoeProblem(*widened))
+    expected = MoeProblem(*widened).step(moe_reference)
     faults = {}
     for name, moe in contenders.items():
         try:
-            error = max(map(relative_error, _step(moe, problem), expected))
+            error = max(map(relative_error, problem.step(moe), expected))
         except Exception as failure:
             faults[name] = f"failed: {str(failure).strip().partition('\n')[0][:100]}"
             continue
@@ -137,7 +131,7 @@ def _time(
 ) -> Iterator[Result]:
     device = problem.x.device
     forwards = {name: partial(moe, *problem[:5]) for name, moe in contenders.items()}
-    steps = {name: partial(_step, moe, problem) for name, moe in contenders.items()}
+    steps = {name: partial(problem.step, moe) for name, moe in contenders.items()}
     floor_forward, floor_step = matmul_floor(problem)
     forward_ms = median_ms({**forwards, _FLOOR: floor_forward}, device, rounds)
     step_ms = median_ms({**steps, _FLOOR: floor_step}, device, rounds)
@@ -158,7 +152,7 @@ def _scaling(
 ) -> Result:
     shapes = {"base": shape, "large": shape._replace(num_tokens=scale * shape.num_tokens)}
     steps = {
-        name: partial(_step, tileweave.mega_moe, make_problem(each, "even", dtype, device))
+        name: partial(make_problem(each, "even", dtype, device).step, tileweave.mega_moe)
         for name, each in shapes.items()
     }
     ms = median_ms(steps, device, min(rounds, 5))

@@ -1,5 +1,6 @@
 """The shapes that `tileweave bench moe` times, and random data for them."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -46,6 +47,11 @@ class MoeProblem(NamedTuple):
     @property
     def leaves(self) -> tuple[Tensor, ...]:
         return self.x, self.topk_weights, self.gate_up_weight, self.down_weight
+
+    def step(self, moe: Callable[..., Tensor]) -> tuple[Tensor, ...]:
+        """y, and the gradients of `leaves`."""
+        y = moe(*self[:5])
+        return y.detach(), *torch.autograd.grad(y, self.leaves, self.dy)
 
 
 def make_problem(
