@@ -1,4 +1,5 @@
 import copy
+import importlib
 
 import pytest
 import torch
@@ -155,3 +156,9 @@ def test_evenly_spaced_weights_are_stacked_without_a_copy():
     stacking.pack(scattered)
     assert stacking.stack(scattered).data_ptr() == scattered[0].data_ptr()
     assert torch.equal(stacking.stack(scattered), expected)
+
+
+def test_another_deepspeed_is_refused_at_import(monkeypatch):
+    monkeypatch.setattr("deepspeed.__version__", "0.15.4")
+    with pytest.raises(ImportError, match=r"supports DeepSpeed 0\.20, and 0\.15\.4"):
+        importlib.reload(tileweave_deepspeed)

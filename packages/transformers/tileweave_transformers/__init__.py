@@ -2,8 +2,13 @@
 
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.utils.versions import require_version
 
-from tileweave_transformers import deepseek_v4, experts
+require_version(
+    "transformers>=5.27", "tileweave_transformers needs it: pip install -U transformers"
+)
+
+from tileweave_transformers import deepseek_v4, experts  # noqa: E402
 
 __all__ = ["apply"]
 
