@@ -138,11 +138,15 @@ def _with_one_poller(create_group: Callable[..., Any]) -> Callable[..., Any]:
     """Megatron makes some thirty groups, and gloo would poll each from a thread of its own."""
 
     class SharingGroup(dist.ProcessGroupGloo):
-        def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        def __init__(
+            self, store: dist.Store, rank: int, size: int, timeout: timedelta, **newer: Any
+        ) -> None:
             world: Any = dist.group.WORLD
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
             options._devices = world._get_backend(torch.device("cpu")).options._devices
             options._timeout = timeout
+            for name, value in newer.items():  # Later releases of torch pass more options.
+                setattr(options, name, value)
             super().__init__(store, rank, size, options)
 
     def create(*args: Any, **keywords: Any) -> Any:

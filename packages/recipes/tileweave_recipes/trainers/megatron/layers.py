@@ -47,6 +47,8 @@ class CausalAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
         """Each is [s, b, heads, d]. The result is [s, b, heads * d]."""
         query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
+        if query.is_cpu:  # The CPU kernel gains more from dense inputs than the copies cost.
+            query, key, value = (part.contiguous() for part in (query, key, value))
         is_grouped = query.shape[1] != key.shape[1]
         result = F.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=self.scale, enable_gqa=is_grouped

@@ -46,6 +46,7 @@ def transformer_config(config: Config) -> TransformerConfig:
         "activation_func": F.silu,
         "activation_func_clamp_value": model.swiglu_limit,
         "bias_activation_fusion": True,
+        "cross_entropy_loss_fusion": dtype == torch.bfloat16,
         "num_moe_experts": model.num_experts,
         "moe_layer_freq": is_moe if model.num_dense_layers else 1,
         "moe_ffn_hidden_size": model.expert_size,
