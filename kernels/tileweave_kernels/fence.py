@@ -10,6 +10,7 @@ def fence() -> None:
 
     Python has no fence of its own. A release followed by an acquire is one, on ARM as on x86.
     """
-    for _ in range(2):
-        with _lock:
-            pass
+    with _lock:
+        pass
+    with _lock:
+        pass

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import Link, OneSidedProgram, Operands, RankSpec
+from tileweave_kernels.ep_interface import Link, OneSidedProgram, Operands, RankSpec, Window
 from tileweave_kernels.fence import fence
 from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
 from tileweave_kernels.peer_error import Wait, name_experts
@@ -23,6 +23,11 @@ _MATMULS = frozenset({"up_proj", "down_proj", "act_grad", "gate_grad", "w1_grad"
 _SIGNALS_ONLY = frozenset({"announce", "release", "finish"})
 
 
+def _array(tensor: Tensor) -> np.ndarray:
+    """The same bits. Segments are small, and NumPy slices them several times faster."""
+    return tensor.detach().view(torch.int16 if tensor.itemsize == 2 else torch.int32).numpy()
+
+
 def _starts(counts: np.ndarray) -> np.ndarray:
     """Where each entry of [rank, a, b] begins, with a rank's entries laid end to end."""
     return counts.reshape(len(counts), -1).cumsum(1).reshape(counts.shape) - counts
@@ -33,6 +38,17 @@ def _padded(arriving: np.ndarray, dtype: torch.dtype) -> np.ndarray:
     totals = arriving.sum(2, keepdims=True)
     padded = [padded_count(total, dtype) for total in totals.ravel().tolist()]
     return np.concatenate([arriving, np.reshape(padded, totals.shape) - totals], 2)
+
+
+class _Arrays(dict[str, list[np.ndarray]]):
+    """Each rank's buffer of a name, converted when it is first needed."""
+
+    def __init__(self, windows: Sequence[Window]) -> None:
+        self._windows = windows
+
+    def __missing__(self, name: str) -> list[np.ndarray]:
+        self[name] = [_array(getattr(window, name)) for window in self._windows]
+        return self[name]
 
 
 class _Pass:
@@ -54,9 +70,12 @@ class _Pass:
         self.remote_events = remote_events(self.plan)
         self.owner_plan = plan_moe(*problem.owner, direction)
         self.spec, self.link, self.inputs, self.home = spec, link, inputs, link.windows[self.rank]
-        self.counters = [window.counters.numpy()[:, :num_ranks] for window in link.windows]
+        self.arrays = _Arrays(link.windows)
+        self.counters = [counters[:, :num_ranks] for counters in self.arrays["counters"]]
 
         self.routing = read_routing(inputs.routing, len(inputs.x), shape.top_k, None)
+        self.row_route, self.row_token = map(_array, self.routing[:2])
+        self.x = _array(inputs.x)
         counts = counts_table.numpy().reshape(num_ranks, num_ranks, -1)
         self.lengths = counts.tolist()
         self.source_starts = _starts(counts).tolist()
@@ -117,6 +136,9 @@ class _Pass:
         link, share = self.link, threshold // self.plan.num_ranks
         signals = self.counters[self.rank][event]
 
+        if min(signals.tolist()) >= share:
+            return fence()
+
         def poll() -> tuple[int, list[int]]:
             counts = signals.tolist()
             return sum(counts), [rank for rank, count in enumerate(counts) if count < share]
@@ -134,25 +156,26 @@ class _Pass:
         received = self.owner_starts[owner][expert][source]
         return slice(sent, sent + length), slice(received, received + length)
 
-    def send(self, tile: Tile, name: str, values: Tensor, into: str) -> None:
+    def send(self, tile: Tile, name: str, values: np.ndarray, into: str) -> None:
         """Gathers one segment of `values`, which has an entry for each token or for each route."""
-        link, by_route = self.link, values.dim() == 1
-        pulls = self.spec.transport == "pull"
+        by_route, pulls = values.ndim == 1, self.spec.transport == "pull"
         source, owner = (tile.peer, self.rank) if pulls else (self.rank, tile.peer)
         sent, received = self.segment(source, owner, tile.row)
         if sent.start == sent.stop:
             return
         if pulls:
-            values = getattr(link.windows[source], f"published_{name}")
-            index = link.windows[source].published_routes[sent]
+            values = self.arrays[f"published_{name}"][source]
+            index = self.arrays["published_routes"][source][sent]
             index = index if by_route else index // self.spec.shape.top_k
         else:
-            index = (self.routing.row_route if by_route else self.routing.row_token)[sent]
-        torch.index_select(values, 0, index, out=getattr(link.windows[owner], into)[received])
+            index = (self.row_route if by_route else self.row_token)[sent]
+        # In its default mode, `take` would gather into a copy first.
+        values.take(index, 0, self.arrays[into][owner][received], mode="clip")
 
-    def results(self, name: str, expert: int, segment: slice) -> Tensor:
-        rows = self.experts.routing.expert_rows[expert]
-        return self.experts.rows(name, rows)[segment.start - rows.start : segment.stop - rows.start]
+    def send_home(self, tile: Tile, name: str, results: np.ndarray, into: str) -> None:
+        sent, received = self.segment(tile.peer, self.rank, tile.row)
+        first = self.owner_starts[self.rank][tile.row][0] if name in self.experts.scratch else 0
+        self.arrays[into][tile.peer][sent] = results[received.start - first : received.stop - first]
 
     def publish(self, tile: Tile) -> None:
         self.home.published_x[: len(self.inputs.x)] = self.inputs.x
@@ -166,13 +189,13 @@ class _Forward(_Pass):
         super().__init__(spec, link, inputs, counts, "forward")
         self.experts = ForwardPass(self.owner_plan, self.received, z, self.plan)
         self.experts.buffers["x_rows"] = self.home.x_rows
+        self.y_rows = _array(self.experts.buffers["y_rows"])
 
     def dispatch(self, tile: Tile) -> None:
-        self.send(tile, "x", self.inputs.x, "x_rows")
+        self.send(tile, "x", self.x, "x_rows")
 
     def combine(self, tile: Tile) -> None:
-        sent, received = self.segment(tile.peer, self.rank, tile.row)
-        self.link.windows[tile.peer].returned[sent] = self.results("y_rows", tile.row, received)
+        self.send_home(tile, "y_rows", self.y_rows, "returned")
 
     def reduce(self, tile: Tile) -> None:
         route_row = self.routing.route_row
@@ -203,7 +226,9 @@ class _Backward(_Pass):
         self.home.returned_dweights[self.routing.num_rows] = 0
         self.home.dy_rows.index_fill_(0, self.padding, 0)
         self.home.row_weights.index_fill_(0, self.padding, 0)
-        self.dy = dy
+        self.dy, self.gradients, self.weights = dy, _array(dy), _array(inputs.weights.view(-1))
+        self.dx_rows = _array(self.experts.buffers["dx_rows"])
+        (self.dweight_rows,) = _array(self.experts.dweight_parts).T
 
     def publish(self, tile: Tile) -> None:
         super().publish(tile)
@@ -211,17 +236,15 @@ class _Backward(_Pass):
         self.home.published_weights[: self.inputs.weights.numel()] = self.inputs.weights.view(-1)
 
     def dispatch(self, tile: Tile) -> None:
-        self.send(tile, "dy", self.dy, "dy_rows")
-        self.send(tile, "weights", self.inputs.weights.view(-1), "row_weights")
+        self.send(tile, "dy", self.gradients, "dy_rows")
+        self.send(tile, "weights", self.weights, "row_weights")
 
     def redispatch(self, tile: Tile) -> None:
-        self.send(tile, "x", self.inputs.x, "x_rows")
+        self.send(tile, "x", self.x, "x_rows")
 
     def combine(self, tile: Tile) -> None:
-        sent, received = self.segment(tile.peer, self.rank, tile.row)
-        window = self.link.windows[tile.peer]
-        window.returned[sent] = self.results("dx_rows", tile.row, received)
-        torch.sum(self.experts.dweight_parts[received], 1, out=window.returned_dweights[sent])
+        self.send_home(tile, "dx_rows", self.dx_rows, "returned")
+        self.send_home(tile, "dweight_parts", self.dweight_rows, "returned_dweights")
 
     def reduce(self, tile: Tile) -> None:
         self.dx = sum_routes(self.home.returned, self.routing.route_row, None)

@@ -30,17 +30,18 @@ def padded_count(num_rows: int, dtype: torch.dtype) -> int:
 
 def _operand(rows: Tensor) -> Tensor:
     """`rows` for a matmul, filled up with zeros to their padded count."""
-    missing = padded_count(len(rows), rows.dtype) - len(rows) if rows.is_cpu else 0
+    count = rows.shape[0]
+    missing = padded_count(count, rows.dtype) - count if rows.is_cpu else 0
     return torch.cat([rows, rows.new_zeros(missing, rows.shape[1])]) if missing else _aligned(rows)
 
 
 def _matmul(left: Tensor, right: Tensor) -> Tensor:
     """With `out`, autocast leaves the operands alone."""
-    return torch.mm(left, right, out=left.new_empty(len(left), right.shape[1]))
+    return torch.mm(left, right, out=left.new_empty(left.shape[0], right.shape[1]))
 
 
 def product(rows: Tensor, weight: Tensor) -> Tensor:
-    return _matmul(_operand(rows), weight)[: len(rows)]
+    return _matmul(_operand(rows), weight)[: rows.shape[0]]
 
 
 def project(rows: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False) -> None:
@@ -48,7 +49,7 @@ def project(rows: Tensor, weight: Tensor, out: Tensor, accumulate: bool = False)
     rows = _operand(rows)
     if accumulate:
         result = _operand(out).addmm_(rows, weight)
-    elif len(rows) == len(out):
+    elif rows.shape[0] == out.shape[0]:
         result = torch.mm(rows, weight, out=_aligned(out))
     else:
         result = _matmul(rows, weight)
@@ -68,18 +69,24 @@ def swiglu(gate: Tensor, up: Tensor, limit: float | None, out: Tensor) -> None:
 
 
 def swiglu_grad(
-    da: Tensor, gate: Tensor, up: Tensor, limit: float | None, dgate: Tensor, dup: Tensor
+    da: Tensor,
+    gate: Tensor,
+    up: Tensor,
+    limit: float | None,
+    dgate: Tensor,
+    dup: Tensor,
+    weights: Tensor | None = None,
 ) -> Tensor:
-    """Fills `dgate` and `dup`, and returns the activation in FP32."""
+    """Fills `dgate` and `dup` for `weights` times `da`, and returns the activation in FP32."""
     clamped_gate, clamped_up = _clamped(gate, up, limit)
+    masks = () if limit is None else ((dgate, gate != clamped_gate), (dup, up != clamped_up))
     silu = F.silu(clamped_gate)
-    grad = da * silu
-    dup.copy_(grad)
-    torch.mul(da, clamped_up, out=grad)
-    dgate.copy_(torch.ops.aten.silu_backward.grad_input(grad, clamped_gate, grad_input=grad))
-    if limit is not None:
-        dgate.masked_fill_(gate != clamped_gate, 0)
-        dup.masked_fill_(up != clamped_up, 0)
+    grad = da.clone() if weights is None else da * weights
+    torch.ops.aten.silu_backward.grad_input(grad, clamped_gate, grad_input=clamped_gate)
+    dgate.copy_(clamped_gate.mul_(clamped_up))
+    dup.copy_(grad.mul_(silu))
+    for half, clamped in masks:
+        half.masked_fill_(clamped, 0)
     return silu.mul_(clamped_up)
 
 

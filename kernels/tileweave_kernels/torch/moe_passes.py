@@ -25,6 +25,13 @@ def _part(index: int, size: int) -> slice:
     return slice(index * size, (index + 1) * size)
 
 
+def _crop(matrix: Tensor, part: slice, axis: int = 1) -> Tensor:
+    """A view costs microseconds, which add up over the experts, so a whole matrix gets none."""
+    if part.start == 0 and part.stop >= matrix.shape[axis]:
+        return matrix
+    return matrix[:, part] if axis else matrix[part]
+
+
 class _Pass:
     """The tensors of one call. Row buffers end in a row of zeros for the slots with no route."""
 
@@ -93,7 +100,8 @@ class _Pass:
         torch.index_select(tokens, 0, self.routing.row_token[rows], out=self.buffers[copy][rows])
 
     def _halves(self, z: Tensor, columns: slice) -> tuple[Tensor, Tensor]:
-        return z[:, : self.width][:, columns], z[:, self.width :][:, columns]
+        gate, up = z.chunk(2, 1)
+        return _crop(gate, columns), _crop(up, columns)
 
 
 class ForwardPass(_Pass):
@@ -111,19 +119,20 @@ class ForwardPass(_Pass):
     def up_proj(self, expert: int, rows: slice, column: int) -> None:
         x_rows = self._rows_of(self.inputs.x, "x_rows", rows)
         columns = _part(column, self.split.up_proj)
-        gate, up = self._halves(self.z[rows], columns)
+        z = self.z[rows]
+        gate, up = self._halves(z, columns)
         gate_up = self.inputs.experts.gate_up
         if len(gate_up) == 1 and self.split.up_proj >= self.width:
-            project(x_rows, gate_up[0][expert].T, out=self.z[rows])
+            project(x_rows, gate_up[0][expert].T, out=z)
         else:
             for weight, out in zip(self.w1_halves, (gate, up), strict=True):
                 project(x_rows, weight[expert, columns].T, out=out)
-        swiglu(gate, up, self.inputs.swiglu_limit, self.rows("a", rows)[:, columns])
+        swiglu(gate, up, self.inputs.swiglu_limit, _crop(self.rows("a", rows), columns))
 
     def down_proj(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.down_proj)
-        weight = self.inputs.experts.down[expert, columns]
-        project(self.rows("a", rows), weight.T, out=self.rows("y_rows", rows)[:, columns])
+        weight = _crop(self.inputs.experts.down[expert], columns, 0)
+        project(self.rows("a", rows), weight.T, out=_crop(self.rows("y_rows", rows), columns))
 
     def combine(self, tile: Tile) -> None:
         tokens = _part(tile.row, self.split.combine)
@@ -160,19 +169,19 @@ class BackwardPass(_Pass):
     def act_grad(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.act_grad)
         dy_rows = self._rows_of(self.dy, "dy_rows", rows)
-        da = product(dy_rows, self.inputs.experts.down[expert, :, columns]).float()
+        da = product(dy_rows, _crop(self.inputs.experts.down[expert], columns)).float()
         weights = self.row_weights[rows]
         gate, up = self._halves(self.z[rows], columns)
         dgate, dup = self._halves(self.rows("dz", rows), columns)
-        a = swiglu_grad(da * weights, gate, up, self.inputs.swiglu_limit, dgate, dup)
-        self.dweight_parts[rows, column] = da.mul_(a).sum(1)
-        self.rows("weighted_a", rows)[:, columns] = a.mul_(weights)
+        a = swiglu_grad(da, gate, up, self.inputs.swiglu_limit, dgate, dup, weights)
+        torch.sum(da.mul_(a), 1, out=self.dweight_parts[rows, column])
+        _crop(self.rows("weighted_a", rows), columns).copy_(a.mul_(weights))
 
     def gate_grad(self, expert: int, rows: slice, column: int) -> None:
         columns = _part(column, self.split.gate_grad)
-        dz, out = self.rows("dz", rows), self.rows("dx_rows", rows)[:, columns]
-        weights = [weight[expert, :, columns] for weight in self.inputs.experts.gate_up]
-        project(dz[:, : len(weights[0])], weights[0], out=out)
+        dz, out = self.rows("dz", rows), _crop(self.rows("dx_rows", rows), columns)
+        weights = [_crop(weight[expert], columns) for weight in self.inputs.experts.gate_up]
+        project(_crop(dz, slice(0, weights[0].shape[0])), weights[0], out=out)
         if len(weights) == 2:
             project(dz[:, self.width :], weights[1], out, accumulate=True)
 
@@ -182,9 +191,9 @@ class BackwardPass(_Pass):
         extent, rows = self.split.w1_grad, self.routing.expert_rows[tile.expert]
         half, part = divmod(tile.row, ceil_div(self.width, extent.rows))
         outputs, inputs = _part(part, extent.rows), _part(tile.column, extent.columns)
-        dz = self._halves(self.rows("dz", rows), outputs)[half]
-        x_rows = self._rows_of(self.inputs.x, "x_rows_again", rows)[:, inputs]
-        into = self.dw1_halves[half][tile.expert, outputs, inputs]
+        dz = _crop(self.rows("dz", rows)[:, _part(half, self.width)], outputs)
+        x_rows = _crop(self._rows_of(self.inputs.x, "x_rows_again", rows), inputs)
+        into = _crop(_crop(self.dw1_halves[half][tile.expert], outputs, 0), inputs)
         weight_grad(dz, x_rows, into, self.weight_grads.accumulate)
 
     def w2_grad(self, tile: Tile) -> None:
@@ -192,9 +201,9 @@ class BackwardPass(_Pass):
             return
         extent, rows = self.split.w2_grad, self.routing.expert_rows[tile.expert]
         outputs, inputs = _part(tile.row, extent.rows), _part(tile.column, extent.columns)
-        dy_rows = self._rows_of(self.dy, "dy_rows", rows)[:, outputs]
-        into = self.weight_grads.into.down[tile.expert, outputs, inputs]
-        a = self.rows("weighted_a", rows)[:, inputs]
+        dy_rows = _crop(self._rows_of(self.dy, "dy_rows", rows), outputs)
+        into = _crop(_crop(self.weight_grads.into.down[tile.expert], outputs, 0), inputs)
+        a = _crop(self.rows("weighted_a", rows), inputs)
         weight_grad(dy_rows, a, into, self.weight_grads.accumulate)
 
     def combine(self, tile: Tile) -> None:

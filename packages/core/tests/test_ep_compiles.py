@@ -36,7 +36,9 @@ def compile_steps(arch, transport, sizes):
     [
         (90, "push", (7168, 2048, 2, 8)),
         pytest.param(90, "pull", (2048, 768, 2, 8), marks=pytest.mark.full),
-        pytest.param(80, "push", (2048, 768, 2, 8), marks=pytest.mark.full),
+        pytest.param(90, "push", (1536, 256, 2, 8), marks=pytest.mark.full),
+        pytest.param(90, "push", (2048, 768, 128, 2), marks=pytest.mark.full),
+        pytest.param(86, "push", (2048, 768, 2, 8), marks=pytest.mark.full),
     ],
 )
 def test_kernels_compile_once_and_fit(arch, transport, sizes):

@@ -14,7 +14,6 @@ from tileweave_kernels.triton.moe.routing import read_block, sections
 from tileweave_kernels.triton.moe.workers import run_tile
 
 _TASK_SIZE = tl.constexpr(TASK_SIZE)
-_NAN = tl.constexpr(float("nan"))
 
 
 @triton.jit(do_not_specialize=["num_tokens", "num_rows", "num_tasks", "rank", "timeout_ms"])
@@ -173,7 +172,8 @@ def _signal(
 
 @triton.jit
 def _spoil(out: tl.tensor, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexpr) -> None:
-    fill_rows(out, run * S.rows, tl.minimum(run * S.rows + S.rows, num_tokens), _NAN, S)
+    # A global NaN would not equal itself, which Triton takes for a changed constant.
+    fill_rows(out, run * S.rows, tl.minimum(run * S.rows + S.rows, num_tokens), float("nan"), S)
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
