@@ -125,7 +125,8 @@ def sum_shares(
     total = tl.zeros(pointers.shape, tl.float32)
     for first in range(0, num_shares, 4):
         for ahead in tl.static_range(4):
-            total += tl.load(pointers, mask & (first + ahead < num_shares), 0.0)
+            # Not `&`: Triton 3.9's interpreter spreads a scalar comparison as integers.
+            total += tl.load(pointers, tl.where(first + ahead < num_shares, mask, False), 0.0)
             pointers += stride
     return total
 
