@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 
-from tileweave_kernels.moe_interface import MoeInputs, WeightGrads
+from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import meta_experts
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
@@ -24,20 +24,30 @@ SIZES = {
 }
 
 
-def compile_steps(arch, sizes, dtype, launch, token_counts):
+def transposed_pair(experts):
+    tensors = [weight.mT.contiguous() for weight in (*experts.halves(), experts.down)]
+    return Experts.from_tensors(tensors, "EIO")
+
+
+def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI"):
     """Runs in a process of its own. Describes the kernels that each step adds."""
     steps = []
     with compile_only(arch) as kernels:
         for tokens in token_counts:
             spec, known = MoeSpec(token_bucket(tokens), *sizes, dtype), len(kernels)
             experts = meta_experts(spec, getattr(torch, dtype))
+            grads = meta_experts(spec, torch.float32)
+            if layout == "EIO pair":
+                experts, grads = map(transposed_pair, (experts, grads))
             x = experts.down.new_empty((tokens, spec.hidden_size))
             ids = x.new_empty((tokens, spec.top_k), dtype=torch.int64)
             program = TritonMoe().program(spec, x.device, launch)
             inputs = MoeInputs(x, ids.float(), program.route(ids), experts, 10.0)
             z = x.new_empty((ids.numel(), 2 * spec.intermediate_size))
             program.forward(inputs, z if tokens % 2 else None)
-            program.backward(inputs, z, x, WeightGrads(meta_experts(spec, torch.float32), True))
+            program.backward(inputs, z, x, WeightGrads(grads, True))
+            if layout == "EOI, overwritten":
+                program.backward(inputs, z, x, WeightGrads(experts, False))
             steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
     return steps
 
@@ -74,7 +84,7 @@ def full(*values):
     ],
 )
 def test_kernels_compile_and_fit(arch, kind, dtype, launch, instruction):
-    (kernels,) = in_subprocess(arch, SIZES[kind], dtype, launch, [1])
+    (kernels,) = in_subprocess(arch, SIZES[kind], dtype, launch, [64])
     names = [kernel["name"] for kernel in kernels]
     assert sum(instruction in kernel["ptx"] for kernel in kernels) >= (
         names.count("megakernel") or 6
@@ -84,6 +94,14 @@ def test_kernels_compile_and_fit(arch, kind, dtype, launch, instruction):
         assert kernel["shared_bytes"] <= SHARED_MEMORY[arch]
         atomics = [line for line in kernel["ptx"].splitlines() if "atom." in line or "red." in line]
         assert not any("add.f" in line or "add.noftz" in line for line in atomics)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("layout", ["EIO pair", "EOI, overwritten"])
+@pytest.mark.parametrize("kind", ["wide", "narrow", "fine", "small"])
+def test_other_layouts_fit(kind, layout):
+    (kernels,) = in_subprocess(90, SIZES[kind], "bfloat16", "megakernel", [64], layout)
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY[90]
 
 
 @pytest.mark.parametrize("launch", ["megakernel", full("staged")])

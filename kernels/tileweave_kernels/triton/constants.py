@@ -32,4 +32,5 @@ class _Constants:
 def _constant(value: Any) -> Any:
     if isinstance(value, tuple):
         return tl.tuple([_constant(item) for item in value])
-    return tl.constexpr(as_constants(value) if is_dataclass(value) else value)
+    nested: bool = is_dataclass(value)
+    return tl.constexpr(as_constants(value) if nested else value)

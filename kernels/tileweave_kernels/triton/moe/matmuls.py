@@ -14,6 +14,7 @@ from tileweave_kernels.triton.moe.operands import (
     Operand,
     load_rows,
     load_tile,
+    prefetch_tile,
     split_columns,
     store_tile,
     within,
@@ -229,8 +230,12 @@ def weight_grad(
         gathers: tl.constexpr = S.left.access == "gather" or S.right.access == "gather"
         # The pipeliner shares a loop's stages between the routes and the rows that they point to.
         stages: tl.constexpr = 2 * S.stages - 1 if gathers else S.stages
-        for tile in tl.range(S.span, num_stages=stages, flatten=S.span > 1):
+        # In one flat loop it would also stage the gradient that is added to, which does not fit.
+        flat: tl.constexpr = S.span > 1 and not S.accumulate
+        for tile in tl.range(S.span, num_stages=stages if flat else 1, flatten=flat):
             first = (column * S.span + tile) * S.columns
+            if S.accumulate:
+                prefetch_tile(out, S.out, expert, half, top, first)
             total = tl.zeros((S.out.tile_rows, S.columns), tl.float32)
             for step in tl.range(num_steps, num_stages=stages):
                 start = first_row + step * S.depth

@@ -32,7 +32,8 @@ def combine(
     """Sums each token's rows in slot order: weighted in the forward, plain in the backward."""
     tokens = run * S.rows + tl.arange(0, S.rows)[:, None]
     present = tokens < num_tokens
-    sources, weights = (), ()
+    sources = ()  # type: tuple
+    weights = ()  # type: tuple
     for slot in tl.static_range(S.top_k):
         routes = tokens * S.top_k + slot
         sources += (tl.load(rows[0] + routes, present, 0) - 1,)

@@ -5,17 +5,17 @@ W1, its gradient and dz have two halves, gate and up; the others have one.
 """
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from tileweave_kernels.triton.device import narrow
+from tileweave_kernels.triton.device import narrow, prefetch
 
 Access = Literal["tma", "pointers", "gather"]
-Operand = tl.core.base_value
+Operand: TypeAlias = tl.core.base_value  # noqa: UP040  Triton cannot read a `type` statement.
 """A tensor descriptor, or a tuple with a pointer to each half."""
 
 _TMA_ALIGNMENT = 16
@@ -146,14 +146,31 @@ def store_tile(
     """Writes FP32 `values` over a tile, or adds them to it. Only this task touches the tile."""
     if V.access == "tma":
         tile = values.reshape(1, 1, V.tile_rows, V.tile_columns)
-        if ADD:
-            tile += operand.load([matrix, half, row, column])
+        tl.static_assert(not ADD)
         operand.store([matrix, half, row, column], narrow(tile, operand.dtype))
     else:
         pointers, mask = _locate(operand, V, matrix, half, row, column)
         if ADD:
             values += tl.load(pointers, mask)
         tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
+
+
+@triton.jit
+def prefetch_tile(
+    operand: Operand,
+    V: tl.constexpr,
+    matrix: tl.tensor,
+    half: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+) -> None:
+    """Starts moving `V.reach` columns of FP32 rows into L2, a cache line to a pointer."""
+    if V.column_stride == 1:
+        rows = tl.minimum(row + tl.arange(0, V.tile_rows), V.height - 1)[:, None]
+        columns = tl.minimum(column + 32 * tl.arange(0, (V.reach + 31) // 32), V.width - 1)
+        base = tl.where(half == 0, operand[0], operand[V.halves - 1])
+        base += matrix.to(tl.int64) * V.matrix_stride
+        prefetch(base + rows.to(tl.int64) * V.row_stride + columns[None, :])
 
 
 @triton.jit

@@ -188,7 +188,9 @@ class _Views(NamedTuple):
             height = self.tiling.block_rows
             transposed = {"up_proj": (2, columns // 2, depth), "down_proj": (1, columns, depth)}
             left_tile, right_tile = (1, height, depth), transposed.get(op, (1, depth, columns))
-        written = self._view(out, (1, height, self.tile.epilogue), tma and self.tile.tma_store)
+        adds = self.variant.accumulate and out in ("dw1", "dw2")
+        tma_store = tma and self.tile.tma_store and not adds
+        written = self._view(out, (1, height, self.tile.epilogue), tma_store)
         return (
             self._view(left, left_tile, tma),
             self._view(right, right_tile, tma),

@@ -47,7 +47,7 @@ def check_options(swiglu_limit: Any, backend: Any = "auto", **choices: Any) -> N
             raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
     if swiglu_limit is None:
         return
-    if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, Real):
+    if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, (int, float, Real)):
         raise TypeError(f"swiglu_limit={swiglu_limit!r} must be a number, or None for no limit")
     if not 0 < swiglu_limit <= _LARGEST_LIMIT:
         raise ValueError(
