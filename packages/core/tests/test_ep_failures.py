@@ -178,14 +178,16 @@ def test_across_hosts_auto_is_collective_and_push_does_not_fall_back():
     run_ranks(2, run_across_hosts)
 
 
-def set_a_bad_limit(rank):
+def set_a_bad_limit_or_group(rank):
+    with pytest.raises(ValueError, match=r"x is on cpu, and ep_group only carries \['cuda'\]"):
+        SplitCase([1, 1], group=dist.new_group(backend="cuda:gloo")).run()
     os.environ["TILEWEAVE_TIMEOUT"] = "soon"
     with pytest.raises(ValueError, match="TILEWEAVE_TIMEOUT='soon' must be a positive number"):
         SplitCase([1, 1]).run()
 
 
-def test_a_bad_limit_in_the_environment_is_named():
-    run_ranks(2, set_a_bad_limit)
+def test_a_group_for_another_device_and_a_bad_limit_in_the_environment_are_named():
+    run_ranks(2, set_a_bad_limit_or_group)
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,11 @@ class GroupMailbox(Mailbox):
         self._group = weakref.ref(group)
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
         self._device = torch.device("cpu") if "cpu" in self._backends else device
+        if self._device.type not in self._backends:
+            raise ValueError(
+                f"x is on {device}, and ep_group only carries {sorted(self._backends)} tensors; "
+                "move x and the weights there, or use another group"
+            )
         self._store = dist.PrefixStore("tileweave", group.get_group_store())
         self._num_waits = 0
         self._answer_roll_call()

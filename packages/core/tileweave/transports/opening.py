@@ -41,9 +41,9 @@ def open_exchange(session: Session, call: MoeCall, options: GroupOptions) -> tup
     num_local, hidden_size, width = experts.down.shape
     num_experts, top_k = session.size * num_local, ids.shape[1]
     with refusing(session, timeout):
-        raise_deferred()
         backend = select_backend(call.options.backend, x.device).name
         own_counts = _count_routes(ids, num_experts) if options.capacity is None else []
+        raise_deferred()  # After the read above, which has waited for earlier kernels.
     terms = Terms(
         "forward",
         hidden_size,
