@@ -3,6 +3,7 @@
 import copy
 import os
 import time
+from importlib import import_module
 
 import pytest
 import torch
@@ -184,7 +185,8 @@ def test_an_expert_starts_before_the_next_experts_rows_are_sent(tmp_path):
 
 def compile_around_the_call(rank):
     del os.environ["TORCHDYNAMO_DISABLE"]
-    torch._dynamo.config.disable, graphs, mega_moe = False, [], tileweave.mega_moe
+    import_module("torch._dynamo.config").disable = False
+    graphs, mega_moe = [], tileweave.mega_moe
 
     @torch.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     def between_two_ops(x, *arguments, **keywords):

@@ -67,7 +67,8 @@ def open_forward(
     if stopped == 0:
         stopped = _check_messages(peers, boxes, num_rows, checksum, G)
     for source in range(G.num_ranks):
-        theirs = tl.load(boxes + source * (E + 3) + experts, (experts < E) & (stopped == 0), 0)
+        present = experts < tl.where(stopped == 0, E, 0)
+        theirs = tl.load(boxes + source * (E + 3) + experts, present, 0)
         tl.store(counts + source * E + experts, theirs, experts < E)
     tl.store(counts + G.num_ranks * E, stopped)
 
