@@ -101,3 +101,12 @@ def test_the_example_backend_installs_and_passes_the_doctor(tmp_path, monkeypatc
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     output = run_command(tmp_path, "doctor", "--device=cpu", "--no-transports")
     assert re.search(f"{name} moe +ok", output)
+
+
+def test_the_example_config_folder_composes(tmp_path):
+    for text, _ in blocks(ROOT / "docs/recipes.md", "yaml"):
+        path = tmp_path / re.search(r"# (mine/\S+)", text)[1]
+        path.parent.mkdir(parents=True)
+        path.write_text(text)
+    config = compose(["recipe=nightly", f"hydra.searchpath=[file://{tmp_path}/mine]"])
+    assert (config.model.num_experts, config.train.steps) == (64, 5000)
