@@ -1,6 +1,7 @@
 """`tileweave train` as real processes: sweeps, signals, torchrun and submitit."""
 
 import os
+import shlex
 import signal
 import socket
 import sys
@@ -11,7 +12,7 @@ from matplotlib.image import imread
 from tileweave_recipes import checkpoints
 from tileweave_recipes.metrics import read_metrics
 from tileweave_recipes.records import JobRecord
-from tileweave_testing.jobs import TOY, Command, assert_all_end, run_command, trace
+from tileweave_testing.jobs import TILEWEAVE, TOY, Command, assert_all_end, run_command, trace
 
 FOREVER = "train.steps=1000000"
 
@@ -61,6 +62,21 @@ def test_a_signal_saves_and_ends_the_sweep(tmp_path, number, whole_group):
     assert checkpoints.read_state(saved).step == read_metrics(tmp_path / "0")[-1]["step"]
     assert not (tmp_path / "1").exists()
     assert "Traceback" not in output
+
+
+@pytest.mark.full
+def test_ctrl_c_saves_though_it_ends_the_reader_of_the_output(tmp_path):
+    train = shlex.join([*TILEWEAVE, "train", *TOY, FOREVER, "hydra.run.dir=."])
+    with Command(tmp_path, "-c", f"{train} 2>&1 | cat", program=["bash"]) as command:
+        command.wait_until(lambda: read_metrics(tmp_path))
+        processes = command.descendants()
+        [reader] = [process for process in processes if process.name() == "cat"]
+        reader.kill()
+        os.killpg(command.process.pid, signal.SIGINT)
+        assert_all_end(processes)
+    [saved] = checkpoints.list_checkpoints(tmp_path / "checkpoints")
+    assert checkpoints.read_state(saved).step == read_metrics(tmp_path)[-1]["step"]
+    assert JobRecord.read(tmp_path).status == "interrupted"
 
 
 def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path, expected):

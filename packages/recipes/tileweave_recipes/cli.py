@@ -3,6 +3,8 @@
 import sys
 from importlib import import_module
 
+from tileweave_recipes.signals import drop_closed_output
+
 # Command -> ("module:function", summary). Each function is `main(argv: list[str]) -> int`.
 _COMMANDS = {
     "train": ("commands.train:main", "train a recipe, or sweep over several with -m"),
@@ -27,6 +29,9 @@ def main(argv: list[str] | None = None) -> int:
                 return run(words[len(name) :])
             except KeyboardInterrupt:
                 return 130
+            except BrokenPipeError:
+                drop_closed_output()
+                return 141
     if words == ["--version"]:
         from tileweave_recipes.versions import installed_version
 

@@ -58,6 +58,7 @@ def run_job(
             record.status, record.reason = "interrupted", stop.signal.name
         except Exception as error:
             _note_failure(error, record, folder if owns_folder else None)
+        signals.drop_closed_output()
         if owns_folder:
             record.write(folder)
             _conclude(record, folder)

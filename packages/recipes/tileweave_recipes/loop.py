@@ -77,6 +77,7 @@ class _Run:
                 due = train.validate_every and (last or self.step % train.validate_every == 0)
                 if due and self.batches.num_held_out:
                     row["validation_loss"] = self._validate()
+                signals.drop_closed_output()
                 if record:
                     record(row)
                 if stop and not last:

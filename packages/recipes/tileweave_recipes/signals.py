@@ -1,5 +1,7 @@
 """Turns the signals that ask a job to end into a request that it can answer when ready."""
 
+import os
+import select
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -36,3 +38,13 @@ def on_stop_signal(handler: Callable[[int], object]) -> Iterator[None]:
 
 def interrupt(number: int) -> None:
     raise Interrupted(number)
+
+
+def drop_closed_output() -> None:
+    """Ctrl-C also ends a `| tee`. What is printed from then on must not cost a job its save."""
+    poller = select.poll()
+    for descriptor in (1, 2):
+        poller.register(descriptor, 0)  # Errors and hang-ups are always reported.
+    for descriptor, _ in poller.poll(0):
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), descriptor)

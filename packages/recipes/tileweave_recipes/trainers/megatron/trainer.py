@@ -171,4 +171,4 @@ def _mean(losses: list[dict[str, Tensor]]) -> float | None:
 def _silence_advice() -> None:
     """Megatron's warnings are about choices that a job's settings cannot change."""
     logging.getLogger("megatron").setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", module=r"megatron\.")
+    warnings.filterwarnings("ignore", module=r"megatron\.|torch\.distributed\.checkpoint\.")
