@@ -6,6 +6,7 @@ H is the hidden size and I the expert's width.
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -159,7 +160,8 @@ def _run(expert: nn.Module, x: Tensor, weights: dict[str, Tensor]) -> Tensor:
 
 
 def _close(actual: Tensor, expected: Tensor) -> bool:
-    matmuls = {"cpu": torch.backends.mkldnn.matmul, "cuda": torch.backends.cuda.matmul}
+    backends: Any = torch.backends
+    matmuls = {"cpu": backends.mkldnn.matmul, "cuda": backends.cuda.matmul}
     precision = getattr(matmuls.get(actual.device.type), "fp32_precision", "unknown")
     tolerance = _FP32_TOLERANCE if precision in ("none", "ieee") else _TF32_TOLERANCE
     return bool(((actual - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())

@@ -47,9 +47,9 @@ def check_options(swiglu_limit: Any, backend: Any = "auto", **choices: Any) -> N
             raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
     if swiglu_limit is None:
         return
-    if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, (int, float, Real)):
+    if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, Real):
         raise TypeError(f"swiglu_limit={swiglu_limit!r} must be a number, or None for no limit")
-    if not 0 < swiglu_limit <= _LARGEST_LIMIT:
+    if swiglu_limit <= 0 or not swiglu_limit <= _LARGEST_LIMIT:
         raise ValueError(
             f"swiglu_limit={swiglu_limit!r} must be positive and finite in float32; "
             "use None for no limit"
