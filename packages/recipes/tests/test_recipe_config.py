@@ -16,6 +16,12 @@ from tileweave_recipes.preflight import Machine, prepare
 from tileweave_recipes.records import JobRecord
 
 
+@pytest.fixture(autouse=True)
+def _leave_logging_alone(monkeypatch):
+    """Hydra closes every log handler, and with one of them the file that pytest captures into."""
+    monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
+
+
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
