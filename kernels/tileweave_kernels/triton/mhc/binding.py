@@ -87,7 +87,6 @@ def _launch(op: MhcOp, config: Config, num_tasks: int, sizes: dict[str, Any]) ->
         "BLOCK": config.block,
         "STAGES": config.stages,
         "GROUP": config.group,
-        "AHEAD": config.ahead,
         "RUN": rows * config.block // (32 * config.warps),
         "split_blocks": op.columns // config.block,
         "range_blocks": rows // config.block,

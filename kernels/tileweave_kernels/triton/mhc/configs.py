@@ -17,8 +17,6 @@ class Config(NamedTuple):
     stages: int = 1
     group: int = 1
     """The streams that share one product."""
-    ahead: int = 0
-    """How many steps ahead a block is prefetched into L2, if at all."""
 
 
 def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:

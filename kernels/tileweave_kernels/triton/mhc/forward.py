@@ -9,7 +9,6 @@ from tileweave_kernels.triton.mhc.tiles import (
     load,
     load_each,
     narrow,
-    prefetch_block,
     side_by_side,
     store,
     store_halves,
@@ -57,7 +56,6 @@ def streams_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
     """Post-mix, projection and the shifted form's input mix, from one read of the streams.
@@ -84,10 +82,6 @@ def streams_kernel(
 
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
     for block in tl.range(split * split_blocks, last, num_stages=STAGES):
-        if AHEAD:
-            later = tl.minimum(block + AHEAD, last - 1) * BLOCK
-            prefetch_block(residual, row * ROWS, num_tokens, later, N, H, ROWS, BLOCK)
-            prefetch_block(previous_output, row * ROWS, num_tokens, later, 1, H, ROWS, BLOCK)
         columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
         mask = live & ((columns < H) | (H % BLOCK == 0))
         sources = load_each(residual + tokens * (N * H) + columns, N, H, mask)

@@ -8,7 +8,6 @@ from tileweave_kernels.triton.mhc.tiles import (
     dot,
     load,
     load_each,
-    prefetch_block,
     store,
     sum_shares,
     task_tile,
@@ -37,7 +36,6 @@ def parameter_grad_kernel(
     COLUMNS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
 ) -> None:
     """One range of tokens' share of the gradients of phi and of the norm's weight.
 
@@ -58,14 +56,6 @@ def parameter_grad_kernel(
     first = row * range_blocks * BLOCK
     num_blocks = tl.minimum(range_blocks, tl.cdiv(num_tokens - first, BLOCK).to(tl.int32))
     for block in tl.range(num_blocks, num_stages=STAGES):
-        if AHEAD:
-            later, left = (
-                first + tl.minimum(block + AHEAD, num_blocks - 1) * BLOCK,
-                column * COLUMNS,
-            )
-            prefetch_block(streams, later, num_tokens, left, N, H, BLOCK, COLUMNS)
-            if norm_weight is not None:
-                prefetch_block(grad_block_input, later, num_tokens, left, 1, H, BLOCK, COLUMNS)
         tokens = first + block * BLOCK + tl.arange(0, BLOCK)[:, None]
         live = tokens < num_tokens
         mask = live & inside

@@ -13,7 +13,6 @@ from tileweave_kernels.triton.mhc.tiles import (
     in_runs,
     load,
     load_each,
-    prefetch_block,
     store,
     sum_shares,
     task_tile,
@@ -110,7 +109,6 @@ def streams_grad_kernel(
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
-    AHEAD: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
     """Builds the streams' gradient in registers, and takes it back through the post-mix.
@@ -141,12 +139,6 @@ def streams_grad_kernel(
 
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
     for block in tl.range(split * split_blocks, last, num_stages=STAGES):
-        if AHEAD:
-            later = tl.minimum(block + AHEAD, last - 1) * BLOCK
-            prefetch_block(residual, row * ROWS, num_tokens, later, N, H, ROWS, BLOCK)
-            prefetch_block(grad_new_residual, row * ROWS, num_tokens, later, N, H, ROWS, BLOCK)
-            prefetch_block(previous_output, row * ROWS, num_tokens, later, 1, H, ROWS, BLOCK)
-            prefetch_block(grad_block_input, row * ROWS, num_tokens, later, 1, H, ROWS, BLOCK)
         columns = block * BLOCK + tl.arange(0, BLOCK)[None, :]
         inside = (columns < H) | (H % BLOCK == 0)
         mask, single, several = live & inside, tokens * H + columns, tokens * (N * H) + columns

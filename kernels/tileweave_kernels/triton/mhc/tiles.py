@@ -96,28 +96,6 @@ def in_runs(tile: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def prefetch_block(
-    tensor: tl.tensor,
-    first_token: tl.tensor,
-    num_tokens: tl.tensor,
-    first_column: tl.tensor,
-    COUNT: tl.constexpr,
-    H: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    """Starts moving a later block of a [T, COUNT, H] `tensor`, if there is one, into L2.
-
-    Shared memory holds too few blocks to cover the time that device memory takes to answer.
-    """
-    if tensor is not None:
-        rows = first_token * COUNT + tl.arange(0, ROWS * triton.next_power_of_2(COUNT))[:, None]
-        rows = tl.minimum(rows, num_tokens.to(tl.int64) * COUNT - 1)
-        columns = first_column + tl.arange(0, COLUMNS // 32)[None, :] * 32
-        device.prefetch(tensor + rows * H + tl.minimum(columns, H - 1))
-
-
-@triton.jit
 def sum_shares(
     pointers: tl.tensor, mask: tl.tensor, num_shares: tl.tensor, stride: tl.tensor
 ) -> tl.tensor:
