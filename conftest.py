@@ -1,7 +1,6 @@
 """Test tiers, and Triton's interpreter where there is no GPU."""
 
 import os
-from contextlib import suppress
 from importlib import import_module
 
 import pytest
@@ -10,10 +9,6 @@ from hypothesis import settings
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-
-# transformers uses Hugging Face's `kernels`. Unless it is loaded, pytest gives our folder its name.
-with suppress(ImportError):
-    import kernels  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -19,7 +19,7 @@ from tileweave_recipes.records import JobRecord
 @pytest.fixture(autouse=True)
 def _leave_logging_alone(monkeypatch):
     """Hydra closes every log handler, and with one of them the file that pytest captures into."""
-    monkeypatch.setattr("logging.config.dictConfig", lambda config: None)
+    monkeypatch.setattr("logging.shutdown", lambda handlers: None)
 
 
 @pytest.mark.parametrize(
