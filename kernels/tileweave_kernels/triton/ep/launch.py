@@ -237,7 +237,7 @@ class TritonOneSidedProgram:
                 *binding.megakernel_operands(matmuls, buffers),
                 as_constants(Pass(stages, len(stages), tiling.block_rows, tiling.tma)),
                 as_constants(group),
-                num_warps=binding.megakernel_warps(matmuls),
+                **binding.megakernel_options(matmuls, tiling),
             )
         if times is not None:
             plan, counts = self.plan(direction), rows_per_expert(tables.owner, group.num_experts)

@@ -10,6 +10,7 @@ from torch import Tensor
 from tileweave_kernels.moe_interface import Experts, WeightGrads
 from tileweave_kernels.triton.moe.operands import bind, is_aligned
 from tileweave_kernels.triton.moe.stages import OPERANDS, Stage, Storage, Variant, buffer_shape
+from tileweave_kernels.triton.moe.tiling import Tiling
 from tileweave_plan.moe import MoeSpec
 
 WORKERS_AN_SM = 4  # Those that do not fit start late, find no ticket and leave.
@@ -99,8 +100,11 @@ def megakernel_operands(matmuls: Sequence[Stage], buffers: Buffers) -> list[Any]
     return operands + [None] * (12 - len(operands))
 
 
-def megakernel_warps(matmuls: Sequence[Stage]) -> int:
-    return max(stage.warps for stage in matmuls)
+def megakernel_options(matmuls: Sequence[Stage], tiling: Tiling) -> dict[str, int]:
+    return {
+        "num_warps": max(stage.warps for stage in matmuls),
+        "num_stages": min(tiling.w1_grad.stages, tiling.w2_grad.stages),
+    }
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

@@ -227,19 +227,20 @@ def weight_grad(
     half, top = row // tiles_a_half, row % tiles_a_half * S.out.tile_rows
     first_row, num_steps = first_block * S.block_rows, tl.cdiv(num_rows, S.depth)
     if num_steps > 0:
-        gathers: tl.constexpr = S.left.access == "gather" or S.right.access == "gather"
-        # The pipeliner shares a loop's stages between the routes and the rows that they point to.
-        stages: tl.constexpr = 2 * S.stages - 1 if gathers else S.stages
-        # In one flat loop it would also stage the gradient that is added to, which does not fit.
-        flat: tl.constexpr = S.span > 1 and not S.accumulate
-        for tile in tl.range(S.span, num_stages=stages if flat else 1, flatten=flat):
+        # These loops take the kernel's depth. With one of their own, they would stage the routes
+        # and the gradient that is added to, which does not fit.
+        for tile in tl.range(S.span, flatten=S.span > 1 and not S.accumulate):
             first = (column * S.span + tile) * S.columns
             if S.accumulate:
                 prefetch_tile(out, S.out, expert, half, top, first)
             total = tl.zeros((S.out.tile_rows, S.columns), tl.float32)
-            for step in tl.range(num_steps, num_stages=stages):
+            # Routes are read a step ahead, or the gather that needs them could not run ahead.
+            row_route = rows[1] + tl.arange(0, S.depth)
+            routes = tl.load(row_route + first_row)
+            for step in range(num_steps):
+                tokens = tokens_of(routes - 1, S)
                 start = first_row + step * S.depth
-                tokens = tokens_of(read_routes(rows[1], start, S.depth), S)
+                routes = tl.load(row_route + start + S.depth)
                 block, line = start // S.block_rows, start % S.block_rows
                 outputs = load_rows(left, S.left, tokens, block, half, line, top)
                 inputs = load_rows(right, S.right, tokens, block, 0, line, first)

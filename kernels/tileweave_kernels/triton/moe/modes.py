@@ -85,6 +85,7 @@ class StagedLaunches(Launches):
                 (key, constants, self.copies),
                 *(call, call.x.shape[0], tasks, record, times, *operands, constants),
                 num_warps=stage.warps,
+                num_stages=stage.stages,
             )
             times = None if times is None else times[tasks.shape[0] :]
 
@@ -99,7 +100,7 @@ class MegakernelLaunch(Launches):
         self.constants = as_constants(
             Pass(tuple(stages), len(stages), tiling.block_rows, tiling.tma)
         )
-        self.num_warps = binding.megakernel_warps(self.matmuls)
+        self.options = binding.megakernel_options(self.matmuls, tiling)
         self.num_workers = binding.WORKERS_AN_SM * gpu_of(device).num_sms
 
     def _start(
@@ -109,10 +110,10 @@ class MegakernelLaunch(Launches):
         launch(
             workers.megakernel,
             self.num_workers,
-            (key, self.constants),
+            (key, self.constants, *self.options.values()),
             *(call, call.x.shape[0], table.tasks, record, times),
             *(table.cuts, table.tasks.shape[0], table.tail, counters, MAX_POLLS),
             *binding.megakernel_operands(self.matmuls, buffers),
             self.constants,
-            num_warps=self.num_warps,
+            **self.options,
         )

@@ -8,7 +8,7 @@ The table is int32, and zero wherever nothing is written:
     header     the number of blocks in use, block_rows
     experts    for each expert: its first block, its number of rows
     route_row  for each route: its row + 1
-    row_route  for each row: its route + 1
+    row_route  for each row: its route + 1; then a spare block, for loops that read ahead
     blocks     for each block: its expert, its first row of z, its number of rows
 """
 
@@ -33,7 +33,7 @@ _BAD_ID = DeferredError(lambda details: bad_expert_id(details[0], details[1]))
 
 def routing_size(num_routes: int, num_experts: int) -> int:
     """Enough for any block size, so that it follows from the shapes alone."""
-    num_rows = num_routes + num_experts * max(BLOCK_ROWS)
+    num_rows = num_routes + (num_experts + 1) * max(BLOCK_ROWS)
     num_blocks = num_routes // min(BLOCK_ROWS) + num_experts
     return 2 + 2 * num_experts + num_routes + num_rows + 3 * num_blocks
 
@@ -74,7 +74,7 @@ def sections(table: tl.tensor, num_routes: tl.tensor, NUM_EXPERTS: tl.constexpr)
     """Pointers to `route_row`, `row_route` and `blocks`."""
     route_row = table + 2 + 2 * NUM_EXPERTS
     row_route = route_row + num_routes
-    return route_row, row_route, row_route + num_routes + NUM_EXPERTS * _MOST_ROWS
+    return route_row, row_route, row_route + num_routes + (NUM_EXPERTS + 1) * _MOST_ROWS
 
 
 @triton.jit
