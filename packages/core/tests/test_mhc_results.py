@@ -13,23 +13,11 @@ from tileweave_kernels.mhc_interface import MhcOutputs
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference, post_mix_reference
 from tileweave_testing.accuracy import DEVICE, assert_matches
-from tileweave_testing.memory import empty_is_nan
 from tileweave_testing.mhc_cases import assert_same_bits, mhc_case
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*CuBLAS")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*CuBLAS"), pytest.mark.usefixtures("nan_memory")]
 forms = pytest.mark.parametrize("shifted", [False, True], ids=["classic", "shifted"])
 MEGATRON = {"eps_inside_sqrt": False, "projection_eps": 1e-6, "round_mixes": True}
-
-
-@pytest.fixture(autouse=True)
-def poisoned_memory():
-    with empty_is_nan():
-        yield
-
-
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    return request.param
 
 
 def case_of(*sizes, **keywords):

@@ -11,21 +11,10 @@ from tileweave import MegaMoe, mega_moe
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.moe import moe_reference
 from tileweave_testing.accuracy import DEVICE, assert_matches
-from tileweave_testing.memory import empty_is_nan
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 
+pytestmark = pytest.mark.usefixtures("nan_memory")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-
-
-@pytest.fixture(autouse=True)
-def _nan_workspaces():
-    with empty_is_nan():
-        yield
-
-
-@pytest.fixture(params=["torch", "triton"])
-def backend(request):
-    return request.param
 
 
 def case_of(*sizes, **keywords):

@@ -1,0 +1,16 @@
+"""Fixtures that the tests of both blocks share."""
+
+import pytest
+
+from tileweave_testing.memory import empty_is_nan
+
+
+@pytest.fixture
+def nan_memory():
+    with empty_is_nan():
+        yield
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    return request.param
