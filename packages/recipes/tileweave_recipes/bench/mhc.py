@@ -13,6 +13,7 @@ from tileweave_kernels.mhc_interface import MhcInputs
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference
 from tileweave_recipes.bench import mhc_peers
+from tileweave_recipes.bench.arguments import count
 from tileweave_recipes.bench.mhc_peers import PEERS, Boundary
 from tileweave_recipes.bench.report import Result, write_report
 from tileweave_recipes.bench.timing import Work, median_ms, saved_bytes
@@ -51,27 +52,21 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tileweave bench mhc", description=__doc__)
     add = parser.add_argument
     add("--shape", type=_shape, action="append", metavar="TxH", help="tokens and hidden size")
-    add("--streams", type=_count, default=4)
+    add("--streams", type=count, default=4)
     add("--forms", nargs="+", choices=_FORMS, default=_FORMS)
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     add("--device", choices=_SHAPES, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all of them")
-    add("--rounds", type=_count, default=9, help="samples for each median")
+    add("--rounds", type=count, default=9, help="samples for each median")
     add("--profile", action="store_true", help="also print the time in each of our kernels")
     add("--out", type=Path, default=Path("outputs/bench"), help="folder for the report")
     return parser
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
-    return int(text)
-
-
 def _shape(text: str) -> tuple[int, int]:
     if text.count("x") != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 8192x4096")
-    num_tokens, hidden_size = map(_count, text.split("x"))
+    num_tokens, hidden_size = map(count, text.split("x"))
     return num_tokens, hidden_size
 
 

@@ -11,6 +11,7 @@ import torch
 import tileweave
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_kernels.reference.moe import moe_reference
+from tileweave_recipes.bench.arguments import count
 from tileweave_recipes.bench.moe_peers import PEERS, Moe, matmul_floor, obstacle
 from tileweave_recipes.bench.moe_problems import (
     CPU_SHAPE,
@@ -65,18 +66,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
-    add("--ep", type=_positive, default=1, help="ranks; above 1 the peers are the stock layers")
-    add("--scale", type=_positive, default=10, help="also time this many times the tokens")
-    add("--rounds", type=_positive, default=9)
+    add("--ep", type=count, default=1, help="ranks; above 1 the peers are the stock layers")
+    add("--scale", type=count, default=10, help="also time this many times the tokens")
+    add("--rounds", type=count, default=9)
     add("--tile-table", type=Path)
     add("--output-dir", type=Path, default=Path("outputs/bench"))
     return parser
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
 
 
 def _shape(text: str) -> MoeShape:
@@ -84,7 +79,7 @@ def _shape(text: str) -> MoeShape:
         return SHAPES[text]
     if text.count(",") != 4:
         raise argparse.ArgumentTypeError(f"{text!r} is neither T,H,I,E,K nor one of {[*SHAPES]}")
-    return MoeShape(text, *map(_positive, text.split(",")))
+    return MoeShape(text, *map(count, text.split(",")))
 
 
 def _measure_shape(
