@@ -66,6 +66,23 @@ def test_megakernel_and_stages_give_the_same_bits(use_tiling, copies):
     assert_same_bits(results, run(case, "staged"))
 
 
+@pytest.mark.parametrize("launch", ["megakernel", "staged"])
+def test_frozen_experts_need_no_second_copy_of_x(use_tiling, monkeypatch, launch):
+    use_tiling(replace(TINY, copies=COPIES))
+    case = moe_case(12, 32, 16, 2, device=DEVICE)
+    expected, x = run(case, launch), case.x.clone().requires_grad_()
+    ops, make_stage = [], modes.make_stage
+    monkeypatch.setattr(
+        modes, "make_stage", lambda op, *rest: ops.append(op) or make_stage(op, *rest)
+    )
+    y = tileweave.mega_moe(
+        x, case.ids, case.weights, *case.experts, backend="triton", launch=launch
+    )
+    y.backward(case.dy)
+    assert torch.equal(x.grad, expected["dx"])
+    assert ops == ["dispatch", "act_grad", "gate_grad", "combine"]
+
+
 @pytest.mark.parametrize("scale", [1.0, pytest.param(0.02, marks=SLOW_WITHOUT_GPU)])
 @pytest.mark.parametrize(
     "kind", [KINDS[0], *(pytest.param(k, marks=SLOW_WITHOUT_GPU) for k in KINDS[1:])]

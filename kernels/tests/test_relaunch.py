@@ -1,75 +1,114 @@
-"""A repeated launch skips Triton's front end and hands the driver what the first launch did."""
+"""A repeated launch skips Triton's front end, and hands the driver the same bytes."""
 
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from unittest.mock import patch
 
 import pytest
 import torch
-from triton.backends.compiler import GPUTarget
-from triton.runtime import JITFunction, driver
+from triton import knobs
+from triton.runtime import JITFunction
 
-from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
-from tileweave_kernels.triton.moe.launch import TritonMoe
-from tileweave_plan.moe import MoeSpec
+from tileweave_testing.mhc_cases import mhc_case
+from tileweave_testing.moe_cases import moe_case
+from tileweave_testing.null_cuda import STREAM, null_cuda
 
-
-def outline(argument):
-    if isinstance(argument, torch.Tensor):
-        return argument.dtype, argument.shape
-    if isinstance(argument, tuple):
-        return [outline(item) for item in argument]
-    return argument if isinstance(argument, int | str | None) else type(argument)
-
-
-def recording_driver(launches):
-    """Stands in for CUDA's: real kernels are compiled, and their launches are only noted."""
-
-    def launcher(source, metadata):
-        return lambda *arguments: launches.append((metadata.hash, outline(arguments)))
-
-    return SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", 90, 32),
-        launcher_cls=launcher,
-        utils=SimpleNamespace(
-            load_binary=lambda *_: (1, 1, 0, 0, 1024),
-            get_device_properties=lambda device: {"max_shared_mem": 232448},
-        ),
-    )
+ALLOCATORS = [
+    (torch, "empty"),
+    (torch, "empty_like"),
+    (torch.Tensor, "new_empty"),
+    (torch.Tensor, "new_zeros"),
+    (torch.Tensor, "clone"),
+]
 
 
-def compare_steps(launch):
-    launches, through_front_end = [], []
-    driver.set_active(recording_driver(launches))
-    run = JITFunction.run
-    JITFunction.run = lambda *args, **keys: through_front_end.append(1) or run(*args, **keys)
-    program = TritonMoe().program(MoeSpec(16, 64, 32, 2, 2), torch.device("cpu"), launch)
-    memory = torch.zeros(8 * 64 + 1, dtype=torch.bfloat16)
-    experts = Experts((memory.new_zeros(2, 64, 64),), memory.new_zeros(2, 64, 32))
+@contextmanager
+def allocating_from(kept):
+    """Hands out the tensors in `kept` again, in order, so that two steps use the same addresses."""
+    turns = count()
 
-    def step(x):
-        launches.clear()
-        through_front_end.clear()
-        ids, z = torch.zeros(8, 2, dtype=torch.int64), x.new_empty(16, 64)
-        inputs = MoeInputs(x.view(8, 64), ids.float(), program.route(ids), experts, None)
-        program.backward(inputs, z, program.forward(inputs, z), WeightGrads(experts, False))
-        return list(launches)
+    def replay(allocate):
+        return lambda *args, **keys: kept.setdefault(next(turns), allocate(*args, **keys)).detach()
 
-    first = step(memory[:-1])
-    assert len(through_front_end) == len(first) > 0
-    assert step(memory[:-1]) == first
-    assert not through_front_end
-    assert step(memory[1:])[3:] != first[3:], "a misaligned x needs kernels of its own"
+    with ExitStack() as stack:
+        for owner, name in ALLOCATORS:
+            stack.enter_context(patch.object(owner, name, replay(getattr(owner, name))))
+        yield
 
 
-@pytest.mark.parametrize("launch", ["megakernel", pytest.param("staged", marks=pytest.mark.full)])
-def test_a_repeated_step_makes_the_same_launches(launch):
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, __file__, launch], env=environment, check=True)
+@contextmanager
+def hooked(hook):
+    knobs.runtime.launch_enter_hook.add(hook)
+    yield
+    knobs.runtime.launch_enter_hook.remove(hook)
+
+
+def compare(cuda, step, direct=True):
+    """Returns the step's kernels. A launch hook sends every launch through the front end."""
+    kept, seen = {}, []
+    step()
+    with allocating_from(kept), hooked(seen.append), cuda.recording() as expected:
+        step()
+    front_end = patch.object(JITFunction, "run", autospec=True, side_effect=JITFunction.run)
+    with allocating_from(kept), front_end as run, cuda.recording() as repeated:
+        step()
+    assert len(seen) == len(expected) > 0
+    assert all(launch.stream == STREAM and launch.parameters for launch in expected)
+    assert all(launch.metadata["enable_fp_fusion"] for launch in expected)
+    assert repeated == expected
+    assert run.called != direct
+    return [launch.function for launch in repeated]
+
+
+def misaligned(tensor):
+    return torch.cat([tensor.new_zeros(1), tensor.flatten()])[1:].view(tensor.shape)
+
+
+def compare_moe(cuda, launch):
+    def kernels(case):
+        return compare(cuda, partial(case.run, backend="triton", launch=launch))
+
+    case, longer = (moe_case(tokens, experts=2, dtype=torch.bfloat16) for tokens in (8, 300))
+    assert kernels(case) == kernels(longer)
+    assert kernels(replace(case, x=misaligned(case.x))) != kernels(case)
+
+
+def compare_mhc(cuda, form):
+    def kernels(case, direct=True):
+        return compare(cuda, partial(case.run, backend="triton"), direct)
+
+    keywords = {"streams": 2, "shifted": form == "shifted", "num_iters": 1}
+    dtype = torch.bfloat16 if form == "shifted" else torch.float32
+    case, longer = (mhc_case(tokens, dtype=dtype, **keywords) for tokens in (8, 300))
+    usual = kernels(case)
+    assert kernels(longer) == usual
+    assert kernels(case.with_inputs(bias=misaligned(case.inputs.bias))) == usual
+    assert kernels(case.with_grads("new_residual", "block_input")) != usual
+    assert kernels(case.with_inputs(norm_weight=case.inputs.norm_weight.half())) != usual
+    output = misaligned(case.inputs.previous_output)
+    assert kernels(case.with_inputs(previous_output=output), direct=False) != usual
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU every test repeats its launches")
+@pytest.mark.parametrize(
+    ("block", "variant"),
+    [
+        ("moe", "megakernel"),
+        ("mhc", "shifted"),
+        pytest.param("moe", "staged", marks=pytest.mark.full),
+        pytest.param("mhc", "classic", marks=pytest.mark.full),
+    ],
+)
+def test_a_repeated_step_makes_the_same_launches(block, variant):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_DEFAULT_FP_FUSION": "0"}
+    subprocess.run([sys.executable, __file__, block, variant], env=environment, check=True)
 
 
 if __name__ == "__main__":
-    compare_steps(sys.argv[1])
+    with null_cuda() as cuda:
+        {"moe": compare_moe, "mhc": compare_mhc}[sys.argv[1]](cuda, sys.argv[2])

@@ -3,12 +3,15 @@
 T tokens, n streams, H hidden size, K = n*n + 2n logits. Every tensor here is contiguous.
 """
 
-from typing import NamedTuple, Protocol
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from tileweave_plan import Direction, Plan
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.mhc_graph import MhcSpec
 
 
@@ -84,8 +87,9 @@ class MhcKernels(Protocol):
 
 
 def spec_of(inputs: MhcInputs, num_tokens: int, token_tile: int | None = None) -> MhcSpec:
-    _, num_streams, hidden_size = inputs.residual.shape
-    return MhcSpec(
+    residual = inputs.residual
+    _, num_streams, hidden_size = residual.shape
+    return _spec(
         num_tokens,
         hidden_size,
         num_streams,
@@ -93,9 +97,14 @@ def spec_of(inputs: MhcInputs, num_tokens: int, token_tile: int | None = None) -
         norm=inputs.norm_weight is not None,
         opens=inputs.previous_output is None,
         closes=inputs.phi is None,
-        dtype=str(inputs.residual.dtype).removeprefix("torch."),
+        dtype=residual.dtype,
         token_tile=token_tile,
     )
+
+
+@lru_cache(PLANS_KEPT)
+def _spec(*sizes: Any, dtype: torch.dtype, **form: Any) -> MhcSpec:
+    return replace(MhcSpec(*sizes, **form), dtype=str(dtype).removeprefix("torch."))
 
 
 def allocate_outputs(inputs: MhcInputs, options: MhcOptions) -> tuple[MhcOutputs, Tensor | None]:
@@ -104,7 +113,7 @@ def allocate_outputs(inputs: MhcInputs, options: MhcOptions) -> tuple[MhcOutputs
     num_tokens, n, hidden_size = residual.shape
     new_residual = block_input = None
     if inputs.previous_output is not None:
-        new_residual = residual.new_empty(residual.shape)
+        new_residual = residual.new_empty(num_tokens, n, hidden_size)
     if inputs.phi is not None or inputs.previous_pre_mix is not None:
         block_input = residual.new_empty(num_tokens, hidden_size)
     if inputs.phi is None:
@@ -125,6 +134,17 @@ def saved_of(inputs: MhcInputs, outputs: MhcOutputs, statistics: Tensor | None) 
     )
 
 
+BUFFER_NAMES = {
+    "forward": (*MhcInputs._fields, *MhcSaved._fields, *MhcOutputs._fields),
+    "backward": (
+        *MhcInputs._fields,
+        *MhcSaved._fields,
+        *(f"grad_{name}" for name in (*MhcOutputs._fields, *MhcInputs._fields)),
+    ),
+}
+"""What the plan calls a pass's tensors, in the order that `named_buffers` takes them."""
+
+
 def named_buffers(
     inputs: MhcInputs,
     saved: MhcSaved,
@@ -132,8 +152,5 @@ def named_buffers(
     grad_inputs: MhcInputs | None = None,
 ) -> dict[str, Tensor | None]:
     """A pass's tensors under the plan's names. With `grad_inputs`, `outputs` are gradients."""
-    buffers = inputs._asdict() | saved._asdict()
-    if grad_inputs is None:
-        return buffers | outputs._asdict()
-    grads = outputs._asdict() | grad_inputs._asdict()
-    return buffers | {f"grad_{name}": grad for name, grad in grads.items()}
+    names = BUFFER_NAMES["forward" if grad_inputs is None else "backward"]
+    return dict(zip(names, (*inputs, *saved, *outputs, *(grad_inputs or ())), strict=True))

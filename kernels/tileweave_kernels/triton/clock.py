@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton import interpreting
+from tileweave_kernels.triton.relaunch import through_triton
 
 WORKER, DRAWN, STARTED, ENDED = map(tl.constexpr, range(4))
 
@@ -62,7 +63,7 @@ def host_minus_device(device: torch.device) -> int:
     differences = []
     with torch.cuda.device(device):
         for _ in range(5):
-            _read_timer[(1,)](result)
+            through_triton(_read_timer, (1,), result)
             torch.cuda.synchronize()
             differences.append(time.time_ns() - int(result))
     return min(differences)

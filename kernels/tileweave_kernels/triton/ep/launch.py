@@ -31,6 +31,7 @@ from tileweave_kernels.triton.moe.stages import (
 )
 from tileweave_kernels.triton.moe.tiling import COPIES, Tiling, tiling_for
 from tileweave_kernels.triton.offline import gpu_of
+from tileweave_kernels.triton.relaunch import on_device, through_triton
 from tileweave_plan import Direction, Plan
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
@@ -101,20 +102,24 @@ class TritonOneSidedProgram:
         """Opens the forward too. The kernels exchange the counts, whether or not the host has."""
         group, num_rows, num_blocks = self.group, self.spec.num_rows, self.spec.owner.num_blocks
         constants, num_experts = as_constants(group), group.num_ranks * group.num_experts
-        with binding.on_device(self.device):
+        with on_device(self.device):
             source = build_routing(topk_ids, num_experts, segments.SOURCE_ROWS.value, checked=False)
             agreed = source.new_empty(group.num_ranks * num_experts + 1)
             table = source.new_empty((num_blocks, group.num_ranks, 2, 4))
             opening = self._opening(link, Tables(source, source, agreed, table), "forward")
             num_unchecked = topk_ids.numel() if counts is None else 0
             message = (source, topk_ids, num_unchecked, num_rows, self.checksum)
-            barrier.open_forward[(1,)](*opening, *message, agreed, constants)
+            through_triton(barrier.open_forward, (1,), *opening, *message, agreed, constants)
 
             grid = (ceil_div(num_blocks, segments.AT_ONCE.value), group.num_ranks, 2)
-            segments.fill_segments[grid](agreed, table, self.rank, num_blocks, constants)
+            through_triton(
+                segments.fill_segments, grid, agreed, table, self.rank, num_blocks, constants
+            )
             ids = source.new_empty((num_rows, 1))
             runs = (ceil_div(num_rows, segments.ROWS_AT_ONCE.value),)
-            segments.fill_row_experts[runs](agreed, ids, self.rank, num_rows, constants)
+            through_triton(
+                segments.fill_row_experts, runs, agreed, ids, self.rank, num_rows, constants
+            )
             owner = build_routing(ids, group.num_experts, group.block_rows)
         return Tables(source, owner, agreed, table)
 
@@ -139,9 +144,9 @@ class TritonOneSidedProgram:
         weight_grads: WeightGrads | None,
     ) -> tuple[Tensor, Tensor]:
         (dy, weights, *_), home, tables = inputs, link.windows[self.rank], Tables(*tables)
-        with binding.on_device(self.device):
+        with on_device(self.device):
             opening = self._opening(link, tables, "backward")
-            barrier.open_backward[(1,)](*opening, as_constants(self.group))
+            through_triton(barrier.open_backward, (1,), *opening, as_constants(self.group))
         dx, dweights = torch.empty_like(x), torch.empty_like(weights)
         rows = self._rows("backward", x, x_rows_again=home.x_rows, dy_rows=home.dy_rows)
         num_parts = ceil_div(self.spec.shape.intermediate_size, self.tiling.act_grad.columns)
@@ -216,7 +221,7 @@ class TritonOneSidedProgram:
         tiling, pulls = self.tiling, self.spec.transport == "pull"
         group = replace(self.group, pulls=pulls, backward=direction == "backward")
         weights = binding.weight_buffers(inputs.experts, weight_grads)
-        with weights as buffers, binding.on_device(self.device):
+        with weights as buffers, on_device(self.device):
             variant = binding.variant_of(buffers, inputs.swiglu_limit, weight_grads)
             stages = self._stages(direction, variant)
             tasks = self._tasks(direction, tuple(stage.op for stage in stages))
@@ -224,7 +229,9 @@ class TritonOneSidedProgram:
             times = observe.new_times(len(tasks), self.device)
             matmuls = [stage for stage in stages if stage.op in OPERANDS]
             buffers = buffers | {name: (tensor,) for name, tensor in rows.items()}
-            workers.parallel_megakernel[(self.num_workers,)](
+            through_triton(
+                workers.parallel_megakernel,
+                (self.num_workers,),
                 *calls,
                 self._peers(link, tables),
                 tasks,
@@ -273,7 +280,8 @@ class TritonExchange:
         columns = min(_REDUCED_COLUMNS, next_power_of_2(hidden_size))
         stage = Stage("reduce", hidden_size, 0, 0, top_k, 0, 0, _REDUCED_TOKENS, columns, warps=8)
         if num_tokens:
-            with binding.on_device(rows.device):
-                launch = workers.reduce_kernel[(ceil_div(num_tokens, stage.rows),)]
-                launch(source, num_tokens, as_constants(stage), num_warps=stage.warps)
+            with on_device(rows.device):
+                grid = (ceil_div(num_tokens, stage.rows),)
+                arguments = (source, num_tokens, as_constants(stage))
+                through_triton(workers.reduce_kernel, grid, *arguments, num_warps=stage.warps)
         return out

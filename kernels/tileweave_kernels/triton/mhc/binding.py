@@ -3,48 +3,62 @@
 A kernel's parameters are bound by name: to a size from the plan, or else to a buffer of the pass.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from tileweave_kernels.mhc_interface import MhcOptions
+from tileweave_kernels.mhc_interface import BUFFER_NAMES, MhcOptions
 from tileweave_kernels.triton.mhc.configs import Config, config_of
 from tileweave_kernels.triton.offline import SHARED_MEMORY
+from tileweave_kernels.triton.relaunch import Launcher
 from tileweave_plan import Plan
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.mhc_graph import MhcOp, MhcSpec
 
 type Layout = tuple[tuple[int, ...], torch.dtype]
 
+_WORKSPACE_ALIGNMENT = 512
+
 
 class Launch(NamedTuple):
     op: str
     config: Config
     grid: tuple[int, int, int]
-    buffer_names: list[str]
-    sizes: list[Any]
+    pick: Callable[[Sequence[Any]], tuple[Any, ...]]
+    """Takes the kernel's buffers from the pass's tensors and workspaces."""
+    sizes: tuple[Any, ...]
     """The arguments that follow the buffers."""
 
-    def arguments(self, buffers: dict[str, Any]) -> list[Any]:
-        return [buffers[name] for name in self.buffer_names] + self.sizes
+
+class Workspaces(NamedTuple):
+    """A pass's workspaces lie in one FP32 allocation, since each one more costs host time."""
+
+    layouts: list[Layout | None]
+    offsets: list[int]
+    """In bytes."""
+    num_floats: int
+
+    def views(self, memory: Tensor) -> list[Tensor | None]:
+        def view(offset: int, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+            return memory[offset // 4 :].view(dtype)[: math.prod(shape)]
+
+        places = zip(self.offsets, self.layouts, strict=True)
+        return [None if layout is None else view(offset, *layout) for offset, layout in places]
 
 
 class Bound(NamedTuple):
     launches: list[Launch]
-    workspaces: dict[str, Layout | None]
-    runners: dict[Hashable, list[Callable[..., None]]]
-    """The launches' compiled kernels, once they have run."""
-
-    def allocate(self, like: Tensor) -> dict[str, Tensor | None]:
-        return {
-            name: None if layout is None else like.new_empty(layout[0], dtype=layout[1])
-            for name, layout in self.workspaces.items()
-        }
+    workspaces: Workspaces
+    launchers: dict[Hashable, list[Launcher]]
+    """One for each launch, once they have run on a device with some dtypes."""
 
 
 @lru_cache(PLANS_KEPT)
@@ -67,11 +81,18 @@ def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int) -
         "EPS_INSIDE_SQRT": options.eps_inside_sqrt,
     }
     shared_bytes = SHARED_MEMORY.get(arch, min(SHARED_MEMORY.values()))
+    layouts = _layouts(spec, {step for op in ops for step in op.steps}, sizes)
+    names = (*BUFFER_NAMES[plan.direction], *layouts)
+    places = {name: index for index, name in enumerate(names)}
+    if layouts["packed_phi"] is None:
+        places["packed_phi"] = places["phi"]
     launches = [
-        _launch(op, config_of(op, spec, shared_bytes), down[op.name] * across[op.name], sizes)
+        _launch(
+            op, config_of(op, spec, shared_bytes), down[op.name] * across[op.name], sizes, places
+        )
         for op in ops
     ]
-    return Bound(launches, _workspaces(spec, {step for op in ops for step in op.steps}, sizes), {})
+    return Bound(launches, _pack([*layouts.values()]), {})
 
 
 @lru_cache(PLANS_KEPT)
@@ -79,7 +100,9 @@ def _tasks_per_row(plan: Plan[MhcSpec]) -> Counter[str]:
     return Counter(task.op for task in plan.tasks if task.tile.row == 0)
 
 
-def _launch(op: MhcOp, config: Config, num_tasks: int, sizes: dict[str, Any]) -> Launch:
+def _launch(
+    op: MhcOp, config: Config, num_tasks: int, sizes: dict[str, Any], places: dict[str, int]
+) -> Launch:
     rows = op.rows or 0
     sizes = sizes | {
         "ROWS": rows,
@@ -92,12 +115,18 @@ def _launch(op: MhcOp, config: Config, num_tasks: int, sizes: dict[str, Any]) ->
         "range_blocks": rows // config.block,
     }
     names = config.kernel.arg_names
-    buffer_names = [name for name in names if name not in sizes]
-    rest = [sizes[name] for name in names[len(buffer_names) :]]
-    return Launch(op.name, config, (num_tasks, 1, 1), buffer_names, rest)
+    buffers = [places[name] for name in names if name not in sizes]
+    rest = tuple(sizes[name] for name in names[len(buffers) :])
+    return Launch(op.name, config, (num_tasks, 1, 1), itemgetter(*buffers), rest)
 
 
-def _workspaces(spec: MhcSpec, steps: set[str], sizes: dict[str, Any]) -> dict[str, Layout | None]:
+def _pack(layouts: list[Layout | None]) -> Workspaces:
+    sizes = (0 if each is None else math.prod(each[0]) * each[1].itemsize for each in layouts)
+    *offsets, end = accumulate((size + -size % _WORKSPACE_ALIGNMENT for size in sizes), initial=0)
+    return Workspaces(layouts, offsets, end // 4)
+
+
+def _layouts(spec: MhcSpec, steps: set[str], sizes: dict[str, Any]) -> dict[str, Layout | None]:
     """Each workspace's layout, or None where the plan lacks the step that needs it."""
     n, hidden, num_logits = spec.num_streams, spec.hidden_size, spec.num_logits
     num_tokens, num_splits = sizes["num_tokens"], sizes["num_splits"]

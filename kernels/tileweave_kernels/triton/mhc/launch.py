@@ -3,26 +3,28 @@
 Stream order stands in for the plan's events, and tasks past the last token are not launched.
 """
 
-from operator import getitem
+from math import gcd
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from tileweave_kernels.mhc_interface import (
-    MhcInputs,
-    MhcOptions,
-    MhcOutputs,
-    MhcSaved,
-    named_buffers,
-)
-from tileweave_kernels.triton import interpreting
-from tileweave_kernels.triton.mhc.binding import bind
+from tileweave_kernels.mhc_interface import MhcInputs, MhcOptions, MhcOutputs, MhcSaved
+from tileweave_kernels.triton.mhc.binding import Bound, bind
 from tileweave_kernels.triton.offline import compiling_only, gpu_of
+from tileweave_kernels.triton.relaunch import (
+    ALIGNMENT,
+    Launcher,
+    direct_stream,
+    on_device,
+    through_triton,
+)
 from tileweave_plan import Direction, Plan
 from tileweave_plan.mhc import plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
 
 _MOST_STREAMS = 8
+_PARAMETERS = range(MhcInputs._fields.index("phi"), len(MhcInputs._fields))
 
 
 class TritonMhc:
@@ -42,7 +44,7 @@ class TritonMhc:
         outputs: MhcOutputs,
         saved: MhcSaved,
     ) -> None:
-        _run(plan, options, named_buffers(inputs, saved, outputs))
+        _run(plan, options, inputs, (*saved, *outputs))
 
     def backward(
         self,
@@ -53,36 +55,39 @@ class TritonMhc:
         grad_outputs: MhcOutputs,
         grad_inputs: MhcInputs,
     ) -> None:
-        _run(plan, options, named_buffers(inputs, saved, grad_outputs, grad_inputs))
+        _run(plan, options, inputs, (*saved, *grad_outputs, *grad_inputs))
 
 
-def _run(plan: Plan[MhcSpec], options: MhcOptions, buffers: dict[str, Any]) -> None:
-    residual = buffers["residual"]
-    device = residual.device
-    if device.type == "meta" and not compiling_only():
+def _run(
+    plan: Plan[MhcSpec], options: MhcOptions, inputs: MhcInputs, others: tuple[Tensor | None, ...]
+) -> None:
+    residual = inputs.residual
+    if residual.is_meta and not compiling_only():
         raise RuntimeError("meta tensors cannot be launched on; enter `compile_only` first")
-    bound = bind(plan, options, len(residual), gpu_of(device).arch)
+    device, tensors = residual.device, [*inputs, *others]
+    bound = bind(plan, options, residual.shape[0], gpu_of(device).arch)
     # A flat optimizer buffer can leave these anywhere, and each place would get kernels of its own.
-    for name in ("phi", "alpha", "bias", "norm_weight"):
-        if buffers[name] is not None and buffers[name].data_ptr() % 16:
-            buffers[name] = buffers[name].clone()
-    # All that Triton specialises a kernel on, beyond what `bound` fixes.
-    signature = tuple(x if x is None else (x.dtype, x.data_ptr() % 16) for x in buffers.values())
-    buffers = buffers | bound.allocate(residual)
-    if buffers["packed_phi"] is None:
-        buffers["packed_phi"] = buffers["phi"]
-    with torch.cuda.device_of(residual):
-        # Triton's own look-up of a kernel takes longer than the small ones take to run.
-        if runners := bound.runners.get((device, signature)):
-            for launch, runner in zip(bound.launches, runners, strict=True):
-                runner(*launch.arguments(buffers))
-            return
-        kernels = [
-            launch.config.kernel[launch.grid](
-                *launch.arguments(buffers), num_warps=launch.config.warps
-            )
-            for launch in bound.launches
-        ]
-        if residual.is_cuda and not interpreting():
-            grids = (launch.grid for launch in bound.launches)
-            bound.runners[device, signature] = list(map(getitem, kernels, grids))
+    for index in _PARAMETERS:
+        if (parameter := tensors[index]) is not None and parameter.data_ptr() % ALIGNMENT:
+            tensors[index] = parameter.clone()
+    memory = torch.empty(bound.workspaces.num_floats, dtype=torch.float32, device=device)
+    addresses = [0 if x is None else x.data_ptr() for x in tensors]
+    key = (device, *[x if x is None else x.dtype for x in tensors])
+    with on_device(device):
+        if gcd(ALIGNMENT, *addresses) < ALIGNMENT or (stream := direct_stream()) is None:
+            _launch_all(bound, tensors, memory)
+        elif (launchers := bound.launchers.get(key)) is None:
+            bound.launchers[key] = [*map(Launcher, _launch_all(bound, tensors, memory))]
+        else:
+            first = memory.data_ptr()
+            addresses += [first + offset for offset in bound.workspaces.offsets]
+            for (_, _, grid, pick, sizes), launcher in zip(bound.launches, launchers, strict=True):
+                launcher.start(grid[0], stream, pick(addresses) + sizes)
+
+
+def _launch_all(bound: Bound, tensors: list[Tensor | None], memory: Tensor) -> list[Any]:
+    buffers = tensors + bound.workspaces.views(memory)
+    return [
+        through_triton(config.kernel, grid, *pick(buffers), *sizes, num_warps=config.warps)
+        for _, config, grid, pick, sizes in bound.launches
+    ]

@@ -1,7 +1,7 @@
 """Turns a call's tensors into kernel arguments, for one rank's kernels and for several ranks'."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -105,11 +105,6 @@ def megakernel_options(matmuls: Sequence[Stage], tiling: Tiling) -> dict[str, in
         "num_warps": max(stage.warps for stage in matmuls),
         "num_stages": min(tiling.w1_grad.stages, tiling.w2_grad.stages),
     }
-
-
-def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
-    return torch.cuda.device(device) if elsewhere else nullcontext()
 
 
 def hold(*tables: Tensor) -> None:

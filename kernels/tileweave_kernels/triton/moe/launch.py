@@ -1,5 +1,6 @@
 """Binds a MoE plan to a call's tensors and starts its kernels."""
 
+from dataclasses import replace
 from functools import cache, lru_cache, partial
 
 import torch
@@ -11,7 +12,6 @@ from tileweave_kernels.status import raise_deferred
 from tileweave_kernels.triton.moe.binding import (
     Call,
     named_tensors,
-    on_device,
     row_shapes,
     variant_of,
     weight_buffers,
@@ -31,6 +31,7 @@ from tileweave_kernels.triton.moe.stages import (
 )
 from tileweave_kernels.triton.moe.tiling import Tiling, tiling_for
 from tileweave_kernels.triton.offline import gpu_of
+from tileweave_kernels.triton.relaunch import on_device
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Direction, Plan
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
@@ -57,10 +58,11 @@ class TritonMoeProgram:
         x, weights, routing = inputs[:3]
         y = torch.empty_like(x)
         if x.numel():
-            rows = self._allocate("forward", x)
+            plan = self.plan("forward")
+            rows = allocate(plan, self._row_shapes(x.shape[0]), x)
             kept = (y, 0) if z is None else (z, self.tiling.block_rows)
             call = Call(routing, weights, x, *kept, rows.get("x_rows"), rows["y_rows"], y)
-            self._run("forward", call, rows, inputs, None)
+            self._run(plan, call, rows, inputs, None)
         return y
 
     def backward(
@@ -69,36 +71,37 @@ class TritonMoeProgram:
         x, weights, routing = inputs[:3]
         dx, dweights = torch.empty_like(x), torch.empty_like(weights)
         if x.numel():
-            rows = self._allocate("backward", x)
+            plan = self.plan("backward", weight_grads is None)
+            rows = allocate(plan, self._row_shapes(x.shape[0]), x)
             num_parts = ceil_div(self.spec.intermediate_size, self.tiling.act_grad.columns)
             parts = weights.new_empty((*rows["weighted_a"].shape[:2], num_parts))
             shared = (routing, weights, x, z, 0, rows.get("x_rows_again"), rows["dx_rows"], dx)
             call = Call(*shared, dy, rows.get("dy_rows"), rows["weighted_a"], parts, dweights)
-            self._run("backward", call, rows, inputs, weight_grads)
+            self._run(plan, call, rows, inputs, weight_grads)
         elif weight_grads is not None and not weight_grads.accumulate:
             for grad in (*weight_grads.into.gate_up, weight_grads.into.down):
                 grad.zero_()
         return dx, dweights
 
-    def _plan(self, direction: Direction) -> Plan[SplitMoe]:
-        return plan_moe(self.spec, split_of(self.tiling), direction)
-
-    def _allocate(self, direction: Direction, x: Tensor) -> dict[str, Tensor]:
-        return allocate(self.plan(direction), self._row_shapes(x.shape[0]), x)
+    def _plan(self, direction: Direction, frozen: bool = False) -> Plan[SplitMoe]:
+        split = split_of(self.tiling)
+        if frozen:  # Only w1_grad reads that copy.
+            split = replace(split, copies=split.copies - {"x_rows_again"})
+        return plan_moe(self.spec, split, direction)
 
     def _shape_rows(self, num_tokens: int) -> dict[str, tuple[int, ...]]:
         spec, block_rows = self.spec, self.tiling.block_rows
         num_blocks = max_blocks(num_tokens * spec.top_k, spec.num_experts, block_rows)
         return row_shapes(_ROW_BUFFERS, spec, block_rows, num_blocks)
 
-    def _prepare(self, direction: Direction, variant: Variant) -> Launches:
-        launch = getattr(self.tiling, direction) if self.launch == "auto" else self.launch
+    def _prepare(self, plan: Plan[SplitMoe], variant: Variant) -> Launches:
+        launch = getattr(self.tiling, plan.direction) if self.launch == "auto" else self.launch
         kind = StagedLaunches if launch == "staged" else MegakernelLaunch
-        return kind(self.plan(direction), self.tiling, variant, self.device)
+        return kind(plan, self.tiling, variant, self.device)
 
     def _run(
         self,
-        direction: Direction,
+        plan: Plan[SplitMoe],
         call: Call,
         rows: dict[str, Tensor],
         inputs: MoeInputs,
@@ -108,10 +111,9 @@ class TritonMoeProgram:
         buffers |= {name: (tensor,) for name, tensor in rows.items()}
         with weight_buffers(inputs.experts, weight_grads) as weights, on_device(self.device):
             variant = variant_of(weights, inputs.swiglu_limit, weight_grads)
-            launches = self._launches(direction, variant)
+            launches = self._launches(plan, variant)
             times = launches.run(call, buffers | weights)
         if times is not None:
-            plan = self.plan(direction)
             tasks = [plan.tasks[index] for index in launches.table.order]
             counts = rows_per_expert(call.routing, self.spec.num_experts)
             tensors = partial(self._tensors, call, rows, counts)

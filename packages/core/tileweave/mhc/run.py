@@ -32,7 +32,7 @@ def run_forward(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tens
     inputs = _contiguous(inputs)
     kernels, plan = _planned(inputs, settings, "forward")
     outputs, statistics = allocate_outputs(inputs, settings.options)
-    if len(inputs.residual):
+    if inputs.residual.shape[0]:
         saved = saved_of(inputs, outputs, statistics)
         kernels.forward(plan, settings.options, inputs, outputs, saved)
     return outputs, statistics
@@ -47,14 +47,14 @@ def run_backward(
     settings: Settings,
 ) -> MhcInputs:
     """A gradient for every input that is not None. A missing output gradient counts as zero."""
-    if not len(inputs.residual):
+    if not inputs.residual.shape[0]:
         return MhcInputs._make(None if x is None else x.new_zeros(x.shape) for x in inputs)
     inputs = _contiguous(inputs)
     kernels, plan = _planned(inputs, settings, "backward")
     if plan.spec.has_block_input and grads.block_input is None:
         grads = grads._replace(block_input=torch.zeros_like(inputs.residual[:, 0]))
     kept = _contiguous(MhcOutputs(new_residual, pre_mix, None, None, None))
-    grad_inputs = MhcInputs._make(None if x is None else torch.empty_like(x) for x in inputs)
+    grad_inputs = MhcInputs._make([None if x is None else torch.empty_like(x) for x in inputs])
     saved = saved_of(inputs, kept, statistics)
     kernels.backward(plan, settings.options, inputs, saved, _contiguous(grads), grad_inputs)
     return grad_inputs
@@ -65,7 +65,7 @@ def _planned(
 ) -> tuple[MhcKernels, Plan[MhcSpec]]:
     device = inputs.residual.device
     kernels = settings.kernels or select_backend(settings.backend, device).mhc
-    spec = spec_of(inputs, token_bucket(len(inputs.residual)), settings.token_tile)
+    spec = spec_of(inputs, token_bucket(inputs.residual.shape[0]), settings.token_tile)
     return kernels, kernels.plan(spec, direction, device)
 
 

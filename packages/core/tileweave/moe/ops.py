@@ -1,6 +1,7 @@
 """One rank's two passes, as functions and as the `torch.library` operators that tracers see."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, cast
 
 import torch
@@ -11,16 +12,24 @@ from tileweave.moe.call import MoeOptions
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
 from tileweave_kernels.status import raise_deferred
 from tileweave_plan import token_bucket
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import MoeSpec
 
 
 def program_for(x: Tensor, top_k: int, experts: Experts, options: MoeOptions) -> MoeProgram:
     """The backend's cached plans for the bucket that x falls in."""
     num_experts, hidden_size, width = experts.down.shape
-    dtype = str(x.dtype).removeprefix("torch.")
-    spec = MoeSpec(token_bucket(len(x)), hidden_size, width, num_experts, top_k, dtype)
+    spec = _spec(token_bucket(x.shape[0]), hidden_size, width, num_experts, top_k, x.dtype)
     kernels = select_backend(options.backend, x.device).moe
     return kernels.program(spec, x.device, cast(Launch, options.launch))
+
+
+@lru_cache(PLANS_KEPT)
+def _spec(
+    num_tokens: int, hidden_size: int, width: int, num_experts: int, top_k: int, dtype: torch.dtype
+) -> MoeSpec:
+    name = str(dtype).removeprefix("torch.")
+    return MoeSpec(num_tokens, hidden_size, width, num_experts, top_k, name)
 
 
 def _z_shape(topk_ids: Tensor, experts: Experts, keep_z: bool) -> tuple[int, int]:
