@@ -72,7 +72,7 @@ def saved_bytes(forward: Work, own: list[torch.Tensor]) -> int:
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
+        return tensor.detach()  # A saved result would otherwise hold its own graph for ever.
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         forward()
