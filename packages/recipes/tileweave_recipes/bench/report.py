@@ -24,12 +24,24 @@ class Result:
     """Why there are no figures, or anything else that a reader must know."""
 
 
-def describe_machine(device: torch.device) -> dict[str, str]:
+@dataclass(frozen=True)
+class Verdict:
+    """One target on one case."""
+
+    case: str
+    target: str
+    value: float | None
+    verdict: str
+    """One of "met", "missed" or "not shown"."""
+    note: str = ""
+
+
+def describe_machine(device: torch.device, packages: Sequence[str] = ()) -> dict[str, str]:
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:
         name = f"{_processor()}, {torch.get_num_threads()} threads a process"
-    versions = {package: installed_version(package) for package in ("torch", "triton")}
+    versions = {package: installed_version(package) for package in ("torch", "triton", *packages)}
     return {"device": name} | {key: value for key, value in versions.items() if value}
 
 
@@ -49,6 +61,18 @@ def format_table(results: Sequence[Result]) -> str:
         rows.append([result.case, result.contender, *cells, result.note])
     if not any(result.note for result in results):
         rows = [row[:-1] for row in rows]
+    return _markdown(rows)
+
+
+def _format_verdicts(verdicts: Sequence[Verdict]) -> str:
+    rows = [["case", "target", "value", "verdict", "note"]]
+    for each in verdicts:
+        value = "" if each.value is None else f"{each.value:.4g}"
+        rows.append([each.case, each.target, value, each.verdict, each.note])
+    return _markdown(rows)
+
+
+def _markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
@@ -58,20 +82,59 @@ def _figure(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
+@dataclass(frozen=True)
+class Report:
+    name: str
+    machine: Mapping[str, str]
+    results: Sequence[Result]
+    verdicts: Sequence[Verdict] = ()
+    complete: bool = True
+    """False while there are cases that have not run."""
+
+    def save(self, charted: str, folder: Path) -> None:
+        """Writes NAME.json, NAME.md and NAME.png, a chart of figure `charted`."""
+        document = {
+            "version": FORMAT_VERSION,
+            "machine": self.machine,
+            "results": [*map(asdict, self.results)],
+            "targets": [*map(asdict, self.verdicts)],
+            "complete": self.complete,
+        }
+        folder.mkdir(parents=True, exist_ok=True)
+        _replace(folder / f"{self.name}.json", json.dumps(document, indent=1) + "\n")
+        _replace(folder / f"{self.name}.md", self._text())
+        _draw(self.results, charted, self._heading(), folder / f"{self.name}.png")
+
+    def show(self, folder: Path) -> None:
+        print(self._text())
+        print(f"Wrote {self.name}.md, {self.name}.json and {self.name}.png to {folder}")
+
+    def _heading(self) -> str:
+        return ", ".join(v if k == "device" else f"{k} {v}" for k, v in self.machine.items())
+
+    def _text(self) -> str:
+        parts = [self._heading(), format_table(self.results)]
+        if self.verdicts:
+            parts.append(_format_verdicts(self.verdicts))
+        if not self.complete:
+            parts.append("The run ended before its last case was done.")
+        return "\n\n".join(parts) + "\n"
+
+
+def _replace(path: Path, text: str) -> None:
+    """A run that is killed meanwhile leaves the earlier text whole."""
+    draft = path.with_name(f"{path.name}.part")
+    draft.write_text(text)
+    draft.replace(path)
+
+
 def write_report(
     name: str, results: Sequence[Result], charted: str, device: torch.device, folder: Path
 ) -> None:
     """Prints the table and writes NAME.md, NAME.json and NAME.png, a chart of figure `charted`."""
-    machine = describe_machine(device)
-    heading = ", ".join([machine["device"], *(f"{k} {v}" for k, v in list(machine.items())[1:])])
-    table = f"{heading}\n\n{format_table(results)}\n"
-    print(table)
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / f"{name}.md").write_text(table)
-    document = {"version": FORMAT_VERSION, "machine": machine, "results": [*map(asdict, results)]}
-    (folder / f"{name}.json").write_text(json.dumps(document, indent=1) + "\n")
-    _draw(results, charted, heading, folder / f"{name}.png")
-    print(f"Wrote {name}.md, {name}.json and {name}.png to {folder}")
+    report = Report(name, describe_machine(device), results)
+    report.save(charted, folder)
+    report.show(folder)
 
 
 def _draw(results: Sequence[Result], charted: str, title: str, path: Path) -> None:
@@ -81,7 +144,7 @@ def _draw(results: Sequence[Result], charted: str, title: str, path: Path) -> No
     cases = list(dict.fromkeys(result.case for result in drawn))
     contenders = list(dict.fromkeys(result.contender for result in drawn))
     figure = Figure((9, 1 + 0.25 * len(drawn) + 0.6 * len(cases)), layout="constrained")
-    figure.suptitle(f"{charted}: {title}", fontsize="medium")
+    figure.suptitle(f"{charted}: {title}", fontsize="medium", wrap=True)
     for position, case in enumerate(cases):
         axes = figure.add_subplot(len(cases), 1, position + 1)
         rows = [result for result in reversed(drawn) if result.case == case]
