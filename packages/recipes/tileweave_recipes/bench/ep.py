@@ -20,20 +20,15 @@ from tileweave_recipes.bench.ep_layers import STOCK, Layer, Weights, tileweave_l
 from tileweave_recipes.bench.moe_peers import matmul_floor
 from tileweave_recipes.bench.moe_problems import MoeShape, make_problem
 from tileweave_recipes.bench.report import Result
+from tileweave_recipes.bench.roster import OURS, PEER_SLACK
 from tileweave_recipes.launch import launch
 from tileweave_recipes.versions import missing_extra
 
-_OURS = "tileweave"
 _TRANSPORTS = ("collective", "push", "pull")
 _WARM_UP_STEPS = 2
-_SLACK = 3
-"""The stock layers round more often than we do. This many tolerances still tell a wrong result."""
 
 
-def measure(
-    shape: MoeShape, ep: int, device_type: str, dtype: torch.dtype, rounds: int
-) -> list[Result]:
-    """`shape` has the tokens of one rank and the experts of all."""
+def check_layout(shape: MoeShape, ep: int, device_type: str) -> None:
     if shape.num_experts % ep or shape.top_k > shape.num_experts:
         raise ValueError(
             f"shape {shape.name} has {shape.num_experts} experts; --ep {ep} must divide that, and "
@@ -41,6 +36,13 @@ def measure(
         )
     if device_type == "cuda" and torch.cuda.device_count() < ep:
         raise ValueError(f"--ep {ep} needs {ep} GPUs, and there are {torch.cuda.device_count()}")
+
+
+def measure(
+    shape: MoeShape, ep: int, device_type: str, dtype: torch.dtype, rounds: int
+) -> list[Result]:
+    """`shape` has the tokens of one rank and the experts of all."""
+    check_layout(shape, ep, device_type)
     os.environ["DS_ACCELERATOR"] = device_type
     if device_type == "cpu":  # Megatron would compile its small functions for a minute.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
@@ -68,7 +70,7 @@ def _measure_on_rank(
     case, results = f"{shape.name} ep={ep}", []
     for name, ms in step_ms.items():
         figures = {"step_ms": ms, "of_floor": step_ms["floor"] / ms}
-        if name.startswith(_OURS):
+        if name.startswith(OURS):
             figures |= {f"vs_{peer}": step_ms[peer] / ms for peer in STOCK if peer in step_ms}
         results.append(Result(case, name, figures))
     return results + [Result(case, name, note=note) for name, note in notes.items()]
@@ -78,13 +80,13 @@ def _build_layers(
     weights: Weights, device: torch.device
 ) -> tuple[dict[str, Layer], dict[str, str]]:
     """The layers that can run here, and why the others cannot."""
-    layers, notes = {_OURS: tileweave_layer(weights, "auto")}, {}
+    layers, notes = {OURS: tileweave_layer(weights, "auto")}, {}
     assert dist.group.WORLD is not None
     for transport in _TRANSPORTS:
         if obstacle := unavailable(transport, dist.group.WORLD, device):
             notes[f"{transport} transport"] = obstacle
         else:
-            layers[f"{_OURS} {transport}"] = tileweave_layer(weights, transport)
+            layers[f"{OURS} {transport}"] = tileweave_layer(weights, transport)
     for name, (package, build) in STOCK.items():
         if obstacle := missing_extra(package, name):
             notes[name] = obstacle
@@ -104,13 +106,13 @@ def _find_faults(
     device: torch.device,
 ) -> dict[str, str]:
     """Layers whose y or dx is not ours, so that only the same work is compared."""
-    expected = steps[_OURS]()
+    expected = steps[OURS]()
     errors = [max(map(relative_error, step(), expected)) for step in steps.values()]
     worst = _largest_over_ranks(torch.tensor(errors).nan_to_num(1.0).tolist(), device)
     return {
-        name: f"differs from {_OURS}: relative error {error:.2g}"
+        name: f"differs from {OURS}: relative error {error:.2g}"
         for name, error in zip(steps, worst, strict=True)
-        if error > _SLACK * TOLERANCE[dtype]
+        if error > PEER_SLACK * TOLERANCE[dtype]
     }
 
 

@@ -1,27 +1,31 @@
 """`tileweave bench mhc`: one boundary, forward and backward, beside its peers and its floor."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
+from itertools import product
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from tileweave_kernels.mhc_interface import MhcInputs
-from tileweave_kernels.reference.accuracy import relative_error
-from tileweave_kernels.reference.mhc import mhc_reference
 from tileweave_recipes.bench import mhc_peers
 from tileweave_recipes.bench.arguments import count
+from tileweave_recipes.bench.cases import Case, run_cases
+from tileweave_recipes.bench.compilers import peer_compilers
+from tileweave_recipes.bench.mhc_check import MhcCheck
 from tileweave_recipes.bench.mhc_peers import PEERS, Boundary
-from tileweave_recipes.bench.report import Result, write_report
-from tileweave_recipes.bench.timing import Work, median_ms, saved_bytes
+from tileweave_recipes.bench.report import Result
+from tileweave_recipes.bench.roster import FLOOR, OURS, Roster
+from tileweave_recipes.bench.targets import mhc_targets
+from tileweave_recipes.bench.timing import saved_bytes
 
 _SHAPES = {"cuda": [(8192, 4096), (4096, 7168)], "cpu": [(1024, 512)]}
 _FORMS = ("classic", "shifted")
 _COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 27}
-_CHECKED_TOKENS = 64
+_PACKAGES = ("megatron-core", "liger-kernel")
 
 
 def main(argv: list[str]) -> int:
@@ -30,22 +34,35 @@ def main(argv: list[str]) -> int:
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a CUDA GPU; pass --device cpu")
     device, dtype = torch.device(options.device), getattr(torch, options.dtype)
-    builders = {"tileweave": mhc_peers.tileweave} | {name: PEERS[name] for name in options.peers}
+    builders = {OURS: mhc_peers.tileweave} | {name: PEERS[name] for name in options.peers}
+    cases, problems = [], {}
+    for size, form in product(options.shape or _SHAPES[device.type], options.forms):
+        (num_tokens, hidden_size), shifted = size, form == "shifted"
+        name = f"{num_tokens}x{hidden_size} {form}"
+        shape = (num_tokens, options.streams, hidden_size)
+        problems[name] = partial(random_inputs, shape, shifted, dtype, device)
+        has_targets = size in _SHAPES["cuda"] and options.streams == 4
+        targets = mhc_targets(hidden_size, shifted, [*PEERS]) if has_targets else []
+        run = partial(_measure_afresh, name, problems[name], builders, options.rounds)
+        cases.append(Case(name, run, targets))
     # The peers may use tensor cores for the projection, as Tileweave does.
-    torch.backends.cuda.matmul.allow_tf32 = dtype != torch.float32
-    results = []
-    for num_tokens, hidden_size in options.shape or _SHAPES[device.type]:
-        # Keeps the peers' compiled code specialised to one shape, as it is in training.
-        torch.compiler.reset()
-        for form in options.forms:
-            shape = (num_tokens, options.streams, hidden_size)
-            inputs = random_inputs(shape, form == "shifted", dtype, device)
-            case = f"{num_tokens}x{hidden_size} {form}"
-            results += measure(case, inputs, builders, options.rounds)
-            if options.profile:
-                print(f"{case}\n{_profile(mhc_peers.tileweave(inputs), inputs)}")
-    write_report("mhc", results, "step_ms", device, options.out)
-    return 0
+    with _allow_tf32(dtype != torch.float32), peer_compilers(device):
+        status = run_cases("mhc", cases, device, dtype, options.out, _PACKAGES)
+        # Last, since the profiler may leave later launches slower.
+        if options.profile and status == 0:
+            for name, make in problems.items():
+                print(f"{name}\n{_profile(make())}")
+    return status
+
+
+@contextmanager
+def _allow_tf32(allowed: bool) -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -88,79 +105,61 @@ def random_inputs(
     )
 
 
-def measure(
-    case: str, inputs: MhcInputs, builders: dict[str, Callable[..., Boundary]], rounds: int
+def _measure_afresh(
+    case: str,
+    make: Callable[[], MhcInputs],
+    builders: Mapping[str, Callable[..., Boundary]],
+    rounds: int,
 ) -> list[Result]:
-    """Times every contender that runs, and a plain copy, in turn."""
+    # Keeps the peers' compiled code specialised to one shape, as it is in training.
+    torch.compiler.reset()
+    return measure(case, make(), builders, rounds)
+
+
+def measure(
+    case: str, inputs: MhcInputs, builders: Mapping[str, Callable[..., Boundary]], rounds: int
+) -> list[Result]:
+    """Times every contender whose results and gradients are right, and a plain copy, in turn."""
+    num_tokens, n, hidden_size = inputs.residual.shape
     device = inputs.residual.device
-    source = torch.randn(_COPY_BYTES[device.type] // 4, device=device)
-    work: dict[str, Work] = {"copy": partial(torch.empty_like(source).copy_, source)}
-    checks, failures = {}, []
+    roster, check = Roster(case, device, failed="did not run"), MhcCheck(inputs)
+    boundaries, checks, steps = {}, {}, {}
     for name, build in builders.items():
-        try:
-            boundary = build(inputs)
-            step = _step(boundary, inputs)
-            step()
-        except Exception as error:
-            if name == "tileweave":
-                raise
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            failures.append(Result(case, name, note=f"did not run: {reason}"))
-        else:
-            work |= {name: step, f"{name} forward": boundary.forward}
-            checks[name] = _check(boundary, inputs)
-    times = median_ms(work, device, rounds)
+        roster.announce(name)
+        with roster.attempt(name):
+            boundaries[name] = boundary = build(inputs)
+            errors = check.errors(boundary)
+            roster.judge_error(name, max(errors.values()), inputs.residual.dtype)
+            checks[name] = {"kept_bytes_a_token": _kept_bytes(boundary) / num_tokens} | errors
+            steps[name] = check.step(boundary)
+    source = torch.randn(_COPY_BYTES[device.type] // 4, device=device)
+    copy = partial(torch.empty_like(source).copy_, source)
+    forward_ms = roster.median_ms({name: b.forward for name, b in boundaries.items()}, rounds)
+    step_ms = roster.median_ms({FLOOR: copy, **steps}, rounds)
 
     # The forward reads and writes n + 1 values a column. The backward reads twice as many.
-    num_tokens, n, hidden_size = inputs.residual.shape
     unit_bytes = (n + 1) * num_tokens * hidden_size * inputs.residual.element_size()
-    bytes_per_ms = 2 * source.nbytes / times["copy"]
+    bytes_per_ms = 2 * source.nbytes / step_ms.pop(FLOOR)
     floor = {"forward_ms": 2 * unit_bytes / bytes_per_ms, "step_ms": 5 * unit_bytes / bytes_per_ms}
-    results = [Result(case, "floor", floor, f"copy at {bytes_per_ms / 1e6:.0f} GB/s")]
-    for name, check in checks.items():
-        figures = {
-            "forward_ms": times[f"{name} forward"],
-            "step_ms": times[name],
-            "times_floor": times[name] / floor["step_ms"],
-            "times_tileweave": times[name] / times["tileweave"],
-        }
-        results.append(Result(case, name, figures | check))
-    return results + failures
+    results = [Result(case, FLOOR, floor, f"copy at {bytes_per_ms / 1e6:.0f} GB/s")]
+    best_peer = min((ms for name, ms in step_ms.items() if name != OURS), default=None)
+    for name, ms in step_ms.items():
+        figures = {"forward_ms": forward_ms[name], "step_ms": ms}
+        figures["times_floor"] = ms / floor["step_ms"]
+        figures |= {"times_tileweave": ms / step_ms[OURS]} if OURS in step_ms else {}
+        figures |= {"vs_best_peer": best_peer / ms} if best_peer else {}
+        results.append(Result(case, name, figures | checks[name], boundaries[name].note))
+    return results + roster.absentees()
 
 
-def _step(boundary: Boundary, inputs: MhcInputs) -> Work:
-    """Forward and backward. As in a model, only a shifted chain sends `pre_mix` a gradient."""
-
-    def used() -> tuple[Tensor, ...]:
-        outputs = boundary.forward()
-        return outputs if inputs.previous_pre_mix is not None else (outputs[0], *outputs[2:])
-
-    grads = [torch.randn_like(output) for output in used()]
-    return lambda: torch.autograd.grad(used(), boundary.leaves, grads)
+def _kept_bytes(boundary: Boundary) -> int:
+    """What the backward needs beyond the inputs and the results."""
+    own: list[Tensor] = [*boundary.leaves]
+    return saved_bytes(lambda: own.extend(boundary.forward()), own)
 
 
-def _check(boundary: Boundary, inputs: MhcInputs) -> dict[str, float]:
-    """The largest error of a result against FP64, and what is kept beyond inputs and results."""
-    outputs: list[Tensor] = []
-    own = [*boundary.leaves]
-
-    def forward() -> None:
-        outputs.extend(boundary.forward())
-        own.extend(outputs)
-
-    kept = saved_bytes(forward, own) / len(inputs.residual)
-    first = [None if x is None else x[:_CHECKED_TOKENS] for x in inputs[:5]]
-    wide: list[Any] = [None if x is None else x.double() for x in (*first, *inputs[5:])]
-    expected = mhc_reference(*wide)
-    errors = [
-        relative_error(actual[:_CHECKED_TOKENS].reshape(wanted.shape), wanted)
-        for actual, wanted in zip(outputs, expected, strict=True)
-    ]
-    return {"kept_bytes_a_token": kept, "error": max(errors)}
-
-
-def _profile(boundary: Boundary, inputs: MhcInputs, num_steps: int = 10) -> str:
-    step = _step(boundary, inputs)
+def _profile(inputs: MhcInputs, num_steps: int = 10) -> str:
+    step = MhcCheck(inputs).step(mhc_peers.tileweave(inputs))
     with torch.profiler.profile() as profile:
         for _ in range(num_steps):
             step()

@@ -1,10 +1,10 @@
 """One whole mHC boundary, with its RMSNorm, as each contender computes it.
 
-A builder takes the problem's inputs and returns a `Boundary` on its own copy of them, in the
+A builder takes the problem's inputs and returns a `Boundary` on leaves of its own, in the
 dtypes and layouts that it prefers.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from torch.nn.functional import rms_norm
 
 from tileweave import mega_mhc
 from tileweave_kernels.reference.mhc import sinkhorn_reference
+from tileweave_recipes.bench.compilers import require_compiler
+from tileweave_recipes.bench.roster import Unavailable
 
 _EPS, _NUM_ITERS = 1e-6, 20
 
@@ -22,6 +24,9 @@ class Boundary(NamedTuple):
     forward: Callable[[], tuple[Tensor, ...]]
     """Returns what `mega_mhc` does, in any shapes of the same sizes."""
     leaves: list[Tensor]
+    as_ours: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple
+    """From the gradients of `leaves` to those of `mega_mhc`'s arguments."""
+    note: str = ""
 
 
 def _leaves(*tensors: Tensor | None) -> list[Any]:
@@ -30,6 +35,19 @@ def _leaves(*tensors: Tensor | None) -> list[Any]:
 
 def _boundary(function: Callable[..., Any], leaves: list[Any], *others: Tensor) -> Boundary:
     return Boundary(partial(function, *leaves), [x for x in (*leaves, *others) if x is not None])
+
+
+def _reorder(grads: Sequence[Tensor], transposed: bool) -> list[Tensor]:
+    """For leaves that end with the residual mix, the norm's weight, phi, bias and three alphas."""
+    *state, mix, weight, phi, bias = grads[:-3]
+    if transposed:
+        mix, phi = mix.mT, phi.T
+    return [*state, mix, phi, torch.stack([*grads[-3:]]).flatten(), bias, weight]
+
+
+def _require_cuda(inputs: Any) -> None:
+    if not inputs.residual.is_cuda:
+        raise Unavailable("needs a CUDA device")
 
 
 def tileweave(inputs: Any, backend: str = "auto") -> Boundary:
@@ -56,11 +74,13 @@ def _plain(*inputs: Any) -> tuple[Tensor, ...]:
 
 
 def compiled(inputs: Any) -> Boundary:
-    return _boundary(torch.compile(_plain, dynamic=False), _leaves(*inputs))
+    require_compiler()
+    return _boundary(torch.compile(_plain, fullgraph=True, dynamic=False), _leaves(*inputs))
 
 
 def liger(inputs: Any) -> Boundary:
     """With `phi` in the activations' dtype, as Liger's own module holds it."""
+    _require_cuda(inputs)
     from liger_kernel.transformers import functional
 
     def boundary(*leaves: Any) -> tuple[Tensor, ...]:
@@ -73,22 +93,23 @@ def liger(inputs: Any) -> Boundary:
         normed = functional.liger_rms_norm(summed, weight, _EPS, in_place=False)
         return streams, pre, post, mix, normed
 
-    if not inputs.residual.is_cuda:
-        raise NotImplementedError("needs a CUDA device")
     # Liger applies the residual mix untransposed.
     state = (*inputs[:4], inputs.previous_residual_mix.mT, inputs.norm_weight)
     phi = inputs.phi.T.to(inputs.residual.dtype)
-    return _boundary(boundary, _leaves(*state, phi, inputs.bias, *inputs.alpha))
+    built = _boundary(boundary, _leaves(*state, phi, inputs.bias, *inputs.alpha))
+    return built._replace(as_ours=partial(_reorder, transposed=True))
 
 
 def megatron(inputs: Any, fused: bool) -> Boundary:
     """The steps of `HyperConnectionModule.forward`, on the mix that the form asks for."""
+    if fused:
+        _require_cuda(inputs)
+    require_compiler()
+    from megatron.core.fusions.fused_mhc_kernels import is_cutile_available
     from megatron.core.transformer import TransformerConfig
     from megatron.core.transformer import hyper_connection as stock
 
     _, n, hidden_size = inputs.residual.shape
-    if fused and not inputs.residual.is_cuda:
-        raise NotImplementedError("needs a CUDA device")
     config = TransformerConfig(
         num_layers=1,
         hidden_size=hidden_size,
@@ -112,7 +133,10 @@ def megatron(inputs: Any, fused: bool) -> Boundary:
         return kept, pre, post, mix, rms_norm(summed, weight.shape, weight, _EPS)
 
     state = [None if x is None else x[:, None].to(inputs.residual.dtype) for x in inputs[:5]]
-    return _boundary(boundary, _leaves(*state, inputs.norm_weight), *module.parameters())
+    parameters = map(module.get_parameter, ("mapping_proj.weight", "bias", *alphas))
+    built = _boundary(boundary, _leaves(*state, inputs.norm_weight), *parameters)
+    note = "without cuTile, so its projection is not fused" * (fused and not is_cutile_available())
+    return built._replace(as_ours=partial(_reorder, transposed=False), note=note)
 
 
 PEERS: dict[str, Callable[[Any], Boundary]] = {

@@ -1,18 +1,25 @@
 """`tileweave bench moe`: the expert FFN beside its peers and the matmul floor, in one run."""
 
 import argparse
-import sys
-from collections.abc import Iterator, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 
 import torch
 
 import tileweave
-from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
-from tileweave_kernels.reference.moe import moe_reference
 from tileweave_recipes.bench.arguments import count
-from tileweave_recipes.bench.moe_peers import PEERS, Moe, matmul_floor, obstacle
+from tileweave_recipes.bench.cases import Case, run_cases
+from tileweave_recipes.bench.compilers import peer_compilers
+from tileweave_recipes.bench.moe_check import expected_results, largest_error
+from tileweave_recipes.bench.moe_peers import (
+    OPTIONAL_PEERS,
+    PEERS,
+    Moe,
+    matmul_floor,
+    obstacle,
+    step_of,
+)
 from tileweave_recipes.bench.moe_problems import (
     CPU_SHAPE,
     GPU_SHAPES,
@@ -22,13 +29,12 @@ from tileweave_recipes.bench.moe_problems import (
     MoeShape,
     make_problem,
 )
-from tileweave_recipes.bench.report import Result, write_report
+from tileweave_recipes.bench.report import Result
+from tileweave_recipes.bench.roster import FLOOR, OURS, Roster
+from tileweave_recipes.bench.targets import moe_targets, scaling_targets
 from tileweave_recipes.bench.timing import median_ms, peak_bytes, saved_bytes
 
-_OURS = "tileweave"
-_FLOOR = "floor"
-_PEER_SLACK = 3
-"""Peers round more often than we do. This many tolerances still tell a wrong result."""
+_PACKAGES = ("liger-kernel", "sonic-moe", "transformer-engine")
 
 
 def main(argv: list[str]) -> int:
@@ -40,22 +46,12 @@ def main(argv: list[str]) -> int:
     shapes = args.shapes or (GPU_SHAPES if device.type == "cuda" else [CPU_SHAPE])
     try:
         tileweave.use_tile_table(args.tile_table)
+        make_cases = _parallel_cases if args.ep > 1 else _cases
+        cases = [case for shape in shapes for case in make_cases(shape, dtype, device, args)]
     except ValueError as error:
         parser.error(str(error))
-    results: list[Result] = []
-    for shape in shapes:
-        print(f"Timing {shape.name}", file=sys.stderr, flush=True)
-        if args.ep > 1:
-            from tileweave_recipes.bench import ep
-
-            try:
-                results += ep.measure(shape, args.ep, device.type, dtype, args.rounds)
-            except ValueError as error:
-                parser.error(str(error))
-        else:
-            results += _measure_shape(shape, dtype, device, args)
-    write_report("moe", results, "step_ms", device, args.output_dir)
-    return int(any(row.contender.startswith(_OURS) and not row.figures for row in results))
+    with peer_compilers(device):
+        return run_cases("moe", cases, device, dtype, args.output_dir, _PACKAGES)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -82,76 +78,114 @@ def _shape(text: str) -> MoeShape:
     return MoeShape(text, *map(count, text.split(",")))
 
 
-def _measure_shape(
+def _parallel_cases(
     shape: MoeShape, dtype: torch.dtype, device: torch.device, args: argparse.Namespace
-) -> Iterator[Result]:
-    contenders: dict[str, Moe] = {_OURS: tileweave.mega_moe}
+) -> Iterator[Case]:
+    from tileweave_recipes.bench import ep
+
+    ep.check_layout(shape, args.ep, device.type)
+    measure = partial(ep.measure, shape, args.ep, device.type, dtype, args.rounds)
+    yield Case(f"{shape.name} ep={args.ep}", measure)
+
+
+def _cases(
+    shape: MoeShape, dtype: torch.dtype, device: torch.device, args: argparse.Namespace
+) -> Iterator[Case]:
+    builders: dict[str, Callable[[], Moe]] = {OURS: partial(_ours, "auto")}
     if device.type == "cuda":
-        for launch in ("megakernel", "staged"):
-            contenders[f"{_OURS} {launch}"] = partial(tileweave.mega_moe, launch=launch)
-    missing = {peer: reason for peer in args.peers if (reason := obstacle(peer, device))}
-    contenders |= {peer: PEERS[peer][0]() for peer in args.peers if peer not in missing}
+        builders |= {f"{OURS} {mode}": partial(_ours, mode) for mode in ("megakernel", "staged")}
+    # A peer is compiled and tuned once a shape, on the first routing.
+    builders |= {peer: cache(PEERS[peer][0]) for peer in args.peers}
+    needed = [peer for peer in PEERS if peer not in OPTIONAL_PEERS or not obstacle(peer, device)]
     for routing in args.routings:
-        case, problem = f"{shape.name} {routing}", make_problem(shape, routing, dtype, device)
-        faults = _find_faults(contenders, problem)
-        sound = {name: moe for name, moe in contenders.items() if name not in faults}
-        yield from _time(case, shape, sound, problem, args.rounds)
-        yield from (Result(case, name, note=reason) for name, reason in (faults | missing).items())
+        name = f"{shape.name} {routing}"
+        make = partial(make_problem, shape, routing, dtype, device)
+        measure = partial(_measure, name, shape, make, builders, args.rounds)
+        yield Case(name, measure, moe_targets(shape, needed))
     if args.scale > 1:
-        yield _scaling(shape, args.scale, dtype, device, args.rounds)
+        name = f"{shape.name} {args.scale}x tokens"
+        measure = partial(_scaling, name, shape, args.scale, dtype, device, args.rounds)
+        yield Case(name, measure, scaling_targets(shape, args.scale))
 
 
-def _find_faults(contenders: Mapping[str, Moe], problem: MoeProblem) -> dict[str, str]:
-    """Compares y and all four gradients with the reference, in the next wider dtype."""
-    dtype = problem.x.dtype
-    wide = torch.float64 if dtype == torch.float32 else torch.float32
-    widened = (
-        t.detach().to(wide).requires_grad_() if t.is_floating_point() else t for t in problem
-    )
-    expected = MoeProblem(*widened).step(moe_reference)
-    faults = {}
-    for name, moe in contenders.items():
-        try:
-            error = max(map(relative_error, problem.step(moe), expected))
-        except Exception as failure:
-            faults[name] = f"failed: {str(failure).strip().partition('\n')[0][:100]}"
-            continue
-        if not error < TOLERANCE[dtype] * (1 if name.startswith(_OURS) else _PEER_SLACK):
-            faults[name] = f"wrong: relative error {error:.2g}"
-    return faults
+def _ours(launch: str) -> Moe:
+    return partial(tileweave.mega_moe, launch=launch)
 
 
-def _time(
-    case: str, shape: MoeShape, contenders: Mapping[str, Moe], problem: MoeProblem, rounds: int
-) -> Iterator[Result]:
-    device = problem.x.device
+def _measure(
+    case: str,
+    shape: MoeShape,
+    make: Callable[[], MoeProblem],
+    builders: Mapping[str, Callable[[], Moe]],
+    rounds: int,
+) -> list[Result]:
+    problem = make()
+    roster = Roster(case, problem.x.device)
+    contenders, figures = _check(roster, builders, problem)
     forwards = {name: partial(moe, *problem[:5]) for name, moe in contenders.items()}
-    steps = {name: partial(problem.step, moe) for name, moe in contenders.items()}
+    steps = {name: step_of(moe, problem) for name, moe in contenders.items()}
+    for name in contenders:
+        with roster.attempt(name):
+            figures[name]["kept_mib"] = saved_bytes(forwards[name], list(problem[3:5])) / 2**20
+            figures[name]["peak_mib"] = peak_bytes(steps[name], roster.device) / 2**20
     floor_forward, floor_step = matmul_floor(problem)
-    forward_ms = median_ms({**forwards, _FLOOR: floor_forward}, device, rounds)
-    step_ms = median_ms({**steps, _FLOOR: floor_step}, device, rounds)
+    forward_ms = roster.median_ms({**forwards, FLOOR: floor_forward}, rounds)
+    step_ms = roster.median_ms({**steps, FLOOR: floor_step}, rounds)
+    tileweave.check()
+
     best_peer = min((ms for name, ms in step_ms.items() if name in PEERS), default=None)
+    results = []
     for name, ms in step_ms.items():
-        figures = {"forward_ms": forward_ms[name], "step_ms": ms}
-        figures["tflops"] = shape.operations / ms / 1e9
-        if name != _FLOOR:
-            figures["of_floor"] = step_ms[_FLOOR] / ms
-            figures |= {"vs_best_peer": best_peer / ms} if best_peer else {}
-            figures["kept_mib"] = saved_bytes(forwards[name], list(problem[3:5])) / 2**20
-            figures["peak_mib"] = peak_bytes(steps[name], device) / 2**20
-        yield Result(case, name, figures)
+        times = {"forward_ms": forward_ms[name], "step_ms": ms}
+        times["tflops"] = shape.operations / ms / 1e9
+        if name != FLOOR:
+            times |= {"of_floor": step_ms[FLOOR] / ms} if FLOOR in step_ms else {}
+            times |= {"vs_best_peer": best_peer / ms} if best_peer else {}
+        results.append(Result(case, name, times | figures.get(name, {})))
+    return results + roster.absentees()
+
+
+def _check(
+    roster: Roster, builders: Mapping[str, Callable[[], Moe]], problem: MoeProblem
+) -> tuple[dict[str, Moe], dict[str, dict[str, float]]]:
+    """The contenders whose results are right, and the error of each."""
+    expected = expected_results(problem)
+    contenders, figures = {}, {}
+    for name, build in builders.items():
+        if name in PEERS and (reason := obstacle(name, roster.device)):
+            roster.absent[name] = reason
+            continue
+        roster.announce(name)
+        with roster.attempt(name):
+            contenders[name] = build()
+            error = largest_error(step_of(contenders[name], problem)(), expected)
+            tileweave.check()
+            roster.judge_error(name, error, problem.x.dtype)
+            figures[name] = {"error": error}
+    return {name: moe for name, moe in contenders.items() if name not in roster.absent}, figures
 
 
 def _scaling(
-    shape: MoeShape, scale: int, dtype: torch.dtype, device: torch.device, rounds: int
-) -> Result:
-    shapes = {"base": shape, "large": shape._replace(num_tokens=scale * shape.num_tokens)}
-    steps = {
-        name: partial(make_problem(each, "even", dtype, device).step, tileweave.mega_moe)
-        for name, each in shapes.items()
-    }
-    ms = median_ms(steps, device, min(rounds, 5))
-    peak = {name: peak_bytes(step, device) for name, step in steps.items()}
-    note = f"{ms['large'] / ms['base']:.2f}x the time, {peak['large'] / peak['base']:.2f}x the peak"
-    figures = {"step_ms": ms["large"], "peak_mib": peak["large"] / 2**20}
-    return Result(f"{shape.name} {scale}x tokens", _OURS, figures, note)
+    case: str, shape: MoeShape, scale: int, dtype: torch.dtype, device: torch.device, rounds: int
+) -> list[Result]:
+    roster = Roster(case, device)
+    with roster.attempt(OURS):
+        larger = shape._replace(num_tokens=scale * shape.num_tokens)
+        large = make_problem(larger, "even", dtype, device)
+        # Our step comes first, so that its peak and the reference's results are not held at once.
+        error = largest_error(large.step(tileweave.mega_moe), expected_results(large, scale))
+        roster.judge_error(OURS, error, dtype)
+        if roster.absent:
+            return roster.absentees()
+        torch.cuda.empty_cache()
+        problems = {"large": large, "base": make_problem(shape, "even", dtype, device)}
+        steps = {name: partial(each.step, tileweave.mega_moe) for name, each in problems.items()}
+        ms = median_ms(steps, device, min(rounds, 5))
+        peak = {name: peak_bytes(step, device) for name, step in steps.items()}
+        tileweave.check()
+    if roster.absent:
+        return roster.absentees()
+    time_ratio, peak_ratio = ms["large"] / ms["base"], peak["large"] / peak["base"]
+    figures = {"step_ms": ms["large"], "error": error, "peak_mib": peak["large"] / 2**20}
+    figures |= {"time_ratio": time_ratio, "peak_ratio": peak_ratio}
+    return [Result(case, OURS, figures, f"{time_ratio:.2f}x the time, {peak_ratio:.2f}x the peak")]

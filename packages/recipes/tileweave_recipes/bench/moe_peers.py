@@ -1,6 +1,7 @@
 """What MegaMoe is timed against. Each peer is a function of `mega_moe`'s five arguments."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -8,8 +9,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from tileweave_recipes.bench.compilers import require_compiler
 from tileweave_recipes.bench.moe_problems import MoeProblem
+from tileweave_recipes.bench.roster import Unavailable
 from tileweave_recipes.bench.timing import Work
 
 Moe = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -63,6 +67,7 @@ def grouped_mm_moe(
 
 
 def _compiled() -> Moe:
+    require_compiler()
     torch.compiler.reset()
     return torch.compile(grouped_mm_moe, fullgraph=True, dynamic=False)
 
@@ -72,10 +77,12 @@ def _liger() -> Moe:
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
     from triton.runtime import Autotuner
 
+    tuners = [k for k in vars(fused_moe_kernels).values() if isinstance(k, Autotuner)]
+    if all(len(tuner.configs) == 1 for tuner in tuners):
+        raise Unavailable("its autotuning is off; unset LIGER_FUSED_MOE_AUTOTUNE")
     # Its tuning ignores the token count, so it would otherwise reuse an earlier shape's choice.
-    for kernel in vars(fused_moe_kernels).values():
-        if isinstance(kernel, Autotuner):
-            kernel.cache.clear()
+    for tuner in tuners:
+        tuner.cache.clear()
 
     def liger(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
         return LigerFusedMoEFunction.apply(x, gate_up, down, ids.int(), weights)
@@ -86,12 +93,15 @@ def _liger() -> Moe:
 def _sonic() -> Moe:
     functional, enums = import_module("sonicmoe.functional"), import_module("sonicmoe.enums")
 
+    @cache
+    def route_tokens(size: torch.Size, device: torch.device) -> Tensor:
+        return torch.arange(size.numel(), device=device, dtype=torch.int32) // size[1]
+
     def sonic(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        tokens = torch.arange(ids.numel(), device=x.device, dtype=torch.int32) // ids.shape[1]
         return functional.moe_general_routing_inputs(
             x,
             weights.flatten(),
-            tokens,
+            route_tokens(ids.shape, ids.device),
             ids.flatten().int(),
             gate_up.permute(1, 2, 0),
             None,
@@ -107,24 +117,47 @@ def _sonic() -> Moe:
     return sonic
 
 
-def _transformer_engine() -> Moe:
-    engine = import_module("transformer_engine.pytorch")
-    layers: dict[int, torch.nn.Module] = {}
+class _TransformerEngine:
+    """Its layers own a parameter for each expert, over the memory of the stacked weights.
 
-    def linear(rows: Tensor, weight: Tensor, counts: list[int]) -> Tensor:
-        if id(weight) not in layers:
-            sizes = (len(weight), weight.shape[2], weight.shape[1])
-            layers[id(weight)] = engine.GroupedLinear(*sizes, bias=False, params_dtype=weight.dtype)
-        matrices = {f"weight{expert}": matrix for expert, matrix in enumerate(weight.unbind())}
-        return torch.func.functional_call(layers[id(weight)], matrices, (rows, counts))
+    Gradients go to those: stacking them would be a copy that its users do not make.
+    """
 
-    def moe(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        counts = ids.flatten().bincount(minlength=len(down)).tolist()
-        rows, row_map = engine.moe_permute(x, ids.int(), ids.numel(), map_type="index")
-        a = engine.ops.SwiGLU()(linear(rows, gate_up, counts))
-        return engine.moe_unpermute(linear(a, down, counts), row_map, weights, map_type="index")
+    def __init__(self) -> None:
+        self._engine = import_module("transformer_engine.pytorch")
+        self._swiglu = self._engine.ops.Sequential(self._engine.ops.SwiGLU())
+        self._layers = WeakIdKeyDictionary()
 
-    return moe
+    def __call__(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    ) -> Tensor:
+        # Unlike `bincount`, `histc` reads nothing back to size its result.
+        counts = ids.float().histc(len(down), -0.5, len(down) - 0.5)
+        rows, row_map = self._engine.moe_permute(x, ids.int(), ids.numel(), map_type="index")
+        splits = [*map(int, counts.tolist())]
+        y_rows = self._layer(down)(self._swiglu(self._layer(gate_up)(rows, splits)), splits)
+        return self._engine.moe_unpermute(y_rows, row_map, weights, map_type="index")
+
+    def matrices(self, stack: Tensor) -> list[Tensor]:
+        return [getattr(self._layer(stack), f"weight{expert}") for expert in range(len(stack))]
+
+    def _layer(self, stack: Tensor) -> torch.nn.Module:
+        if stack not in self._layers:
+            num_experts, outputs, inputs = stack.shape
+            self._layers[stack] = self._engine.GroupedLinear(
+                num_experts, inputs, outputs, bias=False, params_dtype=stack.dtype
+            )
+            for matrix, values in zip(self.matrices(stack), stack.detach(), strict=True):
+                matrix.data = values
+        return self._layers[stack]
+
+
+def step_of(moe: Moe, problem: MoeProblem) -> Callable[[], tuple[Tensor, ...]]:
+    """`problem.step(moe)`, with the gradients of the expert weights in the peer's own form."""
+    if not isinstance(moe, _TransformerEngine):
+        return partial(problem.step, moe)
+    matrices = [matrix for stack in problem[3:5] for matrix in moe.matrices(stack)]
+    return partial(problem.step, moe, [*problem.leaves[:2], *matrices])
 
 
 PEERS: dict[str, tuple[Callable[[], Moe], str | None]] = {
@@ -132,9 +165,12 @@ PEERS: dict[str, tuple[Callable[[], Moe], str | None]] = {
     "compiled": (_compiled, None),
     "liger": (_liger, "liger_kernel"),
     "sonicmoe": (_sonic, "sonicmoe"),
-    "transformer_engine": (_transformer_engine, "transformer_engine"),
+    "transformer_engine": (_TransformerEngine, "transformer_engine"),
 }
 """How to build each peer for one shape, and the CUDA-only package that it needs."""
+
+OPTIONAL_PEERS = ("sonicmoe", "transformer_engine")
+"""The targets ask for these only where they are installed."""
 
 
 def obstacle(peer: str, device: torch.device) -> str | None:

@@ -1,6 +1,6 @@
 """The shapes that `tileweave bench moe` times, and random data for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -30,6 +30,8 @@ GPU_SHAPES = (
     MoeShape("fine-7b", 24576, 1536, 256, 128, 8),
     MoeShape("small-batch", 512, 2048, 768, 128, 8),
 )
+WIDE_SHAPES = GPU_SHAPES[:2]
+"""Their experts are wide enough for the matmuls' inner loops to decide the time."""
 CPU_SHAPE = MoeShape("cpu", 1024, 512, 256, 32, 4)
 SHAPES = {shape.name: shape for shape in (*GPU_SHAPES, CPU_SHAPE)}
 
@@ -48,10 +50,10 @@ class MoeProblem(NamedTuple):
     def leaves(self) -> tuple[Tensor, ...]:
         return self.x, self.topk_weights, self.gate_up_weight, self.down_weight
 
-    def step(self, moe: Callable[..., Tensor]) -> tuple[Tensor, ...]:
-        """y, and the gradients of `leaves`."""
+    def step(self, moe: Callable[..., Tensor], leaves: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
+        """y, and the gradients of `leaves`, which are the problem's own unless given."""
         y = moe(*self[:5])
-        return y.detach(), *torch.autograd.grad(y, self.leaves, self.dy)
+        return y.detach(), *torch.autograd.grad(y, leaves or self.leaves, self.dy)
 
 
 def make_problem(
