@@ -45,6 +45,17 @@ def test_error_is_close_to_plain_pytorch(backend, dtype, limit):
         assert relative_error(ours[name], exact) <= 1.5 * relative_error(plain[name], exact), name
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_limit_is_not_rounded_to_16_bits(backend, dtype):
+    """Both round 0.3 up, so a 16-bit `torch.clamp` would let this gradient through."""
+    one = torch.ones(1, 1, device=DEVICE, dtype=dtype)
+    gate_up = one.new_full((1, 2, 1), 0.3).requires_grad_()
+    assert gate_up.float().min() > 0.3
+    ids = torch.zeros_like(one, dtype=torch.int64)
+    mega_moe(one, ids, one, gate_up, one[None], swiglu_limit=0.3, backend=backend).backward()
+    assert not gate_up.grad.any()
+
+
 def test_the_limit_clamps_in_fp32(backend):
     case = case_of(limit=0.5)
     case.check(case.run(backend=backend))
