@@ -9,6 +9,7 @@ import time
 import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest.mock import patch
 
 import cloudpickle
 import torch
@@ -18,23 +19,25 @@ import torch.distributed as dist
 PRELOAD = ["tileweave_testing.preload"]
 
 
-def run_ranks(num_ranks, function, *args, timeout=240, may_die=()):
+def run_ranks(num_ranks, function, *args, timeout=240, may_die=(), apart=False):
     """Returns `function(rank, *args)` of every rank. Fails if one raises, dies or overruns.
 
-    A rank in `may_die` that dies gives None.
+    A rank in `may_die` that dies gives None. Ranks that are started `apart`, as torchrun starts
+    them, take seconds longer and have hash seeds of their own.
     """
     cloudpickle.register_pickle_by_value(sys.modules[function.__module__])
     call = cloudpickle.dumps((function, args))
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(PRELOAD)
+    context = multiprocessing.get_context("spawn" if apart else "forkserver")
+    multiprocessing.set_forkserver_preload(PRELOAD)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(num_ranks)]
         processes = [
             context.Process(target=_run_rank, args=(rank, num_ranks, folder, call, sender))
             for rank, (_, sender) in enumerate(pipes)
         ]
-        for process, (_, sender) in zip(processes, pipes, strict=True):
-            process.start()
+        for rank, (process, (_, sender)) in enumerate(zip(processes, pipes, strict=True)):
+            with patch.dict(os.environ, {"PYTHONHASHSEED": str(rank + 1)} if apart else {}):
+                process.start()
             sender.close()
         try:
             return _collect([receiver for receiver, _ in pipes], timeout, may_die)

@@ -58,6 +58,10 @@ def test_every_transport_gives_the_bits_of_one_process(num_tokens, keywords):
     run_ranks(len(num_tokens), match_one_process, num_tokens, keywords)
 
 
+def test_ranks_that_share_no_hash_seed_agree():
+    run_ranks(2, match_one_process, [3, 2], {}, apart=True)
+
+
 def reuse_buffers(rank, transport):
     start_rank()
     poisoned = small_case([8, 8])

@@ -32,7 +32,7 @@ from tileweave_kernels.triton.moe.stages import (
 from tileweave_kernels.triton.moe.tiling import COPIES, Tiling, tiling_for
 from tileweave_kernels.triton.offline import gpu_of
 from tileweave_kernels.triton.relaunch import on_device, through_triton
-from tileweave_plan import Direction, Plan
+from tileweave_plan import Direction, Plan, codec
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
 
@@ -87,7 +87,7 @@ class TritonOneSidedProgram:
         split = split_of(self.tiling)
         self.spec = ParallelMoe(shape, split, spec.num_ranks, spec.num_rows, spec.transport)
         self.group = Group(spec.num_ranks, shape.num_experts, self.tiling.block_rows)
-        self.checksum = zlib.crc32(repr(split).encode()) >> 1
+        self.checksum = zlib.crc32(repr(codec.encode(split)).encode()) >> 1
         self.num_workers = binding.WORKERS_AN_SM * gpu_of(self.device).num_sms
         self.plan = cache(self._plan)
         self._tasks = cache(self._encode_tasks)
