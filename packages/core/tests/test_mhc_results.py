@@ -58,6 +58,11 @@ def test_stream_counts(backend, streams, shifted):
     check(backend, 5, 24, streams, shifted=shifted)
 
 
+@pytest.mark.parametrize("streams", [3, 5, 6, 7])
+def test_stream_counts_that_need_padding_through_every_iteration(backend, streams):
+    check(backend, 2, 24, streams, num_iters=20)
+
+
 @pytest.mark.parametrize("num_iters", [1, 11, 20])
 def test_iteration_counts(backend, num_iters):
     check(backend, 3, 16, num_iters=num_iters)
@@ -109,8 +114,9 @@ def test_the_residual_mix_is_applied_transposed(backend):
 
 
 @pytest.mark.parametrize("scale", [1e-8, 30.0, 1e4])
-def test_very_large_and_very_small_logits(backend, scale):
-    case = case_of(4, 16, num_iters=3)
+@pytest.mark.parametrize(("streams", "num_iters"), [(4, 3), (4, 20), (3, 20)])
+def test_very_large_and_very_small_logits(backend, streams, num_iters, scale):
+    case = case_of(4, 16, streams, num_iters=num_iters)
     case = case.with_inputs(bias=case.inputs.bias * scale, alpha=case.inputs.alpha * min(scale, 1))
     case.check(case.run(backend=backend))
 
@@ -161,17 +167,26 @@ def test_a_token_that_is_not_finite_spoils_no_other(backend):
         assert torch.equal(results[name][:3], expected[name][:3]), name
 
 
-@settings(max_examples=40)
-@given(
-    sizes=st.tuples(st.integers(2, 40), st.integers(8, 90), st.integers(2, 9)),
-    token_tile=st.none() | st.integers(1, 20),
-    form=st.fixed_dictionaries(
-        dict.fromkeys(("shifted", "opens", "norm", "eps_inside_sqrt"), st.booleans())
-    ),
-    num_iters=st.integers(1, 25),
+@pytest.mark.parametrize(
+    ("backend", "most_tokens", "most_streams", "num_examples"),
+    [("torch", 40, 9, 40), pytest.param("triton", 10, 8, 20, marks=pytest.mark.full)],
 )
-def test_any_sizes_on_the_torch_backend(sizes, token_tile, form, num_iters):
-    check("torch", *sizes, token_tile=token_tile, num_iters=num_iters, **form)
+def test_any_sizes(backend, most_tokens, most_streams, num_examples):
+    @settings(max_examples=num_examples)
+    @given(
+        sizes=st.tuples(
+            st.integers(2, most_tokens), st.integers(8, 90), st.integers(2, most_streams)
+        ),
+        token_tile=st.none() | st.integers(1, 20),
+        form=st.fixed_dictionaries(
+            dict.fromkeys(("shifted", "opens", "norm", "eps_inside_sqrt"), st.booleans())
+        ),
+        num_iters=st.integers(1, 25),
+    )
+    def check_one(sizes, token_tile, form, num_iters):
+        check(backend, *sizes, token_tile=token_tile, num_iters=num_iters, **form)
+
+    check_one()
 
 
 def test_a_single_stream(backend):

@@ -83,6 +83,7 @@ def _sinkhorn_grad(
     """Walks back a segment at a time, recomputing each from `start`."""
     LENGTH: tl.constexpr = min(NUM_ITERS, _SEGMENT)
     NUM_SEGMENTS: tl.constexpr = (NUM_ITERS + LENGTH - 1) // LENGTH
+    real = _part(2, N)[1]
     for done in range(NUM_SEGMENTS):
         first = (NUM_SEGMENTS - 1 - done) * LENGTH
         matrix = _sinkhorn(start, first, hc_eps, N)
@@ -95,6 +96,9 @@ def _sinkhorn_grad(
             matrix, factor, active = history[half]
             along = tl.sum(grad * matrix, 2 - half % 2, keep_dims=True)
             grad = (grad - tl.where(active, along, 0)) * factor
+            if triton.next_power_of_2(N) > N:
+                # The padding's factor is 1 / hc_eps, which would overflow within a few iterations.
+                grad = tl.where(real, grad, 0)
     return grad
 
 
