@@ -10,6 +10,7 @@ from triton import knobs
 from triton.runtime import driver
 
 from tileweave_kernels.triton import interpreting
+from tileweave_kernels.triton.cache_keys import hash_callees_first
 from tileweave_kernels.triton.offline import compiling_only
 
 ALIGNMENT = 16
@@ -39,6 +40,7 @@ def through_triton(kernel: Any, grid: tuple[int, ...], *arguments: Any, **option
 
     Multiply-adds are always fused: Triton's default is due to change, and results with it.
     """
+    hash_callees_first(kernel)
     return kernel[grid](*arguments, enable_fp_fusion=True, **options)
 
 
