@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 import torch
@@ -25,6 +27,12 @@ def compile_chains(arch, hidden_size, num_streams, dtype, shifted):
             )
             added.append([describe(kernel)._asdict() for kernel in kernels[known:]])
     return added
+
+
+def refills_during_a_product(ptx):
+    """Whether a load into shared memory starts while the last `wgmma` may still be reading it."""
+    steps = re.findall(r"wgmma\.mma_async|wgmma\.wait_group\S* 0|cp\.async\.c[ag]", ptx)
+    return any("mma_async" in step and "cp." in after for step, after in pairwise(steps))
 
 
 def full(*values):
@@ -57,6 +65,9 @@ def test_a_chain_compiles_once(arch, hidden_size, num_streams, dtype, shifted, i
     assert {kernel["name"] for kernel in kernels if instruction in kernel["ptx"]} >= {*PRODUCTS}
     if arch == 90:
         assert not [kernel["name"] for kernel in kernels if kernel["spilled_bytes"]]
+    for kernel in kernels:
+        if kernel["name"] == "parameter_grad_kernel":
+            assert not refills_during_a_product(kernel["ptx"])
 
 
 def test_precompiling_never_launches():

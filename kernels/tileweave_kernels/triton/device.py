@@ -28,6 +28,15 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor, PRECISION: tl.const
 
 
 @triton.jit
+def finished(product: tl.tensor) -> tl.tensor:
+    """The same values, once the tensor cores have stopped reading their operands."""
+    if INTERPRETED:
+        return product
+    else:
+        return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [product], tl.float32, True, 1)
+
+
+@triton.jit
 def execute(INSTRUCTION: tl.constexpr) -> None:
     """Has every thread run a PTX fence or wait, which the interpreter has no need of."""
     if not INTERPRETED:

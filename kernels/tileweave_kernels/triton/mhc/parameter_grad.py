@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tileweave_kernels.triton.device import finished
 from tileweave_kernels.triton.mhc.tiles import (
     combine,
     dot,
@@ -71,6 +72,9 @@ def parameter_grad_kernel(
             total = sums[i]
             for half in tl.static_range(HALVES):
                 total = dot(tl.trans(stream), halves[half], total, dtype)
+            if i == N - 1 and norm_weight is not None:
+                # Triton refills in this same step a buffer that it also reads into registers.
+                total = finished(total)
             tiles += (widen(stream),)
             totals += (total,)
         sums = totals
