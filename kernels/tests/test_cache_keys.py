@@ -6,6 +6,7 @@ import subprocess
 import sys
 from unittest.mock import patch
 
+import pytest
 import torch
 from triton.runtime import JITFunction
 
@@ -16,39 +17,68 @@ from tileweave_kernels.triton.moe.precompile import meta_experts, rehearse
 from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_kernels.triton.offline import compile_only
 from tileweave_plan.moe import MoeSpec
+from tileweave_testing.mhc_cases import mhc_case
+from tileweave_testing.moe_cases import moe_case
+from tileweave_testing.null_cuda import null_cuda
 
 
-def source_keys(order):
-    """Runs in a process of its own."""
-    spec, keys = MoeSpec(16, 64, 32, 2, 2), {}
+def rehearsals():
+    spec = MoeSpec(16, 64, 32, 2, 2)
     experts = meta_experts(spec, torch.bfloat16)
     weights = (experts, WeightGrads(experts, False))
-    parts = {
+    return {
         "staged": lambda: rehearse(spec, tiling_for(spec, 90), *weights, launch="staged"),
         "megakernel": lambda: rehearse(spec, tiling_for(spec, 90), *weights, launch="megakernel"),
         "push": lambda: rehearse_parallel(spec, 2, "push", *weights),
-        "mhc": lambda: precompile_mhc(16, 64, dtype=torch.bfloat16),
+        "mhc": lambda: precompile_mhc(16, 64, dtype=torch.bfloat16, shifted=True),
     }
+
+
+def source_keys(*order):
+    keys = {}
 
     def note(function, *_):
         keys[function.__name__] = function.cache_key
 
-    with patch.object(JITFunction, "_do_compile", note), compile_only(90):
-        for name in order:
-            parts[name]()
+    with patch.object(JITFunction, "_do_compile", note):
+        compile_ahead(*order)
     return keys
 
 
-def test_keys_follow_neither_the_order_of_launches_nor_the_hash_seed():
-    def keys(seed, *order):
-        environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONHASHSEED": str(seed)}
-        output = subprocess.check_output([sys.executable, __file__, *order], env=environment)
-        return json.loads(output)
+def compile_ahead(*order):
+    with compile_only(90):
+        for name in order:
+            rehearsals()[name]()
 
-    first = keys(1, "staged", "megakernel", "push", "mhc")
-    assert len(first) > 20
-    assert keys(2, "mhc", "push", "megakernel", "staged") == first
+
+def run_steps():
+    with null_cuda() as cuda, cuda.recording() as launches:
+        mhc_case(100, shifted=True, dtype=torch.bfloat16).run(backend="triton")
+        moe_case(100, experts=2, dtype=torch.bfloat16).run(backend="triton", launch="staged")
+    return len(launches)
+
+
+def in_subprocess(function, *arguments, **variables):
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | variables
+    command = [sys.executable, __file__, function.__name__, *arguments]
+    return json.loads(subprocess.check_output(command, env=environment))
+
+
+def test_keys_follow_neither_the_order_of_launches_nor_the_hash_seed():
+    order = ["staged", "megakernel", "push", "mhc"]
+    keys = in_subprocess(source_keys, *order, PYTHONHASHSEED="1")
+    assert {"stage_kernel", "megakernel", "parallel_megakernel", "streams_kernel"} < keys.keys()
+    assert in_subprocess(source_keys, *order[::-1], PYTHONHASHSEED="2") == keys
+
+
+@pytest.mark.full
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a process with no CUDA driver")
+def test_real_launches_find_what_was_compiled_ahead(tmp_path):
+    in_subprocess(compile_ahead, "staged", "mhc", TRITON_CACHE_DIR=str(tmp_path))
+    compiled = {*tmp_path.glob("*/*.cubin")}
+    assert in_subprocess(run_steps, TRITON_CACHE_DIR=str(tmp_path)) > 20
+    assert {*tmp_path.glob("*/*.cubin")} == compiled
 
 
 if __name__ == "__main__":
-    print(json.dumps(source_keys(sys.argv[1:])))
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

@@ -8,6 +8,7 @@ import tempfile
 import time
 import traceback
 from datetime import timedelta
+from importlib import import_module
 from multiprocessing.connection import wait
 from unittest.mock import patch
 
@@ -70,6 +71,8 @@ def _run_rank(rank, num_ranks, folder, call, sender):
     os.environ.update(
         GLOO_SOCKET_IFNAME="lo", RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(num_ranks)
     )
+    for name in PRELOAD:
+        import_module(name)
     torch.set_num_threads(1)
     try:
         dist.init_process_group(
