@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
-from tileweave_recipes import checkpoints, loop
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.data.batches import Batches
-from tileweave_recipes.estimate import estimate
-from tileweave_recipes.metrics import read_metrics
+from tileweave_recipes.planning.estimate import estimate
+from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.trainers.deepspeed.trainer import check_sharding
+from tileweave_recipes.training import checkpoints, loop
 from tileweave_testing.jobs import run_command, trace
 from tileweave_testing.ranks import run_ranks
 from tileweave_testing.transformers_cases import tiny_model

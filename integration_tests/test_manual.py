@@ -12,8 +12,8 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.override_parser.overrides_parser import OverridesParser
 
 import tileweave
-from tileweave_recipes import checks
 from tileweave_recipes.compose import compose
+from tileweave_recipes.training import checks
 from tileweave_testing.jobs import run_command
 from tileweave_testing.ranks import run_ranks
 

@@ -5,10 +5,10 @@ from functools import partial
 
 import pytest
 
-from tileweave_recipes import loop
 from tileweave_recipes.bench.step_contenders import contenders
 from tileweave_recipes.compose import load_config
-from tileweave_recipes.metrics import read_metrics
+from tileweave_recipes.reports.metrics import read_metrics
+from tileweave_recipes.training import loop
 from tileweave_testing.jobs import run_command, trace
 from tileweave_testing.megatron_cases import run_ranks
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tileweave_recipes.metrics import read_metrics
+from tileweave_recipes.reports.metrics import read_metrics
 
 ROOT = Path(__file__).parents[1]
 PIP = (sys.executable, "-m", "pip", "--quiet")

@@ -9,9 +9,9 @@ import sys
 import pytest
 from matplotlib.image import imread
 
-from tileweave_recipes import checkpoints
-from tileweave_recipes.metrics import read_metrics
-from tileweave_recipes.records import JobRecord
+from tileweave_recipes.reports.metrics import read_metrics
+from tileweave_recipes.reports.records import JobRecord
+from tileweave_recipes.training import checkpoints
 from tileweave_testing.jobs import TILEWEAVE, TOY, Command, assert_all_end, run_command, trace
 
 FOREVER = "train.steps=1000000"

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
-from tileweave_recipes.metrics import read_metrics
-from tileweave_recipes.report import load_jobs
+from tileweave_recipes.reports.metrics import read_metrics
+from tileweave_recipes.reports.report import load_jobs
 from tileweave_testing.jobs import Command, assert_all_end, run_command, trace
 
 

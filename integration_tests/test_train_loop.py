@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tileweave_recipes import checkpoints, loop, trainers
+from tileweave_recipes import trainers
 from tileweave_recipes.config import CheckpointConfig
-from tileweave_recipes.metrics import read_metrics
+from tileweave_recipes.reports.metrics import read_metrics
+from tileweave_recipes.training import checkpoints, loop
 from tileweave_testing import toy_framework
 from tileweave_testing.jobs import toy_config, trace
 from tileweave_testing.ranks import run_ranks

@@ -20,7 +20,7 @@ import tileweave
 from tileweave.transports import unavailable
 from tileweave_kernels.reference.accuracy import TOLERANCE
 from tileweave_kernels.reference.moe import moe_reference
-from tileweave_recipes.launch import RankError, launch
+from tileweave_recipes.machine.launch import RankError, launch
 
 HIDDEN, WIDTH, LOCAL_EXPERTS, TOP_K, MOST_TOKENS = 64, 32, 3, 2, 400
 TIMEOUT_SECONDS = 120

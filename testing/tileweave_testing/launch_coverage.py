@@ -13,8 +13,8 @@ from tileweave_kernels.triton import TritonBackend
 from tileweave_kernels.triton.offline import compile_only
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.data.batches import Batches
-from tileweave_recipes.launch import launch
-from tileweave_recipes.precompile import rehearsals
+from tileweave_recipes.machine.launch import launch
+from tileweave_recipes.planning.precompile import rehearsals
 from tileweave_recipes.trainers import BUILT_IN, load_framework
 
 

@@ -7,13 +7,14 @@ from dataclasses import replace
 import pytest
 from hydra.errors import HydraException
 
-from tileweave_recipes import cli, devices, versions
+from tileweave_recipes import cli
 from tileweave_recipes.compose import compose, config_dir, load_config
 from tileweave_recipes.config import TrainConfig
-from tileweave_recipes.estimate import estimate
-from tileweave_recipes.loop import learning_rate
-from tileweave_recipes.preflight import Machine, prepare
-from tileweave_recipes.records import JobRecord
+from tileweave_recipes.machine import devices, versions
+from tileweave_recipes.planning.estimate import estimate
+from tileweave_recipes.reports.records import JobRecord
+from tileweave_recipes.training.loop import learning_rate
+from tileweave_recipes.training.preflight import Machine, prepare
 
 
 @pytest.fixture(autouse=True)

@@ -3,10 +3,11 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from tileweave_recipes import checkpoints, cli
-from tileweave_recipes.metrics import read_metrics
-from tileweave_recipes.records import JobRecord
-from tileweave_recipes.report import load_jobs
+from tileweave_recipes import cli
+from tileweave_recipes.reports.metrics import read_metrics
+from tileweave_recipes.reports.records import JobRecord
+from tileweave_recipes.reports.report import load_jobs
+from tileweave_recipes.training import checkpoints
 from tileweave_testing.jobs import toy_config
 
 VERSION_1 = Path(__file__).parent / "formats/job-v1"

@@ -3,7 +3,7 @@
 import sys
 from importlib import import_module
 
-from tileweave_recipes.signals import drop_closed_output
+from tileweave_recipes.machine.signals import drop_closed_output
 
 # Command -> ("module:function", summary). Each function is `main(argv: list[str]) -> int`.
 _COMMANDS = {
@@ -33,7 +33,7 @@ def main(argv: list[str] | None = None) -> int:
                 drop_closed_output()
                 return 141
     if words == ["--version"]:
-        from tileweave_recipes.versions import installed_version
+        from tileweave_recipes.machine.versions import installed_version
 
         print("tileweave", installed_version("tileweave") or "(a checkout that is not installed)")
         return 0

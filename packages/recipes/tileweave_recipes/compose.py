@@ -68,6 +68,6 @@ def compose(overrides: Sequence[str]) -> DictConfig:
 
 def load_config(overrides: Sequence[str] = ()) -> Config:
     """The checked config that `tileweave train OVERRIDES` would run here."""
-    from tileweave_recipes.preflight import Machine, prepare
+    from tileweave_recipes.training.preflight import Machine, prepare
 
     return prepare(compose(overrides), Machine())

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from omegaconf import MISSING
 
+BYTES = "bytes"  # The tokenizer that needs no files.
+
 
 @dataclass
 class FrameworkConfig:
@@ -91,7 +93,7 @@ class DataConfig:
     path: str | None = None  # A file or folder. None is the text of Python's own help topics.
     text_field: str = "text"  # Of JSON Lines records.
     encoding: str | None = None  # None reads UTF-8, UTF-16 and UTF-32.
-    tokenizer: str = "bytes"  # Or a Hugging Face name or folder.
+    tokenizer: str = BYTES  # Or a Hugging Face name or folder.
     validation_fraction: float = 0.05  # Held out from the end of the corpus.
     cache_dir: str | None = None  # For tokenized text. None is the user's cache folder.
 

@@ -12,8 +12,8 @@ from hydra.experimental.callback import Callback
 from omegaconf import DictConfig, OmegaConf
 
 from tileweave_recipes.compose import CONFIG_NAME
-from tileweave_recipes.records import JobRecord
-from tileweave_recipes.report import find_jobs, write_report
+from tileweave_recipes.reports.records import JobRecord
+from tileweave_recipes.reports.report import find_jobs, write_report
 from tileweave_recipes.trainers import load_framework
 
 preload: list[str] = []
@@ -25,7 +25,7 @@ _logger = logging.getLogger(__name__)
 class Sweep(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         """Says which jobs cannot run. Each is refused again, and recorded, when its turn comes."""
-        from tileweave_recipes.preflight import Machine, prepare
+        from tileweave_recipes.training.preflight import Machine, prepare
 
         launcher = config.hydra.launcher
         num_tasks = launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)

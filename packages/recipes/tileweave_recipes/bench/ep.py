@@ -21,8 +21,8 @@ from tileweave_recipes.bench.moe_peers import matmul_floor
 from tileweave_recipes.bench.moe_problems import MoeShape, make_problem
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.roster import OURS, PEER_SLACK
-from tileweave_recipes.launch import launch
-from tileweave_recipes.versions import missing_extra
+from tileweave_recipes.machine.launch import launch
+from tileweave_recipes.machine.versions import missing_extra
 
 _TRANSPORTS = ("collective", "push", "pull")
 _WARM_UP_STEPS = 2

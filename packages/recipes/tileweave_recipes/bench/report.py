@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from tileweave_recipes.versions import installed_version
+from tileweave_recipes.machine.versions import installed_version
 
 FORMAT_VERSION = 1
 

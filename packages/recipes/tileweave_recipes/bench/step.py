@@ -18,7 +18,7 @@ from tileweave_recipes.bench.report import Result, write_report
 from tileweave_recipes.bench.step_contenders import Contender, contenders
 from tileweave_recipes.bench.timing import peak_bytes
 from tileweave_recipes.config import Config
-from tileweave_recipes.launch import RankError, launch
+from tileweave_recipes.machine.launch import RankError, launch
 from tileweave_recipes.trainers import Batch, Trainer, load_framework
 
 _WARM_UP_STEPS = 2

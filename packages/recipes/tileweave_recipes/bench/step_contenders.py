@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.config import Config
-from tileweave_recipes.estimate import estimate
+from tileweave_recipes.planning.estimate import estimate
 from tileweave_recipes.trainers.megatron import has_transformer_engine
 
 _CPU_JOB = """

@@ -32,7 +32,7 @@ def main(argv: list[str]) -> int:
 
 
 def _load(overrides: list[str], folder: Path | None) -> Config:
-    from tileweave_recipes.preflight import Machine, prepare
+    from tileweave_recipes.training.preflight import Machine, prepare
 
     if folder:
         if not folder.is_dir():
@@ -55,7 +55,7 @@ def _compile(config: Config, arch: int | None) -> None:
     import tileweave
     from tileweave_kernels.triton import interpreting
     from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, gpu_of
-    from tileweave_recipes.precompile import rehearsals
+    from tileweave_recipes.planning.precompile import rehearsals
 
     present = gpu_of(torch.device("cuda")).arch if torch.cuda.is_available() else None
     arch = arch or present or 90

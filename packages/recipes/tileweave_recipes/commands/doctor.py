@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from functools import partial
 from typing import TYPE_CHECKING
 
-from tileweave_recipes.versions import installed_version
+from tileweave_recipes.machine.versions import installed_version
 
 if TYPE_CHECKING:
     import torch
 
-    from tileweave_recipes.self_checks import Finding
+    from tileweave_recipes.machine.self_checks import Finding
 
 _DISTRIBUTIONS = ("tileweave", "torch", "triton", "numpy", "hydra-core")
 _OPTIONAL = ("megatron-core", "deepspeed", "transformers", "transformer-engine", "torch-npu")
@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
 
     import torch
 
-    from tileweave_recipes import devices
+    from tileweave_recipes.machine import devices
 
     device_type = arguments.device or devices.default_device_type()
     if device_type != "cpu" and not devices.count_devices(device_type):
@@ -88,8 +88,8 @@ def _versions() -> Iterator[tuple[str, str]]:
 def _devices() -> Iterator[tuple[str, str]]:
     import torch
 
-    from tileweave_recipes.devices import count_devices, total_memory
-    from tileweave_recipes.estimate import format_bytes
+    from tileweave_recipes.machine.devices import count_devices, total_memory
+    from tileweave_recipes.planning.estimate import format_bytes
 
     vectors = torch.backends.cpu.get_cpu_capability()
     memory = format_bytes(total_memory("cpu"))
@@ -114,7 +114,7 @@ def _frameworks() -> Iterator[tuple[str, str]]:
 
 def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:
     from tileweave.backends import backend_names, load_backend
-    from tileweave_recipes.self_checks import Finding, judge, mhc_error, moe_error
+    from tileweave_recipes.machine.self_checks import Finding, judge, mhc_error, moe_error
 
     for name in backend_names():
         try:
@@ -135,7 +135,7 @@ def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:
 
 def _transports(device_type: str, dtype: "torch.dtype") -> Iterator[Row]:
     """Each gets fresh ranks, so that one that fails or hangs says nothing about the next."""
-    from tileweave_recipes import launch, self_checks
+    from tileweave_recipes.machine import launch, self_checks
 
     for name in _TRANSPORTS:
         try:

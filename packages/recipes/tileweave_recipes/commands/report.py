@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from tileweave_recipes.report import write_report
+from tileweave_recipes.reports.report import write_report
 
 
 def main(argv: list[str]) -> int:

@@ -45,7 +45,7 @@ def main(argv: list[str]) -> int:
 
 
 def _task(raw: DictConfig) -> None:
-    from tileweave_recipes.job import run_job
+    from tileweave_recipes.training.job import run_job
 
     settings = HydraConfig.get()
     folder = Path(settings.runtime.output_dir)

@@ -13,7 +13,7 @@ from pydoc_data.topics import topics
 import numpy as np
 from filelock import FileLock
 
-from tileweave_recipes.config import DataConfig
+from tileweave_recipes.config import BYTES, DataConfig
 from tileweave_recipes.data import text, tokenizers
 from tileweave_recipes.data.indexed import TokenFile, open_indexed
 
@@ -103,7 +103,7 @@ def _pieces(files: list[Path] | None, config: DataConfig) -> Iterator[text.Piece
 
 def _cache_key(files: list[Path] | None, config: DataConfig) -> str:
     tokenizer = Path(config.tokenizer).absolute()
-    is_folder = config.tokenizer != tokenizers.BYTES and tokenizer.is_dir()
+    is_folder = config.tokenizer != BYTES and tokenizer.is_dir()
     sources = [*(files or ()), *(_list_files(tokenizer) if is_folder else ())]
     stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in sources]
     settings = (config.tokenizer, config.text_field, config.encoding)

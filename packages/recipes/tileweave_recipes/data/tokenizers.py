@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from tileweave_recipes.config import BYTES
 from tileweave_recipes.data.text import END_OF_DOCUMENT, Piece
-from tileweave_recipes.versions import missing_extra
-
-BYTES = "bytes"
+from tileweave_recipes.machine.versions import missing_extra
 
 
 def vocab_size(tokenizer: str) -> int:

@@ -1,1 +1,1 @@
-"""What `tileweave plan` builds, compares and shows."""
+"""What is worked out before anything runs: plans, memory and the kernels to compile."""

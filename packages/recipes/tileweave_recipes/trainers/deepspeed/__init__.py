@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tileweave_recipes.config import Config, FrameworkConfig
+from tileweave_recipes.machine.versions import missing_extra
 from tileweave_recipes.trainers import Framework, KernelUse, Trainer
-from tileweave_recipes.versions import missing_extra
 
 if TYPE_CHECKING:
     import torch

@@ -11,7 +11,7 @@ from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
 from deepspeed.runtime.zero import GatheredParameters
 from torch import Tensor
 
-from tileweave_recipes.data.tokenizers import BYTES
+from tileweave_recipes.config import BYTES
 
 
 def export(model: Any, keys: Sequence[str], tokenizer: str, folder: Path) -> None:

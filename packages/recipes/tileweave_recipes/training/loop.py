@@ -11,11 +11,13 @@ import torch
 import torch.distributed as dist
 
 import tileweave
-from tileweave_recipes import checkpoints, metrics, signals
 from tileweave_recipes.config import Config, TrainConfig
 from tileweave_recipes.data.batches import Batches
-from tileweave_recipes.devices import claim_device, peak_memory
+from tileweave_recipes.machine import signals
+from tileweave_recipes.machine.devices import claim_device, peak_memory
+from tileweave_recipes.reports import metrics
 from tileweave_recipes.trainers import StepResult, Trainer, load_framework
+from tileweave_recipes.training import checkpoints
 
 _logger = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from omegaconf import DictConfig, OmegaConf
 
 from tileweave_recipes.config import Config
-from tileweave_recipes.devices import COMMUNICATION
+from tileweave_recipes.machine.devices import COMMUNICATION
 
 _CHOICES = {
     "model.mhc": ("classic", "shifted", "none"),

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from tileweave_recipes.config import TrainConfig
-from tileweave_recipes.versions import installed_version
+from tileweave_recipes.machine.versions import installed_version
 
 Row = dict[str, Any]
 

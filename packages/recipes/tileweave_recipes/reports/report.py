@@ -5,10 +5,10 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from tileweave_recipes import records
-from tileweave_recipes.estimate import format_bytes
-from tileweave_recipes.metrics import Row, read_metrics
-from tileweave_recipes.records import JobRecord
+from tileweave_recipes.planning.estimate import format_bytes
+from tileweave_recipes.reports import records
+from tileweave_recipes.reports.metrics import Row, read_metrics
+from tileweave_recipes.reports.records import JobRecord
 
 _WARM_UP_STEPS = 2
 
@@ -74,7 +74,7 @@ def write_report(folder: Path) -> None:
     print(table, flush=True)
     (folder / "report.txt").write_text(table + "\n")
     if trained := [job for job in jobs if job.rows]:
-        from tileweave_recipes.picture import draw
+        from tileweave_recipes.reports.picture import draw
 
         draw(trained, folder / "report.png")
         print(f"picture: {folder / 'report.png'}")

@@ -11,11 +11,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from tileweave.backends import backend_names, select_backend
 from tileweave_kernels.triton.moe.tiling import read_table
-from tileweave_recipes import checks, devices
 from tileweave_recipes.config import Config
 from tileweave_recipes.data import tokenizers
-from tileweave_recipes.estimate import estimate, format_bytes
+from tileweave_recipes.machine import devices
+from tileweave_recipes.planning.estimate import estimate, format_bytes
 from tileweave_recipes.trainers import load_framework
+from tileweave_recipes.training import checks
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher import LaunchConfig, elastic_launch
 
 import tileweave
-from tileweave_recipes import signals
-from tileweave_recipes.devices import COMMUNICATION, claim_device
+from tileweave_recipes.machine import signals
+from tileweave_recipes.machine.devices import COMMUNICATION, claim_device
 
 _LOOPBACK = "127.0.0.1"
 
@@ -48,7 +48,9 @@ def launch(
     A stop signal is passed on to the ranks, and raises `Interrupted` once they have all ended.
     CPU ranks fork from one server, which imports the `preload` of the first launch.
     """
-    multiprocessing.set_forkserver_preload(["tileweave_recipes._fork_server", __name__, *preload])
+    multiprocessing.set_forkserver_preload(
+        ["tileweave_recipes.machine._fork_server", __name__, *preload]
+    )
     # The launcher logs a failure at length before raising it.
     for name in ("torch.distributed.elastic", "torch.multiprocessing.spawn"):
         logging.getLogger(name).setLevel(logging.CRITICAL)

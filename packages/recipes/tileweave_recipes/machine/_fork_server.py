@@ -7,7 +7,7 @@ ranks for dead and kill them while they save. The server still ends when the lau
 import logging
 import signal
 
-from tileweave_recipes.signals import STOP_SIGNALS
+from tileweave_recipes.machine.signals import STOP_SIGNALS
 
 for _number in STOP_SIGNALS:
     if signal.getsignal(_number) != signal.SIG_IGN:

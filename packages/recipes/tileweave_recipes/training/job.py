@@ -15,14 +15,15 @@ import torch.distributed as dist
 from omegaconf import DictConfig
 from tqdm.contrib.logging import logging_redirect_tqdm
 
-from tileweave_recipes import checkpoints, folder_lock, launch, loop, signals
 from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches
-from tileweave_recipes.estimate import describe, estimate
-from tileweave_recipes.metrics import read_metrics
-from tileweave_recipes.preflight import Machine, prepare
-from tileweave_recipes.records import JobRecord
+from tileweave_recipes.machine import launch, signals
+from tileweave_recipes.planning.estimate import describe, estimate
+from tileweave_recipes.reports.metrics import read_metrics
+from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.trainers import load_framework
+from tileweave_recipes.training import checkpoints, folder_lock, loop
+from tileweave_recipes.training.preflight import Machine, prepare
 
 _logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 if TYPE_CHECKING:
-    from tileweave_recipes.report import Job
+    from tileweave_recipes.reports.report import Job
 
 
 def draw(jobs: list["Job"], path: Path) -> None:

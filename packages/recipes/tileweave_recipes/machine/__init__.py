@@ -1,0 +1,1 @@
+"""What this machine has, and how ranks start and stop on it."""

@@ -1,0 +1,1 @@
+"""What a job records, and the table and picture made from it."""

@@ -1,0 +1,1 @@
+"""One training job: its checks, its loop and its checkpoints."""
