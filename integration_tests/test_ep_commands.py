@@ -36,6 +36,50 @@ def test_the_benchmark_times_every_transport_beside_both_stock_layers(tmp_path):
         assert figures[name].keys() >= {"step_ms", "vs_megatron", "vs_deepspeed"}
 
 
+FAULTY = """
+import os, sys
+import torch.distributed as dist
+from tileweave_recipes.bench import ep, ep_layers
+from tileweave_recipes.cli import main
+
+def raises_on_one_rank(weights):
+    assert dist.get_rank() == 0, "out of order"
+    return ep_layers.tileweave_layer(weights, "collective")
+
+def dies_while_timed(weights):
+    layer, calls = ep_layers.tileweave_layer(weights, "collective"), iter(range(3))
+    def forward(x):
+        if next(calls, None) is None and dist.get_rank():
+            os._exit(3)
+        return layer.forward(x)
+    return layer._replace(forward=forward)
+
+def wrong(weights):
+    return ep_layers.tileweave_layer(weights._replace(top_k=1), "collective")
+
+ep.STOCK.clear()
+ep.STOCK.update({f.__name__: ("torch", f) for f in (raises_on_one_rank, dies_while_timed, wrong)})
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.full
+def test_a_layer_that_fails_on_one_rank_costs_only_its_own_row(tmp_path):
+    (script := tmp_path / "faulty.py").write_text(FAULTY)
+    options = ("--ep", 2, "--shapes", "8,16,8,4,2", "--dtype", "float32", "--rounds", 1)
+    done = run(script, *BENCH[2:], *options, "--output-dir", tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]
+    rows = {
+        row["contender"]: row for row in json.loads((tmp_path / "moe.json").read_text())["results"]
+    }
+    assert rows.pop("raises_on_one_rank")["note"].startswith("failed")
+    assert rows.pop("dies_while_timed")["note"].startswith("failed")
+    assert rows.pop("wrong")["note"].startswith("wrong")
+    assert len(rows) == 5
+    assert all(row["figures"] for row in rows.values())
+
+
 def test_the_benchmark_refuses_ranks_that_do_not_divide_the_experts():
     done = run(*BENCH, "--ep", 3)
     assert done.returncode == 2

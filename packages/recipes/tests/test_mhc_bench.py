@@ -39,8 +39,7 @@ def test_a_small_run(tmp_path, capsys):
 
 
 def test_a_peer_that_is_left_out_keeps_its_target_from_being_met(tmp_path, monkeypatch):
-    monkeypatch.setitem(mhc._SHAPES, "cuda", [(8, 32)])
-    monkeypatch.setattr("tileweave_recipes.bench.cases.wrong_setting", lambda *_: "")
+    monkeypatch.setitem(mhc._SHAPES, "cpu", [(8, 32)])
     monkeypatch.setitem(mhc.PEERS, "liger", mhc_peers.tileweave)
     times = {"floor": 1.0, "tileweave": 1.0, "liger": 2.0}
     monkeypatch.setattr(
@@ -48,8 +47,7 @@ def test_a_peer_that_is_left_out_keeps_its_target_from_being_met(tmp_path, monke
     )
     targets = run(tmp_path, "--peers liger")[1]["targets"]
     assert [(each["target"], each["verdict"], each["note"]) for each in targets] == [
-        ("times_floor <= 1.5", "missed", ""),
-        ("vs_best_peer >= 1.5", "not shown", "not timed: megatron, megatron-fused, compiled"),
+        ("vs_best_peer >= 2", "not shown", "not timed: megatron, compiled"),
         ("kept_bytes_a_token <= 576", "met", ""),
     ]
 

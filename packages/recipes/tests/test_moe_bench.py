@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tileweave
-from tileweave_recipes.bench import moe, targets
+from tileweave_recipes.bench import moe, moe_peers, moe_problems, targets, timing
 from tileweave_recipes.bench.moe_check import expected_results, largest_error
 from tileweave_recipes.bench.moe_peers import PEERS, grouped_mm_moe
 from tileweave_recipes.bench.moe_problems import SHAPES, MoeShape, make_problem
@@ -17,7 +17,7 @@ from tileweave_recipes.bench.roster import Roster
 from tileweave_recipes.cli import main
 
 TINY = "16,32,16,4,2"
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
 @pytest.fixture
@@ -60,6 +60,7 @@ def test_a_small_run(tmp_path):
         assert 0 < ours["kept_mib"] < peer["kept_mib"]
         assert rows["liger"]["note"] == "needs a CUDA device"
     assert rows_of(report, "10x tokens")["tileweave"]["figures"]["peak_ratio"] > 1
+    assert torch.backends.cpu.get_cpu_capability() in report["machine"]["device"]
     assert {path.name for path in tmp_path.iterdir()} == {"moe.json", "moe.md", "moe.png"}
 
 
@@ -156,14 +157,60 @@ def test_the_reference_is_the_same_in_pieces():
 
 
 def test_the_targets_need_every_peer_but_those_that_are_optional_and_absent(monkeypatch):
-    monkeypatch.setattr(moe, "obstacle", lambda peer, _: None if peer == "sonicmoe" else "absent")
+    monkeypatch.setattr(moe_peers, "find_spec", lambda package: package == "sonicmoe")
     options = moe._parser().parse_args(["--peers", "grouped_mm"])
-    even, skewed, large = moe._cases(SHAPES["dsv3-ep32"], torch.bfloat16, CPU, options)
+    even, skewed, large = moe._cases(SHAPES["dsv3-ep32"], torch.bfloat16, GPU, options)
     peer, floor, kept = even.targets
     assert peer.peers == ["grouped_mm", "compiled", "liger", "sonicmoe"]
     assert (peer.least, floor.least, round(kept.most)) == (1, 0.75, 343)
     assert skewed.targets == even.targets
     assert [target.most for target in large.targets] == [11, 11]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "leasts"),
+    [
+        ("cpu", torch.bfloat16, [1.3, 0.9]),
+        ("cpu", torch.float32, [1.15, 0.9]),
+        ("granite-1b", torch.bfloat16, [1.2]),
+        ("decode-8", torch.bfloat16, [1]),
+    ],
+)
+def test_a_cpu_has_targets_of_its_own(shape, dtype, leasts):
+    even, *_ = moe._cases(SHAPES[shape], dtype, CPU, moe._parser().parse_args([]))
+    assert [target.least for target in even.targets if target.least > 0] == leasts
+    assert even.targets[0].peers == ["grouped_mm", "compiled"]
+
+
+def test_a_decoding_shape_is_checked_and_timed_without_a_backward(tmp_path, monkeypatch, quick):
+    def forward_only(*arguments):
+        assert not torch.is_grad_enabled()
+        return 1.1 * grouped_mm_moe(*arguments)
+
+    monkeypatch.setattr(moe_problems, "DECODE_SHAPES", [moe._shape(TINY)])
+    monkeypatch.setitem(PEERS, "compiled", (lambda: forward_only, None))
+    status, report = run(tmp_path, "--peers grouped_mm compiled")
+    rows = rows_of(report, "even")
+    assert (status, len(report["results"])) == (0, len(rows))
+    assert rows["tileweave"]["figures"]["kept_mib"] == 0
+    assert rows["compiled"]["note"].startswith("wrong")
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_compiled_peer_runs(tmp_path, monkeypatch, dtype):
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    _, report = run(tmp_path, f"--peers compiled --routings even --scale 1 --dtype {dtype}")
+    assert rows_of(report, "even")["compiled"]["figures"]
+
+
+def test_a_call_of_over_a_second_gets_fewer_samples(monkeypatch):
+    monkeypatch.setattr(timing, "_batch_ms", lambda work, *_: work())
+    turns = []
+    ms = timing.median_ms({"quick": lambda: 5.0, "slow": lambda: 4000.0}, CPU, 9, turns.append)
+    assert ms == {"quick": 5.0, "slow": 4000.0}
+    assert (turns.count("quick"), turns.count("slow")) == (2 + 9, 1 + 3)
 
 
 @pytest.mark.parametrize(
@@ -174,11 +221,11 @@ def test_the_targets_need_every_peer_but_those_that_are_optional_and_absent(monk
         (1.19, {}, "", "missed"),
         (3, {}, "", "not shown"),
         (None, {"step_ms": 1}, "", "not shown"),
-        (3, {"step_ms": 1}, targets.wrong_setting(CPU, torch.bfloat16), "not shown"),
+        (3, {"step_ms": 1}, "another GPU", "not shown"),
     ],
 )
 def test_verdicts(ratio, peer, obstacle, verdict):
-    target, _ = targets.moe_targets(SHAPES["fine-7b"], ["liger"])
+    target, _ = targets.moe_targets(SHAPES["fine-7b"], torch.bfloat16, GPU, ["liger"])
     results = [
         Result("case", "tileweave", {"vs_best_peer": ratio} if ratio else {}),
         Result("case", "liger", peer),

@@ -26,6 +26,7 @@ def run_cases(
     dtype: torch.dtype,
     folder: Path,
     packages: Sequence[str] = (),
+    charted: str = "step_ms",
 ) -> int:
     """Returns the exit status: 1 if one of ours has no figures, or the run could not finish."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -39,7 +40,7 @@ def run_cases(
             results += rows
             verdicts = [judge(c.name, t, results, obstacle) for c in cases for t in c.targets]
             report = Report(name, machine, results, verdicts, usable and case is cases[-1])
-            report.save("step_ms", folder)
+            report.save(charted, folder)
             if not usable:
                 print("The device failed. --peers can leave its cause out.", file=sys.stderr)
                 return 1
@@ -48,7 +49,7 @@ def run_cases(
     finally:
         if report:
             report.show(folder)
-    return int(any(row.contender.startswith(OURS) and not row.figures for row in results))
+    return int(any(row.contender.lower().startswith(OURS) and not row.figures for row in results))
 
 
 def _measure(case: Case) -> tuple[list[Result], bool]:

@@ -5,30 +5,33 @@ as long as its slowest rank.
 """
 
 import os
-import statistics
-import time
-from collections.abc import Callable, Mapping
+import tempfile
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from tileweave.transports import unavailable
-from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
+from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_recipes.bench.ep_layers import STOCK, Layer, Weights, tileweave_layer
 from tileweave_recipes.bench.moe_peers import matmul_floor
 from tileweave_recipes.bench.moe_problems import MoeShape, make_problem
 from tileweave_recipes.bench.report import Result
-from tileweave_recipes.bench.roster import OURS, PEER_SLACK
-from tileweave_recipes.machine.launch import launch
+from tileweave_recipes.bench.roster import FLOOR, OURS, Roster
+from tileweave_recipes.bench.timing import Work, fastest_matmul_dtype, median_ms
+from tileweave_recipes.machine.launch import RankError, launch
 from tileweave_recipes.machine.versions import missing_extra
 
 _TRANSPORTS = ("collective", "push", "pull")
-_WARM_UP_STEPS = 2
+_TIMEOUT_SECONDS = 300
 
 
 def check_layout(shape: MoeShape, ep: int, device_type: str) -> None:
+    if not shape.has_backward:
+        raise ValueError(f"--ep {ep} times a forward and a backward, and {shape.name} has none")
     if shape.num_experts % ep or shape.top_k > shape.num_experts:
         raise ValueError(
             f"shape {shape.name} has {shape.num_experts} experts; --ep {ep} must divide that, and "
@@ -39,60 +42,101 @@ def check_layout(shape: MoeShape, ep: int, device_type: str) -> None:
 
 
 def measure(
-    shape: MoeShape, ep: int, device_type: str, dtype: torch.dtype, rounds: int
+    case: str, shape: MoeShape, ep: int, device_type: str, dtype: torch.dtype, rounds: int
 ) -> list[Result]:
-    """`shape` has the tokens of one rank and the experts of all."""
-    check_layout(shape, ep, device_type)
+    """`shape` has the tokens of one rank and the experts of all.
+
+    A contender that raises, crashes or hangs on one rank leaves the others waiting. So it ends all
+    ranks, and new ones start without it.
+    """
     os.environ["DS_ACCELERATOR"] = device_type
     if device_type == "cpu":  # Megatron would compile its small functions for a minute.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    return launch(ep, device_type, _measure_on_rank, shape, dtype, rounds)[0]
+    floor_dtype = fastest_matmul_dtype(dtype, torch.device(device_type))
+    roster = Roster(case, torch.device("cpu"))
+    with tempfile.NamedTemporaryFile() as file:
+        turns = Path(file.name)
+        job = partial(_measure_on_rank, case, shape, dtype, floor_dtype, rounds, turns)
+        while True:
+            turns.write_text("\n")
+            try:
+                out = [*roster.absent]
+                ranks = launch(ep, device_type, job, out, timeout_seconds=_TIMEOUT_SECONDS)
+                return ranks[0] + roster.absentees()
+            except RankError as error:
+                if not (culprit := turns.read_text().splitlines()[-1]):
+                    raise
+                roster.drop(culprit, error)
 
 
 def _measure_on_rank(
-    device: torch.device, shape: MoeShape, dtype: torch.dtype, rounds: int
+    case: str,
+    shape: MoeShape,
+    dtype: torch.dtype,
+    floor_dtype: torch.dtype,
+    rounds: int,
+    turns: Path,
+    device: torch.device,
+    out: Collection[str],
 ) -> list[Result]:
+    """Each rank adds a line to `turns` as it starts on a contender."""
     rank, ep = dist.get_rank(), dist.get_world_size()
     own_shape = shape._replace(num_experts=shape.num_experts // ep)
     problem = make_problem(own_shape, "even", dtype, device, seed=rank)
     router = torch.randn(shape.num_experts, shape.hidden_size, generator=torch.manual_seed(0))
     router = (router * shape.hidden_size**-0.5).to(device, dtype)
     weights = Weights(router, problem.gate_up_weight, problem.down_weight, shape.top_k)
+    floor, roster = matmul_floor(problem, floor_dtype), Roster(case, device)
 
-    layers, notes = _build_layers(weights, device)
-    steps = {name: partial(_step, layer, problem.x, problem.dy) for name, layer in layers.items()}
-    notes |= _find_faults(steps, dtype, device)
-    works: dict[str, Callable[[], object]] = {n: s for n, s in steps.items() if n not in notes}
-    works["floor"] = matmul_floor(problem)[1]
+    def slowest(value: float) -> float:
+        tensor = torch.tensor(value, device=device).nan_to_num(torch.inf)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.item()
+
+    def begin(name: str) -> None:
+        with turns.open("a") as file:
+            print(name, file=file)
+        dist.barrier()
+
+    def prepare(name: str) -> None:
+        # New tokens, as in training: a BLAS is faster on row counts that it has seen.
+        problem.x.detach().normal_()
+        begin(name)
+
+    steps: dict[str, Work] = {}
+    expected = None
+    for name, build in _builders(roster).items():
+        if name not in out:
+            begin(name)
+            step = partial(_step, build(weights), problem.x, problem.dy)
+            results = step()
+            expected = expected or results
+            error = max(slowest(e) for e in map(relative_error, results, expected))
+            roster.judge_error(name, error, dtype)
+            steps |= {} if name in roster.absent else {name: step}
+    steps |= {} if FLOOR in out else {FLOOR: floor.step}
     torch.manual_seed(rank)
-    step_ms = _median_ms(works, problem.x, rounds)
-
-    case, results = f"{shape.name} ep={ep}", []
-    for name, ms in step_ms.items():
-        figures = {"step_ms": ms, "of_floor": step_ms["floor"] / ms}
-        if name.startswith(OURS):
-            figures |= {f"vs_{peer}": step_ms[peer] / ms for peer in STOCK if peer in step_ms}
-        results.append(Result(case, name, figures))
-    return results + [Result(case, name, note=note) for name, note in notes.items()]
+    step_ms = median_ms(steps, device, rounds, prepare, slowest)
+    begin("")
+    return _results(case, step_ms, floor.note) + roster.absentees()
 
 
-def _build_layers(
-    weights: Weights, device: torch.device
-) -> tuple[dict[str, Layer], dict[str, str]]:
-    """The layers that can run here, and why the others cannot."""
-    layers, notes = {OURS: tileweave_layer(weights, "auto")}, {}
+def _builders(roster: Roster) -> dict[str, Callable[[Weights], Layer]]:
+    """The layers that can run here. The first one's y and dx are what the others must give."""
+    builders: dict[str, Callable[[Weights], Layer]] = {}
     assert dist.group.WORLD is not None
+    builders[OURS] = partial(tileweave_layer, transport="auto")
     for transport in _TRANSPORTS:
-        if obstacle := unavailable(transport, dist.group.WORLD, device):
-            notes[f"{transport} transport"] = obstacle
+        if obstacle := unavailable(transport, dist.group.WORLD, roster.device):
+            roster.absent[f"{transport} transport"] = obstacle
         else:
-            layers[f"{OURS} {transport}"] = tileweave_layer(weights, transport)
+            builders[f"{OURS} {transport}"] = partial(tileweave_layer, transport=transport)
     for name, (package, build) in STOCK.items():
         if obstacle := missing_extra(package, name):
-            notes[name] = obstacle
+            roster.absent[name] = obstacle
         else:
-            layers[name] = build(weights)
-    return layers, notes
+            builders[name] = build
+    return builders
 
 
 def _step(layer: Layer, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
@@ -100,50 +144,11 @@ def _step(layer: Layer, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     return y.detach(), torch.autograd.grad(y, [x, *layer.parameters], dy)[0]
 
 
-def _find_faults(
-    steps: Mapping[str, Callable[[], tuple[Tensor, Tensor]]],
-    dtype: torch.dtype,
-    device: torch.device,
-) -> dict[str, str]:
-    """Layers whose y or dx is not ours, so that only the same work is compared."""
-    expected = steps[OURS]()
-    errors = [max(map(relative_error, step(), expected)) for step in steps.values()]
-    worst = _largest_over_ranks(torch.tensor(errors).nan_to_num(1.0).tolist(), device)
-    return {
-        name: f"differs from {OURS}: relative error {error:.2g}"
-        for name, error in zip(steps, worst, strict=True)
-        if error > PEER_SLACK * TOLERANCE[dtype]
-    }
-
-
-def _median_ms(
-    works: Mapping[str, Callable[[], object]], x: Tensor, rounds: int
-) -> dict[str, float]:
-    """The contenders take turns, and all ranks make the same calls.
-
-    Each sample has new tokens, as in training: a BLAS is faster on row counts that it has seen.
-    """
-    device = x.device
-    synchronize = torch.get_device_module(device).synchronize
-    calls = 1 if device.type == "cpu" else 10
-    samples: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(_WARM_UP_STEPS + rounds):
-        for name, work in works.items():
-            x.detach().normal_()
-            dist.barrier()
-            synchronize()
-            began = time.perf_counter()
-            for _ in range(calls):
-                work()
-            synchronize()
-            samples[name].append((time.perf_counter() - began) * 1e3 / calls)
-    return {
-        name: statistics.median(_largest_over_ranks(times[_WARM_UP_STEPS:], device))
-        for name, times in samples.items()
-    }
-
-
-def _largest_over_ranks(values: list[float], device: torch.device) -> list[float]:
-    tensor = torch.tensor(values, device=device)
-    dist.all_reduce(tensor, dist.ReduceOp.MAX)
-    return tensor.tolist()
+def _results(case: str, step_ms: Mapping[str, float], floor_note: str) -> list[Result]:
+    results = []
+    for name, ms in step_ms.items():
+        figures = {"step_ms": ms} | ({"of_floor": step_ms[FLOOR] / ms} if FLOOR in step_ms else {})
+        if name.startswith(OURS):
+            figures |= {f"vs_{peer}": step_ms[peer] / ms for peer in STOCK if peer in step_ms}
+        results.append(Result(case, name, figures, floor_note if name == FLOOR else ""))
+    return results

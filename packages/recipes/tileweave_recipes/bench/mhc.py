@@ -35,14 +35,14 @@ def main(argv: list[str]) -> int:
         parser.error("--device cuda needs a CUDA GPU; pass --device cpu")
     device, dtype = torch.device(options.device), getattr(torch, options.dtype)
     builders = {OURS: mhc_peers.tileweave} | {name: PEERS[name] for name in options.peers}
-    cases, problems = [], {}
+    cases, problems, needed = [], {}, mhc_peers.needed_peers(device)
     for size, form in product(options.shape or _SHAPES[device.type], options.forms):
         (num_tokens, hidden_size), shifted = size, form == "shifted"
         name = f"{num_tokens}x{hidden_size} {form}"
         shape = (num_tokens, options.streams, hidden_size)
         problems[name] = partial(random_inputs, shape, shifted, dtype, device)
-        has_targets = size in _SHAPES["cuda"] and options.streams == 4
-        targets = mhc_targets(hidden_size, shifted, [*PEERS]) if has_targets else []
+        has_targets = size in _SHAPES[device.type] and options.streams == 4
+        targets = mhc_targets(hidden_size, shifted, device, needed) if has_targets else []
         run = partial(_measure_afresh, name, problems[name], builders, options.rounds)
         cases.append(Case(name, run, targets))
     # The peers may use tensor cores for the projection, as Tileweave does.

@@ -145,3 +145,8 @@ PEERS: dict[str, Callable[[Any], Boundary]] = {
     "liger": liger,
     "compiled": compiled,
 }
+
+
+def needed_peers(device: torch.device) -> list[str]:
+    """Those that a target is not met without."""
+    return [*PEERS] if device.type == "cuda" else ["megatron", "compiled"]

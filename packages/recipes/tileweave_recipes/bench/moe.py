@@ -13,15 +13,15 @@ from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.compilers import peer_compilers
 from tileweave_recipes.bench.moe_check import expected_results, largest_error
 from tileweave_recipes.bench.moe_peers import (
-    OPTIONAL_PEERS,
     PEERS,
     Moe,
     matmul_floor,
+    needed_peers,
     obstacle,
     step_of,
 )
 from tileweave_recipes.bench.moe_problems import (
-    CPU_SHAPE,
+    CPU_SHAPES,
     GPU_SHAPES,
     ROUTINGS,
     SHAPES,
@@ -31,8 +31,8 @@ from tileweave_recipes.bench.moe_problems import (
 )
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.roster import FLOOR, OURS, Roster
-from tileweave_recipes.bench.targets import moe_targets, scaling_targets
-from tileweave_recipes.bench.timing import median_ms, peak_bytes, saved_bytes
+from tileweave_recipes.bench.targets import ep_targets, moe_targets, scaling_targets
+from tileweave_recipes.bench.timing import fastest_matmul_dtype, median_ms, peak_bytes, saved_bytes
 
 _PACKAGES = ("liger-kernel", "sonic-moe", "transformer-engine")
 
@@ -43,7 +43,8 @@ def main(argv: list[str]) -> int:
     device, dtype = torch.device(args.device), getattr(torch, args.dtype)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no CUDA device")
-    shapes = args.shapes or (GPU_SHAPES if device.type == "cuda" else [CPU_SHAPE])
+    on_cpu = CPU_SHAPES[:1] if args.ep > 1 else CPU_SHAPES
+    shapes = args.shapes or (GPU_SHAPES if device.type == "cuda" else on_cpu)
     try:
         tileweave.use_tile_table(args.tile_table)
         make_cases = _parallel_cases if args.ep > 1 else _cases
@@ -84,8 +85,9 @@ def _parallel_cases(
     from tileweave_recipes.bench import ep
 
     ep.check_layout(shape, args.ep, device.type)
-    measure = partial(ep.measure, shape, args.ep, device.type, dtype, args.rounds)
-    yield Case(f"{shape.name} ep={args.ep}", measure)
+    name = f"{shape.name} ep={args.ep}"
+    measure = partial(ep.measure, name, shape, args.ep, device.type, dtype, args.rounds)
+    yield Case(name, measure, ep_targets(shape, args.ep, dtype, device))
 
 
 def _cases(
@@ -96,16 +98,16 @@ def _cases(
         builders |= {f"{OURS} {mode}": partial(_ours, mode) for mode in ("megakernel", "staged")}
     # A peer is compiled and tuned once a shape, on the first routing.
     builders |= {peer: cache(PEERS[peer][0]) for peer in args.peers}
-    needed = [peer for peer in PEERS if peer not in OPTIONAL_PEERS or not obstacle(peer, device)]
-    for routing in args.routings:
+    targets = moe_targets(shape, dtype, device, needed_peers(device))
+    for routing in args.routings if shape.has_backward else args.routings[:1]:
         name = f"{shape.name} {routing}"
         make = partial(make_problem, shape, routing, dtype, device)
         measure = partial(_measure, name, shape, make, builders, args.rounds)
-        yield Case(name, measure, moe_targets(shape, needed))
-    if args.scale > 1:
+        yield Case(name, torch.set_grad_enabled(shape.has_backward)(measure), targets)
+    if args.scale > 1 and shape.has_backward:
         name = f"{shape.name} {args.scale}x tokens"
         measure = partial(_scaling, name, shape, args.scale, dtype, device, args.rounds)
-        yield Case(name, measure, scaling_targets(shape, args.scale))
+        yield Case(name, measure, scaling_targets(shape, args.scale, device))
 
 
 def _ours(launch: str) -> Moe:
@@ -128,9 +130,10 @@ def _measure(
         with roster.attempt(name):
             figures[name]["kept_mib"] = saved_bytes(forwards[name], list(problem[3:5])) / 2**20
             figures[name]["peak_mib"] = peak_bytes(steps[name], roster.device) / 2**20
-    floor_forward, floor_step = matmul_floor(problem)
-    forward_ms = roster.median_ms({**forwards, FLOOR: floor_forward}, rounds)
-    step_ms = roster.median_ms({**steps, FLOOR: floor_step}, rounds)
+    floor = matmul_floor(problem, fastest_matmul_dtype(problem.x.dtype, roster.device))
+    step_ms = forward_ms = roster.median_ms({**forwards, FLOOR: floor.forward}, rounds)
+    if shape.has_backward:
+        step_ms = roster.median_ms({**steps, FLOOR: floor.step}, rounds)
     tileweave.check()
 
     best_peer = min((ms for name, ms in step_ms.items() if name in PEERS), default=None)
@@ -141,7 +144,8 @@ def _measure(
         if name != FLOOR:
             times |= {"of_floor": step_ms[FLOOR] / ms} if FLOOR in step_ms else {}
             times |= {"vs_best_peer": best_peer / ms} if best_peer else {}
-        results.append(Result(case, name, times | figures.get(name, {})))
+        note = floor.note if name == FLOOR else ""
+        results.append(Result(case, name, times | figures.get(name, {}), note))
     return results + roster.absentees()
 
 

@@ -10,8 +10,9 @@ from tileweave_kernels.reference.moe import moe_reference
 from tileweave_recipes.bench.moe_problems import MoeProblem
 
 
+@torch.enable_grad()
 def expected_results(problem: MoeProblem, num_pieces: int = 1) -> list[Tensor]:
-    """What `MoeProblem.step` should return. More pieces of the tokens take less memory."""
+    """What `MoeProblem.step` should return in grad mode. More pieces take less memory."""
     wide = torch.float64 if problem.x.dtype == torch.float32 else torch.float32
 
     def leaf(tensor: Tensor) -> Tensor:
@@ -31,7 +32,9 @@ def expected_results(problem: MoeProblem, num_pieces: int = 1) -> list[Tensor]:
 
 def largest_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The weights' gradients may come as one matrix for each expert, gate and up first."""
-    if results[-1].dim() == 2:
+    if not torch.is_grad_enabled():
+        expected = expected[:1]
+    elif results[-1].dim() == 2:
         middle = 3 + len(expected[-1])
         results = [
             *results[:3],

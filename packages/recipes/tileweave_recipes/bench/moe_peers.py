@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +50,12 @@ def _sum_rows(rows: Tensor, route_row: Tensor) -> Tensor:
 
 
 def grouped_mm_moe(
-    x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    matmul: Callable[..., Tensor] = F.grouped_mm,
 ) -> Tensor:
     """Reads nothing back, and weights the activation, which is narrower than the output."""
     row_expert, row_route = ids.flatten().int().sort(stable=True)
@@ -59,17 +64,22 @@ def grouped_mm_moe(
     rows = torch.arange(len(row_route), device=x.device)
     route_row = torch.empty_like(rows).scatter_(0, row_route, rows).view(ids.shape)
     row_token = row_route // ids.shape[1]
-    z = F.grouped_mm(_Spread.apply(x, row_token, route_row), gate_up.mT, offs=ends)
+    z = matmul(_Spread.apply(x, row_token, route_row), gate_up.mT, offs=ends)
     gate, up = z.chunk(2, dim=1)
     row_weights = _Spread.apply(weights.view(-1, 1), row_route, route_row.view(-1, 1))
-    y_rows = F.grouped_mm(F.silu(gate) * up * row_weights.to(x.dtype), down.mT, offs=ends)
+    y_rows = matmul(F.silu(gate) * up * row_weights.to(x.dtype), down.mT, offs=ends)
     return _Collect.apply(y_rows, row_token, route_row)
 
 
 def _compiled() -> Moe:
+    """The compiler traces `grouped_mm` in BF16 only. In other dtypes it compiles all around it."""
     require_compiler()
     torch.compiler.reset()
-    return torch.compile(grouped_mm_moe, fullgraph=True, dynamic=False)
+    whole = torch.compile(grouped_mm_moe, fullgraph=True, dynamic=False)
+    around = partial(
+        torch.compile(grouped_mm_moe, dynamic=False), matmul=torch.compiler.disable(F.grouped_mm)
+    )
+    return lambda x, *others: (whole if x.dtype == torch.bfloat16 else around)(x, *others)
 
 
 def _liger() -> Moe:
@@ -169,9 +179,6 @@ PEERS: dict[str, tuple[Callable[[], Moe], str | None]] = {
 }
 """How to build each peer for one shape, and the CUDA-only package that it needs."""
 
-OPTIONAL_PEERS = ("sonicmoe", "transformer_engine")
-"""The targets ask for these only where they are installed."""
-
 
 def obstacle(peer: str, device: torch.device) -> str | None:
     package = PEERS[peer][1]
@@ -182,10 +189,23 @@ def obstacle(peer: str, device: torch.device) -> str | None:
     return None if find_spec(package) else f"{package} is not installed"
 
 
-def matmul_floor(problem: MoeProblem) -> tuple[Work, Work]:
+def needed_peers(device: torch.device) -> list[str]:
+    """Those that a target is not met without: all that can run, and on a GPU Liger in any case."""
+    always = ["liger"] if device.type == "cuda" else []
+    return [peer for peer in PEERS if peer in always or not obstacle(peer, device)]
+
+
+class Floor(NamedTuple):
+    forward: Work
+    step: Work
+    note: str
+
+
+def matmul_floor(problem: MoeProblem, dtype: torch.dtype) -> Floor:
     """The forward's two matmuls alone, and all six, as `torch.bmm` on evenly filled experts."""
-    w1, w2 = problem.gate_up_weight.detach(), problem.down_weight.detach()
-    rows = -(-problem.topk_ids.numel() // len(w1))
+    num_routes = problem.topk_ids.numel()
+    w1, w2 = (stack.detach()[:num_routes].to(dtype) for stack in problem[3:5])
+    rows = -(-num_routes // len(w1))
     x, z, a = (w1.new_empty(len(w1), rows, n).normal_() for n in (*w1.mT.shape[1:], w2.shape[2]))
 
     def forward() -> None:
@@ -197,4 +217,5 @@ def matmul_floor(problem: MoeProblem) -> tuple[Work, Work]:
         for left, right in ((x, w2), (x.mT, a), (z, w1), (z.mT, x)):
             torch.bmm(left, right)
 
-    return forward, step
+    note = "" if dtype == problem.x.dtype else "in FP32, which this processor multiplies faster"
+    return Floor(forward, step if torch.is_grad_enabled() else forward, note)

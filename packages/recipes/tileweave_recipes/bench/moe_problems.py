@@ -19,8 +19,13 @@ class MoeShape(NamedTuple):
 
     @property
     def operations(self) -> int:
-        """Of a forward and a backward."""
-        return 18 * self.num_tokens * self.top_k * self.hidden_size * self.intermediate_size
+        """Of a step."""
+        forward = 6 * self.num_tokens * self.top_k * self.hidden_size * self.intermediate_size
+        return 3 * forward if self.has_backward else forward
+
+    @property
+    def has_backward(self) -> bool:
+        return self not in DECODE_SHAPES
 
 
 GPU_SHAPES = (
@@ -32,8 +37,15 @@ GPU_SHAPES = (
 )
 WIDE_SHAPES = GPU_SHAPES[:2]
 """Their experts are wide enough for the matmuls' inner loops to decide the time."""
-CPU_SHAPE = MoeShape("cpu", 1024, 512, 256, 32, 4)
-SHAPES = {shape.name: shape for shape in (*GPU_SHAPES, CPU_SHAPE)}
+CPU_SHAPES = (
+    MoeShape("cpu", 1024, 512, 256, 32, 4),
+    MoeShape("granite-1b", 256, 1024, 512, 32, 8),
+    MoeShape("decode-1", 1, 1024, 512, 32, 8),
+    MoeShape("decode-8", 8, 1024, 512, 32, 8),
+)
+DECODE_SHAPES = CPU_SHAPES[2:]
+"""Granite 1B's experts while it generates. Their step is a forward alone."""
+SHAPES = {shape.name: shape for shape in (*GPU_SHAPES, *CPU_SHAPES)}
 
 
 class MoeProblem(NamedTuple):
@@ -51,8 +63,10 @@ class MoeProblem(NamedTuple):
         return self.x, self.topk_weights, self.gate_up_weight, self.down_weight
 
     def step(self, moe: Callable[..., Tensor], leaves: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
-        """y, and the gradients of `leaves`, which are the problem's own unless given."""
+        """y, and in grad mode the gradients of `leaves`: the problem's own, unless given."""
         y = moe(*self[:5])
+        if not torch.is_grad_enabled():
+            return (y,)
         return y.detach(), *torch.autograd.grad(y, leaves or self.leaves, self.dy)
 
 

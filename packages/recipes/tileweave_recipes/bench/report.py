@@ -1,13 +1,14 @@
 """A benchmark's results as a table, a JSON file and a chart."""
 
 import json
-import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
 
+from tileweave.backends import select_backend
+from tileweave_recipes.machine.devices import device_name
 from tileweave_recipes.machine.versions import installed_version
 
 FORMAT_VERSION = 1
@@ -37,19 +38,12 @@ class Verdict:
 
 
 def describe_machine(device: torch.device, packages: Sequence[str] = ()) -> dict[str, str]:
-    if device.type == "cuda":
-        name = torch.cuda.get_device_name(device)
-    else:
-        name = f"{_processor()}, {torch.get_num_threads()} threads a process"
+    """Ranks on a CPU share its threads, unless OMP_NUM_THREADS gives each its own."""
+    machine = {"device": device_name(device.type), "backend": select_backend("auto", device).name}
+    if device.type == "cpu":
+        machine["threads"] = str(torch.get_num_threads())
     versions = {package: installed_version(package) for package in ("torch", "triton", *packages)}
-    return {"device": name} | {key: value for key, value in versions.items() if value}
-
-
-def _processor() -> str:
-    cpuinfo = Path("/proc/cpuinfo")
-    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    return machine | {key: value for key, value in versions.items() if value}
 
 
 def format_table(results: Sequence[Result]) -> str:
@@ -126,15 +120,6 @@ def _replace(path: Path, text: str) -> None:
     draft = path.with_name(f"{path.name}.part")
     draft.write_text(text)
     draft.replace(path)
-
-
-def write_report(
-    name: str, results: Sequence[Result], charted: str, device: torch.device, folder: Path
-) -> None:
-    """Prints the table and writes NAME.md, NAME.json and NAME.png, a chart of figure `charted`."""
-    report = Report(name, describe_machine(device), results)
-    report.save(charted, folder)
-    report.show(folder)
 
 
 def _draw(results: Sequence[Result], charted: str, title: str, path: Path) -> None:

@@ -4,13 +4,13 @@ import sys
 import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 
 import torch
 
 from tileweave_kernels.reference.accuracy import TOLERANCE
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.timing import Work, median_ms
+from tileweave_recipes.machine.launch import RankError
 
 OURS = "tileweave"
 FLOOR = "floor"
@@ -34,7 +34,10 @@ def summarise(error: Exception) -> str:
     """One line for a table. An unexpected error's traceback goes to stderr."""
     if isinstance(error, Unavailable):
         return str(error)
-    traceback.print_exception(error)
+    if isinstance(error, RankError):
+        print(error.details, end="", file=sys.stderr)
+    else:
+        traceback.print_exception(error)
     return f"{type(error).__name__}: {str(error).strip()}".splitlines()[0][:160]
 
 
@@ -51,7 +54,7 @@ class Roster:
             yield
             self._synchronize()
         except Exception as error:
-            self._drop(name, error)
+            self.drop(name, error)
 
     def judge_error(self, name: str, error: float, dtype: torch.dtype) -> None:
         """Puts `name` out if its relative error against the reference is too large."""
@@ -64,24 +67,18 @@ class Roster:
 
     def median_ms(self, works: Mapping[str, Work], rounds: int) -> dict[str, float]:
         """Times those that are still in. If one fails, the others start again without it."""
-        running = ""
-
-        def run(name: str) -> None:
-            nonlocal running
-            running = name
-            works[name]()
-
-        while left := {name: partial(run, name) for name in works if name not in self.absent}:
+        turns: list[str] = []
+        while left := {name: work for name, work in works.items() if name not in self.absent}:
             try:
-                return median_ms(left, self.device, rounds)
+                return median_ms(left, self.device, rounds, turns.append)
             except Exception as error:
-                self._drop(running, error)
+                self.drop(turns[-1], error)
         return {}
 
     def absentees(self) -> list[Result]:
         return [Result(self.case, name, note=note) for name, note in self.absent.items()]
 
-    def _drop(self, name: str, error: Exception) -> None:
+    def drop(self, name: str, error: Exception) -> None:
         self.absent[name] = f"{self._failed}: {summarise(error)}"
         traceback.clear_frames(error.__traceback__)  # They hold its tensors.
         try:

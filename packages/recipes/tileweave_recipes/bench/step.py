@@ -1,12 +1,13 @@
 """`tileweave bench step`: whole training steps on Tileweave's layers and the framework's own."""
 
 import argparse
-import gc
 import statistics
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,13 +15,18 @@ import torch
 import torch.distributed as dist
 from hydra.errors import HydraException
 
-from tileweave_recipes.bench.report import Result, write_report
-from tileweave_recipes.bench.step_contenders import Contender, contenders
+from tileweave_recipes.bench.arguments import count
+from tileweave_recipes.bench.cases import Case, run_cases
+from tileweave_recipes.bench.report import Result
+from tileweave_recipes.bench.roster import Roster
+from tileweave_recipes.bench.step_contenders import Contender, contenders, is_standard
+from tileweave_recipes.bench.targets import step_targets
 from tileweave_recipes.bench.timing import peak_bytes
 from tileweave_recipes.config import Config
-from tileweave_recipes.machine.launch import RankError, launch
+from tileweave_recipes.machine.launch import launch
 from tileweave_recipes.trainers import Batch, Trainer, load_framework
 
+_PACKAGES = ("megatron-core", "deepspeed", "transformer-engine")
 _WARM_UP_STEPS = 2
 _LEARNING_RATE = 1e-5  # Random tokens at a real rate would collapse the routing within a few steps.
 
@@ -39,53 +45,52 @@ def main(argv: list[str]) -> int:
         metavar="KEY=VALUE",
         help="as for `tileweave train`; `model=` or `recipe=` replaces the benchmark's own model",
     )
-    parser.add_argument("--steps", type=int, default=5, help="timed steps in a round (default: 5)")
     parser.add_argument(
-        "--rounds", type=int, default=1, help="how often the contenders take turns (default: 1)"
+        "--steps", type=count, help="timed steps in a round (default: 5, or 3 on a CPU)"
+    )
+    parser.add_argument(
+        "--rounds", type=count, default=1, help="how often the contenders take turns (default: 1)"
     )
     parser.add_argument("--output", type=Path, default=Path("outputs/bench"), metavar="FOLDER")
     arguments = parser.parse_intermixed_args(argv)
-    if min(arguments.steps, arguments.rounds) < 1:
-        parser.error("--steps and --rounds must be at least 1")
     try:
         entrants = contenders(arguments.overrides)
     except (ValueError, HydraException) as error:
         parser.error(str(error))
     config = entrants[0].config
-    try:
-        launch(
-            config.layout.num_ranks,
-            config.train.device,
-            _compare,
-            entrants,
-            arguments.steps,
-            arguments.rounds,
-            arguments.output,
-            preload=load_framework(config.framework.name).preload,
-        )
-    except RankError as error:
-        print(f"{error.details}tileweave bench step: {error}", file=sys.stderr)
-        return 1
-    return 0
+    device, dtype = torch.device(config.train.device), getattr(torch, config.train.dtype)
+    num_steps = arguments.steps or (3 if device.type == "cpu" else 5)
+    cases = []
+    for case, group in groupby(entrants, lambda entrant: entrant.case):
+        rivals = list(group)
+        stock = [rival.name for rival in rivals if rival.config.kernels.stock]
+        targets = step_targets(config.framework.name, device, stock)
+        compare = partial(_compare, case, rivals, num_steps, arguments.rounds)
+        cases.append(Case(case, compare, targets if is_standard(arguments.overrides) else ()))
+    folder = arguments.output
+    return run_cases("step", cases, device, dtype, folder, _PACKAGES, "tokens_per_second")
 
 
 def _compare(
-    device: torch.device, entrants: list[Contender], num_steps: int, num_rounds: int, folder: Path
-) -> None:
-    """One model is alive at a time, so that a job which fills the device can be measured."""
-    runs: list[list[_Run]] = [[] for _ in entrants]
-    for _ in range(num_rounds):
-        for entrant, earlier in zip(entrants, runs, strict=True):
-            earlier.append(run := _measure(entrant.config, device, num_steps))
-            if dist.get_rank() == 0:
-                step_ms = statistics.median(run.seconds) * 1e3
-                print(f"{entrant.case}, {entrant.name}: {step_ms:.0f} ms", file=sys.stderr)
-    if dist.get_rank() == 0:
-        write_report("step", _results(entrants, runs), "tokens_per_second", device, folder)
+    case: str, rivals: Sequence[Contender], num_steps: int, num_rounds: int
+) -> list[Result]:
+    """Each turn has ranks of its own, so a job may fill the device, or fail, and harm no other."""
+    roster = Roster(case, torch.device("cpu"))
+    runs: dict[str, list[_Run]] = {rival.name: [] for rival in rivals}
+    for _, name, config in [*rivals] * num_rounds:
+        if name in roster.absent:
+            continue
+        with roster.attempt(name):
+            preload = load_framework(config.framework.name).preload
+            where = (config.layout.num_ranks, config.train.device)
+            run, *_ = launch(*where, _measure, config, num_steps, preload=preload)
+            runs[name].append(run)
+            print(f"{case}, {name}: {statistics.median(run.seconds) * 1e3:.0f} ms", file=sys.stderr)
+    timed = [rival for rival in rivals if rival.name not in roster.absent]
+    return _results(timed, runs) + roster.absentees()
 
 
-def _measure(config: Config, device: torch.device, num_steps: int) -> _Run:
-    gc.collect()
+def _measure(device: torch.device, config: Config, num_steps: int) -> _Run:
     with ExitStack() as stack:
         trainers: list[Trainer] = []
         losses: list[float | None] = []
@@ -126,24 +131,21 @@ def _random_batches(config: Config, step: int, data_rank: int, device: torch.dev
     return [Batch(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()) for batch in rows]
 
 
-def _results(entrants: Sequence[Contender], runs: Sequence[Sequence[_Run]]) -> list[Result]:
-    """`vs_stock` compares with the fastest stock contender of the same case."""
-    medians = [statistics.median(s for run in rounds for s in run.seconds) for rounds in runs]
-    timed = list(zip(entrants, medians, strict=True))
+def _results(rivals: Sequence[Contender], runs: Mapping[str, Sequence[_Run]]) -> list[Result]:
+    """`vs_stock` compares with the fastest stock contender."""
+    medians = {
+        name: statistics.median(s for run in runs[name] for s in run.seconds)
+        for _, name, _ in rivals
+    }
+    stock = [medians[name] for _, name, config in rivals if config.kernels.stock]
     results = []
-    for (entrant, seconds), (first, *_) in zip(timed, runs, strict=True):
-        train = entrant.config.train
-        stock = min(
-            other_seconds
-            for other, other_seconds in timed
-            if other.case == entrant.case and other.config.kernels.stock
-        )
-        figures = {
-            "step_ms": seconds * 1e3,
-            "tokens_per_second": train.global_batch_size * train.seq_length / seconds,
-            "vs_stock": stock / seconds,
-            "peak_mib": first.peak_bytes / 2**20,
-            "first_loss": first.first_loss,
-        }
-        results.append(Result(entrant.case, entrant.name, figures))
+    for case, name, config in rivals:
+        seconds, first = medians[name], runs[name][0]
+        num_tokens = config.train.global_batch_size * config.train.seq_length
+        figures = {"step_ms": seconds * 1e3, "tokens_per_second": num_tokens / seconds}
+        figures |= {"vs_stock": min(stock) / seconds} if stock else {}
+        if "DeepSpeed MoE" in medians:
+            figures["vs_deepspeed_moe"] = medians["DeepSpeed MoE"] / seconds
+        figures |= {"peak_mib": first.peak_bytes / 2**20, "first_loss": first.first_loss}
+        results.append(Result(case, name, figures))
     return results

@@ -48,8 +48,13 @@ def contenders(overrides: Sequence[str]) -> list[Contender]:
     return found
 
 
+def is_standard(overrides: Sequence[str]) -> bool:
+    """Whether they leave the benchmark's own job, for which the targets are set."""
+    keys = {override.partition("=")[0] for override in overrides}
+    return keys <= {"framework", "kernels", "model.mhc", "train.device"}
+
+
 def _variants(config: Config) -> dict[str, list[str]]:
-    """Stock comes first, so that its memory is measured before Tileweave has any workspace."""
     if config.framework.name == "megatron":
         return _megatron_variants(config) | {"Tileweave": []}
     if config.framework.name == "deepspeed" and not config.model.pretrained:

@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from tileweave_recipes.bench.moe_problems import GPU_SHAPES, WIDE_SHAPES, MoeShape
-from tileweave_recipes.bench.report import Result, Verdict, describe_machine
+from tileweave_recipes.bench.moe_problems import CPU_SHAPES, GPU_SHAPES, WIDE_SHAPES, MoeShape
+from tileweave_recipes.bench.report import Result, Verdict
 from tileweave_recipes.bench.roster import OURS
+from tileweave_recipes.machine.devices import device_name
 
 
 class Target(NamedTuple):
@@ -21,44 +22,78 @@ class Target(NamedTuple):
     """Those that must have been timed for it to be met."""
 
 
-def moe_targets(shape: MoeShape, peers: Sequence[str]) -> list[Target]:
-    if shape not in GPU_SHAPES:
+def moe_targets(
+    shape: MoeShape, dtype: torch.dtype, device: torch.device, peers: Sequence[str]
+) -> list[Target]:
+    if not _is_standard(shape, device) or (device.type == "cpu" and dtype == torch.float16):
         return []
     _, tokens, hidden, width, _, top_k = shape
-    kept = Target("kept_mib", most=1.1 * tokens * (2 * hidden + 4 * top_k * width) / 2**20)
+    x_and_z_bytes = tokens * (hidden + 2 * top_k * width) * dtype.itemsize
+    kept = Target("kept_mib", most=1.1 * x_and_z_bytes / 2**20)
+    if not shape.has_backward:
+        return [Target("vs_best_peer", least=1, peers=peers)]
+    if shape.name == "cpu":
+        lead = 1.3 if dtype == torch.bfloat16 else 1.15
+        return [Target("vs_best_peer", lead, peers=peers), Target("of_floor", least=0.9), kept]
     if shape in WIDE_SHAPES:
         return [Target("vs_best_peer", least=1, peers=peers), Target("of_floor", least=0.75), kept]
     return [Target("vs_best_peer", least=1.2, peers=peers), kept]
 
 
-def scaling_targets(shape: MoeShape, scale: int) -> list[Target]:
-    if shape not in GPU_SHAPES or scale != 10:
+def scaling_targets(shape: MoeShape, scale: int, device: torch.device) -> list[Target]:
+    if not _is_standard(shape, device) or scale != 10:
         return []
     return [Target("time_ratio", most=11), Target("peak_ratio", most=11)]
 
 
-def mhc_targets(hidden_size: int, shifted: bool, peers: Sequence[str]) -> list[Target]:
-    return [
-        Target("times_floor", most=1.5 if shifted else 1.8),
-        Target("vs_best_peer", least=1.5, peers=peers),
-        Target("kept_bytes_a_token", most=2 * hidden_size + 512),
-    ]
+def ep_targets(shape: MoeShape, ep: int, dtype: torch.dtype, device: torch.device) -> list[Target]:
+    if device.type == "cpu":
+        applies, lead = (shape.name, ep, dtype) == ("cpu", 2, torch.bfloat16), 1.7
+    else:
+        applies, lead = shape in GPU_SHAPES, 1.3
+    return [Target("vs_megatron", lead), Target("vs_deepspeed", lead)] if applies else []
+
+
+def mhc_targets(
+    hidden_size: int, shifted: bool, device: torch.device, peers: Sequence[str]
+) -> list[Target]:
+    kept = Target("kept_bytes_a_token", most=2 * hidden_size + 512)
+    if device.type == "cpu":
+        return [Target("vs_best_peer", least=2, peers=peers), kept]
+    floor = Target("times_floor", most=1.5 if shifted else 1.8)
+    return [floor, Target("vs_best_peer", least=1.5, peers=peers), kept]
+
+
+def step_targets(framework: str, device: torch.device, stock: Sequence[str]) -> list[Target]:
+    """For the benchmark's own model, in BF16."""
+    if framework == "deepspeed":
+        return [Target("vs_stock", least=1, peers=stock), Target("vs_deepspeed_moe", least=1.3)]
+    return [Target("vs_stock", least=1.7 if device.type == "cpu" else 1.3, peers=stock)]
+
+
+def model_targets(trains: bool) -> list[Target]:
+    """For the default model, in BF16."""
+    return [Target("vs_stock", least=1.3 if trains else 1)]
+
+
+def _is_standard(shape: MoeShape, device: torch.device) -> bool:
+    return shape in (CPU_SHAPES if device.type == "cpu" else GPU_SHAPES)
 
 
 def wrong_setting(device: torch.device, dtype: torch.dtype) -> str:
     """Why this run can neither meet nor miss a target, or "" if it can."""
-    name = describe_machine(device)["device"]
-    if dtype == torch.bfloat16 and ("H100" in name or "H200" in name):
+    name = device_name(device.type)
+    if device.type == "cpu" or (dtype == torch.bfloat16 and ("H100" in name or "H200" in name)):
         return ""
     return "the target is for BF16 on an H100 or H200"
 
 
 def judge(case: str, target: Target, results: Sequence[Result], obstacle: str = "") -> Verdict:
     """A missing peer leaves a target "not shown", unless those that ran already beat it."""
-    figures = {row.contender: row.figures for row in results if row.case == case}
+    figures = {row.contender.lower(): row.figures for row in results if row.case == case}
     value = figures.get(OURS, {}).get(target.figure)
     bound = f">= {target.least:.4g}" if target.most == math.inf else f"<= {target.most:.5g}"
-    untimed = ", ".join(peer for peer in target.peers if not figures.get(peer))
+    untimed = ", ".join(peer for peer in target.peers if not figures.get(peer.lower()))
     note = f"not timed: {untimed}" if untimed else ""
     if value is None:
         verdict, note = "not shown", "not measured"

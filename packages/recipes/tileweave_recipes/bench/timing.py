@@ -3,32 +3,56 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import torch
 
 Work = Callable[[], object]
 
 _BATCH_MS = 20.0
+_SLOW_MS = 1000.0
 
 
 def median_ms(
-    contenders: Mapping[str, Work], device: torch.device, rounds: int = 9
+    contenders: Mapping[str, Work],
+    device: torch.device,
+    rounds: int = 9,
+    prepare: Callable[[str], object] = lambda name: None,
+    agree: Callable[[float], float] = float,
 ) -> dict[str, float]:
     """Each contender's median time a call, after warm-up.
 
-    A sample is a batch of calls made back to back, as in training, that lasts about 20 ms.
+    A sample is a batch of calls made back to back, as in training, that lasts about 20 ms. A call
+    of over a second gets a third of the rounds, and at least three. `prepare` comes before each
+    sample, untimed. `agree` turns a rank's time into one that all ranks share, so that they make
+    the same calls.
     """
-    batches = {}
-    for name, work in contenders.items():
-        _batch_ms(work, 2, device)
-        batches[name] = max(1, round(_BATCH_MS / _batch_ms(work, 1, device)))
+
+    def sample(name: str, num_calls: int) -> float:
+        prepare(name)
+        return agree(_batch_ms(contenders[name], num_calls, device))
+
+    batches = dict.fromkeys(contenders, 1)
+    for name in contenders:
+        if sample(name, 1) < _SLOW_MS:
+            batches[name] = max(1, round(_BATCH_MS / sample(name, 2)))
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for turn in range(rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            samples[name].append(_batch_ms(contenders[name], batches[name], device))
+            if turn < max(3, rounds // 3) or min(samples[name]) < _SLOW_MS:
+                samples[name].append(sample(name, batches[name]))
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def fastest_matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """FP32 on a processor that lacks `dtype`, where torch multiplies it up to 50 times slower."""
+    if device.type != "cpu" or dtype == torch.float32:
+        return dtype
+    matrices = {each: torch.randn(2, 256, 256).to(each) for each in (dtype, torch.float32)}
+    ms = median_ms({str(key): partial(torch.bmm, m, m) for key, m in matrices.items()}, device, 3)
+    return min(matrices, key=lambda each: ms[str(each)])
 
 
 def _batch_ms(work: Work, num_calls: int, device: torch.device) -> float:

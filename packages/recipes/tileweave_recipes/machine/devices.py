@@ -1,8 +1,11 @@
 """The kinds of device that a job can run on."""
 
 import os
+import platform
+import re
 import resource
 import sys
+from pathlib import Path
 
 import torch
 
@@ -27,6 +30,18 @@ def claim_device(device_type: str, local_rank: int) -> torch.device:
     device = torch.device(device_type, local_rank if count_devices(device_type) > 1 else 0)
     torch.get_device_module(device).set_device(device)
     return device
+
+
+def device_name(device_type: str) -> str:
+    """A virtual machine may name only a processor's brand, so its numbers and vectors follow."""
+    if device_type != "cpu":
+        return torch.get_device_module(device_type).get_device_name()
+    able = torch.cpu.get_capabilities()
+    listing = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
+    numbers = dict(re.findall(r"^(?:cpu |CPU )?(family|model|part)\s*: (\w+)", listing, re.M))
+    details = [*map(" ".join, numbers.items()), torch.backends.cpu.get_cpu_capability()]
+    details += [name.upper() for name in ("avx512_bf16", "amx_bf16", "bf16") if able.get(name)]
+    return f"{able.get('cpu_name') or platform.machine()} ({', '.join(details)})"
 
 
 def total_memory(device_type: str) -> int:
