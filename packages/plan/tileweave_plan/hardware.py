@@ -1,5 +1,6 @@
 """The rates from which the simulator predicts time."""
 
+import json
 import math
 import tomllib
 from dataclasses import dataclass, fields
@@ -49,7 +50,8 @@ def load_hardware(path: str | PathLike[str]) -> Hardware:
     """Reads a TOML file with exactly the fields of `Hardware`."""
     names = {field.name for field in fields(Hardware)}
     try:
-        values = tomllib.loads(Path(path).read_text(encoding="utf-8"))
+        encoding = json.detect_encoding(Path(path).read_bytes())
+        values = tomllib.loads(Path(path).read_text(encoding))
         if values.keys() != names:
             missing, unknown = sorted(names - values.keys()), sorted(values.keys() - names)
             raise ValueError(f"missing keys {missing}, unknown keys {unknown}")
