@@ -9,17 +9,19 @@ defaults:
   - kernels: auto
   - data: pydoc
   - recipe: null
+  - override hydra/job_logging: stdout
 
 hydra:
   job:
     name: train
+  # A job writes .hydra/ and train.log itself, once it knows that the folder is its own.
+  output_subdir: null
+  sweep:
+    subdir: ${job_folder:${hydra.job.num}}
   callbacks:
     sweep:
       _target_: tileweave_recipes.sweep.Sweep
   job_logging:
-    formatters:
-      simple:
-        format: "%(message)s"
     root:
       level: WARNING
     loggers:

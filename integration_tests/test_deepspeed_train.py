@@ -12,7 +12,7 @@ from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.planning.estimate import estimate
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.trainers.deepspeed.trainer import check_sharding
-from tileweave_recipes.training import checkpoints, loop
+from tileweave_recipes.training import checkpoints, checksums, loop
 from tileweave_testing.jobs import run_command, trace
 from tileweave_testing.ranks import run_ranks
 from tileweave_testing.transformers_cases import tiny_model
@@ -140,6 +140,39 @@ def test_resume_is_exact_in_float16_and_with_autoep(tmp_path):
     )
 
 
+def test_a_resumed_job_uses_its_own_optimizer_settings(tmp_path):
+    assert_new_settings_are_used(tmp_path, "layout.ep=1")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "words",
+    [
+        "framework.zero_stage=2 train.dtype=bfloat16",
+        "framework.autoep=true framework.zero_stage=3",
+        "framework=megatron",
+    ],
+)
+def test_every_kind_of_resumed_job_uses_its_own_optimizer_settings(tmp_path, words):
+    assert_new_settings_are_used(tmp_path, words)
+
+
+def assert_new_settings_are_used(root, words):
+    """The first job's folder has a name that is also a glob pattern."""
+    words = f"{NARROW} {words} model.num_layers=1 train.steps=3 train.validate_every=0"
+    changes = ["weight_decay=9", "beta1=0.1", "beta2=0.1", "adam_eps=0.1", "clip_grad_norm=0.01"]
+    resumed = f"{words} checkpoint.resume={root}/run[1]/checkpoints/step-00000001"
+    rows = train(
+        root,
+        **{"run[1]": f"{words} checkpoint.every=1 checkpoint.keep=3", "same": resumed},
+        **{change: f"{resumed} train.{change}" for change in changes},
+    )
+    assert trace(rows["same"]) == trace(rows["run[1]"])[1:]
+    for change in changes:
+        assert trace(rows[change])[0] == trace(rows["same"])[0], change
+        assert trace(rows[change])[1] != trace(rows["same"])[1], change
+
+
 def test_a_stored_sharding_is_read_and_another_layout_is_refused(tmp_path):
     shutil.copy(Path(__file__).parent / "formats/sharding.json", tmp_path)
     check_sharding(tmp_path, job(tmp_path, "layout.ep=2 kernels=stock"))
@@ -156,8 +189,10 @@ def assert_fine_tunes(root, family, *settings, **changes):
         assert_agree(rows[name], rows["stock"], words)
         assert rows[name][0]["expert_load"] == rows["stock"][0]["expert_load"]
         [saved] = checkpoints.list_checkpoints(root / name / "checkpoints")
+        moved = (saved / "deepspeed/huggingface").rename(root / name / "tuned")
+        assert checksums.find_damage(saved) is None
         tuned, report = transformers.AutoModelForCausalLM.from_pretrained(
-            saved / "deepspeed/huggingface", output_loading_info=True
+            moved, output_loading_info=True
         )
         assert not any(report.values()), report
         losses = [

@@ -1,10 +1,12 @@
 """`tileweave train` as real processes: sweeps, signals, torchrun and submitit."""
 
 import os
+import re
 import shlex
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import pytest
 from matplotlib.image import imread
@@ -15,6 +17,13 @@ from tileweave_recipes.training import checkpoints
 from tileweave_testing.jobs import TILEWEAVE, TOY, Command, assert_all_end, run_command, trace
 
 FOREVER = "train.steps=1000000"
+
+
+def named_shared_memory(processes):
+    """The files of /dev/shm that these have mapped, which a SIGKILL of them all would leave."""
+    maps = "".join(Path(f"/proc/{process.pid}/maps").read_text() for process in processes)
+    inodes = set(map(int, re.findall(r"(\d+) +/dev/shm/", maps)))
+    return [entry.name for entry in os.scandir("/dev/shm") if entry.inode() in inodes]
 
 
 @pytest.fixture(scope="module")
@@ -51,16 +60,21 @@ def test_a_sweep_outlives_impossible_and_failed_jobs(sweep):
     ],
 )
 def test_a_signal_saves_and_ends_the_sweep(tmp_path, number, whole_group):
-    words = ["train", "-m", *TOY, FOREVER, "train.seed=0,1", "hydra.sweep.dir=."]
+    folder = tmp_path / "my run (1)"
+    words = ["train", "-m", *TOY, FOREVER, "train.seed=0,1", f"hydra.sweep.dir={folder.name}"]
     with Command(tmp_path, *words) as command:
-        command.wait_until(lambda: read_metrics(tmp_path / "0"))
+        command.wait_until(lambda: read_metrics(folder / "0"))
         processes = command.descendants()
         (os.killpg if whole_group else os.kill)(command.process.pid, number)
         output = command.finish(128 + number)
     assert_all_end(processes)
-    [saved] = checkpoints.list_checkpoints(tmp_path / "0/checkpoints")
-    assert checkpoints.read_state(saved).step == read_metrics(tmp_path / "0")[-1]["step"]
-    assert not (tmp_path / "1").exists()
+    [saved] = checkpoints.list_checkpoints(folder / "0/checkpoints")
+    assert checkpoints.read_state(saved).step == read_metrics(folder / "0")[-1]["step"]
+    assert not (folder / "1").exists()
+    assert list(map(shlex.split, re.findall("to carry on.*? with (.*)", output))) == [
+        [f'checkpoint.resume="{folder}/0"'],
+        [f'hydra.sweep.dir="{folder.name}"'],
+    ]
     assert "Traceback" not in output
 
 
@@ -85,8 +99,11 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path, expected)
     with Command(tmp_path, *words, "framework.stall_at_save=2") as command:
         command.wait_until((tmp_path / "checkpoints/step-00000004.partial/toy/model.pt").exists)
         processes = command.descendants()
+        settings = (tmp_path / ".hydra/overrides.yaml").read_text()
         assert "another job is running" in run_command(tmp_path, *words, code=1)
         assert JobRecord.read(tmp_path).status == "unfinished"
+        assert (tmp_path / ".hydra/overrides.yaml").read_text() == settings
+        assert named_shared_memory([command.process, *processes]) == []
         command.process.kill()
     assert_all_end(processes)
     assert "resuming after step 2" in run_command(tmp_path, *words)

@@ -92,7 +92,7 @@ def test_a_wrong_resume_is_refused(runs, tmp_path):
         start(newest, root / "again")
 
     copy = Path(shutil.copytree(newest, tmp_path / "copy"))
-    for text, message in ((json.dumps({"version": 2}), "format version 2"), ("{", "damaged")):
+    for text, message in ((json.dumps({"version": 9}), "format version 9"), ("{", "damaged")):
         (copy / "state.json").write_text(text)
         with pytest.raises(ValueError, match=message):
             start(copy)

@@ -1,7 +1,9 @@
 """Runs the `tileweave` command as a user would, in a process group that the test can watch."""
 
 import contextlib
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -46,6 +48,7 @@ class Command:
                 [*program, *map(str, words)],
                 cwd=folder,
                 env=environment,
+                stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -61,6 +64,7 @@ class Command:
                     child.kill()
             self.process.send_signal(signal.SIGKILL)
             self.process.wait()
+        self.process.stdin.close()
 
     @property
     def output(self):
@@ -79,6 +83,28 @@ class Command:
     def finish(self, code=0):
         assert self.process.wait(self.timeout) == code, self.output
         return self.output
+
+
+class Session(Command):
+    """Runs commands one after another in one process, so that torch is imported once."""
+
+    _SCRIPT = """
+import json, sys
+from tileweave_recipes.cli import main
+for line in sys.stdin:
+    print(f"\\nexit status {main(json.loads(line))}.", flush=True)
+"""
+
+    def __init__(self, folder):
+        super().__init__(folder, "-c", self._SCRIPT, program=[sys.executable])
+
+    def run(self, *words, code=0):
+        start = len(self.output)
+        self.process.stdin.write(json.dumps(list(map(str, words))).encode() + b"\n")
+        self.process.stdin.flush()
+        self.wait_until(lambda: re.search(r"exit status \d+\.", self.output[start:]))
+        assert f"exit status {code}." in self.output[start:], self.output[start:]
+        return self.output[start:]
 
 
 def run_command(folder, *words, code=0, **options):

@@ -1,16 +1,20 @@
 import math
+import os
 import re
 import subprocess
 import sys
 from dataclasses import replace
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
+from tileweave_plan.hardware import load_hardware
 from tileweave_recipes import cli
-from tileweave_recipes.compose import compose, config_dir, load_config
+from tileweave_recipes.compose import compose, config_dir, for_hydra, load_config
 from tileweave_recipes.config import TrainConfig
 from tileweave_recipes.machine import devices, versions
+from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.planning.estimate import estimate
 from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.training.loop import learning_rate
@@ -118,11 +122,101 @@ def test_a_dry_run_of_a_users_own_config(tmp_path, capsys):
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
-@pytest.mark.parametrize("name", ["Köln.txt", "book (1).txt", "语料.txt", "it's a=b.txt"])
+NAMES = [
+    "Köln.txt",
+    "book (1).txt",
+    "语料.txt",
+    "it's a=b.txt",
+    "007",
+    "2024.10",
+    "[old] a",
+    "'tis",
+]
+
+
+@pytest.mark.parametrize("name", NAMES)
 def test_a_file_name_needs_no_second_layer_of_quotes(tmp_path, name):
     words = [f"data.path={name}", "dry_run=true", f"hydra.run.dir={tmp_path / name}"]
     assert cli.main(["train", *words]) == 0
     assert JobRecord.read(tmp_path / name).config["data"]["path"] == name
+
+
+def test_names_can_be_swept():
+    [word] = for_hydra([f"data.path={','.join(NAMES[:-1])},'a,b',null"], sweeps=True)
+    values = OverridesParser.create().parse_override(word).sweep_iterator()
+    assert [value and value.text for value in values] == [*NAMES[:-1], "a,b", None]
+
+
+def test_a_hint_survives_the_shell_and_hydra():
+    names = [*NAMES, "a,b", 'say "$HOME" `id`', "back\\slash\\", " edge ", "a;b&c*"]
+    hints = " ".join(spell("checkpoint.resume", name) for name in names)
+    words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {hints}"], text=True)
+    parsed = OverridesParser.create().parse_overrides(for_hydra(words.splitlines()))
+    assert [override.value() for override in parsed] == names
+
+
+RECIPE = "# @package _global_\ndata:\n  path: Köln.txt\n"
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        RECIPE.encode("utf-8-sig"),
+        RECIPE.replace("\n", "\r\n").encode("utf-16"),
+        f"---\n{RECIPE}...\n".encode(),
+        f"%YAML 1.1\n# Nightly run.\n\n---\n{RECIPE}".encode(),
+    ],
+    ids=["byte-order mark", "UTF-16", "document marks", "comment first"],
+)
+@pytest.mark.parametrize("group", ["recipe", "data"])
+def test_a_config_is_read_as_editors_save_it(tmp_path, content, group):
+    assert with_file(tmp_path, content, group).data.path == "Köln.txt"
+
+
+def test_a_recipe_needs_no_package_line(tmp_path):
+    assert with_file(tmp_path, b"train: {steps: 7}").train.steps == 7
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [(RECIPE.encode("cp1252"), "save it as UTF-8"), (b"data:\n\tpath: a", "line 2")],
+)
+def test_a_broken_recipe_is_named_with_the_cause(tmp_path, content, cause):
+    with pytest.raises(HydraException, match=rf"(?s)recipe/mine\.yaml.*{cause}"):
+        with_file(tmp_path, content)
+
+
+def with_file(folder, content, group="recipe"):
+    (folder / group).mkdir()
+    (folder / group / "mine.yaml").write_bytes(content)
+    return compose([f"{group}=mine", f"hydra.searchpath=[file://{folder}]"])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_hardware_file_is_read_as_windows_saves_it(tmp_path, encoding):
+    clean = config_dir() / "hardware/cpu.toml"
+    (tmp_path / "cpu.toml").write_text(clean.read_text(), encoding, newline="\r\n")
+    assert load_hardware(tmp_path / "cpu.toml") == load_hardware(clean)
+
+
+def test_dynamo_is_off_for_each_job_that_has_no_gpu(tmp_path, monkeypatch):
+    seen = []
+
+    def launch(*_, **__):
+        seen.append(os.environ.get("TORCHDYNAMO_DISABLE"))
+        return [None]
+
+    monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
+    monkeypatch.setattr("tileweave_recipes.machine.launch.launch", launch)
+    monkeypatch.setattr(devices, "count_devices", lambda kind: 1)
+    monkeypatch.setattr(devices, "total_memory", lambda kind: 2**36)
+    words = [
+        "train.device=cpu,cuda,npu",
+        f"data.cache_dir={tmp_path}",
+        f"hydra.sweep.dir={tmp_path}",
+    ]
+    assert cli.main(["train", "-m", *words]) == 0
+    assert seen == ["1", None, "1"]
 
 
 def test_latent_attention_can_be_added_resized_and_removed():

@@ -1,6 +1,8 @@
 import gzip
 import json
+import os
 import re
+import shutil
 import tracemalloc
 import unicodedata
 from dataclasses import replace
@@ -55,6 +57,38 @@ def test_every_way_of_saving_gives_the_clean_tokens(read, form):
         assert bytes(read(name, SAVED_AS[form](text))) == TEXT.encode(), name
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["train.jsonl.00", "a.jl", "a.jsonlines", "a.json-001.gz", "a.ndjson.part-aa", "xaa", "a.txt"],
+)
+def test_json_lines_are_known_under_any_name(read, name):
+    assert bytes(read(name, SAVED_AS["blank lines"](RECORDS))) == TEXT.encode()
+
+
+def test_text_that_resembles_json_lines_stays_text(read):
+    for name, text in {
+        "julia.jl": b"f(x) = 2x\n",
+        "about.jsonl.md": b"One object a line.\n",
+        "log.txt": b'{"level": 1}\n',
+        "quote.txt": b'{"text": is how it begins\n',
+    }.items():
+        assert bytes(read(name, text)) == text
+
+
+def test_corpora_that_differ_anywhere_have_other_fingerprints(tmp_path):
+    def corpus(name, end):
+        (path := tmp_path / name).write_text("a" * 70000 + end)
+        os.utime(path, (0, 0))  # As after unpacking an archive.
+        return open_corpus(DataConfig(str(path), cache_dir=str(tmp_path / "cache")))
+
+    first = corpus("a.txt", "b").fingerprint()
+    assert corpus("moved.txt", "b").matches(first)
+    assert not corpus("a.txt", "c").matches(first)
+    first_release = "70002-29f728f3"
+    assert corpus("a.txt", "b").matches(first_release)
+    assert not corpus("a.txt", "bb").matches(first_release)
+
+
 def test_json_escapes_another_field_and_a_named_encoding(read):
     escaped = "".join(json.dumps({"body": line}) + "\n" for line in [*LINES, " "])
     assert bytes(read("a.jsonl", escaped.encode(), text_field="body")) == TEXT.encode()
@@ -68,6 +102,8 @@ def test_a_folder_is_read_in_order_without_hidden_files(read, tmp_path):
     (tmp_path / "corpus/b/x.jsonl").write_text('{"text": "two"}')
     (tmp_path / "corpus/a.txt").write_text("one")
     (tmp_path / "corpus/.DS_Store").write_bytes(b"\0\1")
+    for name in ("Thumbs.db", "desktop.ini", "~$a.docx", "a.txt:Zone.Identifier"):
+        (tmp_path / "corpus" / name).write_text("[Windows]")
     assert bytes(read("corpus")) == b"one\ntwo\nthree\n"
     (tmp_path / "corpus/a.txt").write_text("edited")
     assert bytes(read("corpus")) == b"edited\ntwo\nthree\n"
@@ -81,6 +117,8 @@ def test_a_folder_is_read_in_order_without_hidden_files(read, tmp_path):
         ("a.jsonl", b'{"text": null}', "line 1: field 'text' is null"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .* surrogate"),
         ("a.json", b'[{"text": "a"}]', "line 1: expected one object"),
+        ("a.jsonl.01", b'half"}\n{"text": "a"}', "line 1: broken JSON"),
+        ("a.jl", b'{"body": "a"}', "line 1: no field 'text'"),
         ("a.txt", "fine\nKöln".encode("cp1252"), "line 2: .*data.encoding"),
         ("a.txt", "fine\nfine\ncut".encode("utf-16")[:-1], "line 3: this is not utf-16"),
         ("a.pdf", b"%PDF\n\0\0\0", "line 2: .* a NUL byte"),
@@ -112,6 +150,16 @@ def test_a_hugging_face_tokenizer_ends_each_document(read, tmp_path):
     for form, save in SAVED_AS.items():
         assert read(f"{form}.jsonl", save(records), tokenizer=folder) == [2, 70000, 0, 1, 2, 0]
     assert read("long.txt", b"a a a\n" * 30000, tokenizer=folder) == [2] * 90000 + [0]
+
+    marked = Path(shutil.copytree(folder, tmp_path / "marked")) / "tokenizer.json"
+    marked.write_text(marked.read_text(), "utf-8-sig")
+    with pytest.raises(ValueError, match=r"tokenizer\.json must be .* without a byte-order mark"):
+        read("long.txt", tokenizer=str(marked.parent))
+    (bert := tmp_path / "bert").mkdir()
+    (bert / "tokenizer_config.json").write_text('{"tokenizer_class": "BertTokenizer"}')
+    (bert / "vocab.txt").write_text("a\n[UNK]\n", "utf-8-sig")
+    with pytest.raises(ValueError, match="vocabulary without a byte-order mark"):
+        read("long.txt", tokenizer=str(bert))
 
 
 def test_megatron_data_sets(read, tmp_path):

@@ -1,13 +1,15 @@
 import json
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+
+import pytest
 
 from tileweave_recipes import cli
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.reports.report import load_jobs
-from tileweave_recipes.training import checkpoints
+from tileweave_recipes.training import checkpoints, checksums
 from tileweave_testing.jobs import toy_config
 
 VERSION_1 = Path(__file__).parent / "formats/job-v1"
@@ -49,6 +51,41 @@ def test_a_job_whose_resume_was_refused_is_still_drawn(tmp_path):
     assert (tmp_path / "report.png").exists()
 
 
+def test_names_stay_text_in_the_table_and_picture(tmp_path, capsys):
+    for number, name in enumerate(["price_$5_to_$10.txt", "a\tb\udce9.txt"]):
+        write_job(folder := tmp_path / f"_${number}_$", 1, "auto", 300)
+        replace(JobRecord.read(folder), overrides=[f"data.path={name}"]).write(folder)
+    assert cli.main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert "data.path=price_$5_to_$10.txt " in output
+    assert r"data.path=a\tb\udce9.txt " in output
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: f"\n{text}".replace("\n", "\n \n").encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.rstrip().encode(),
+    ],
+    ids=["blank lines", "byte-order mark", "UTF-16", "no last newline"],
+)
+def test_records_are_read_as_editors_save_them(tmp_path, save):
+    job = Path(shutil.copytree(VERSION_1, tmp_path / "job"))
+    for path in job.rglob("*.json*"):
+        path.write_bytes(save(path.read_text()))
+    assert load_jobs(job) == load_jobs(VERSION_1)
+    assert checkpoints.read_state(checkpoints.find_start(toy_config(""), job)).step == 2
+
+
+@pytest.mark.parametrize("line", ['{"step": 1, "lo', "[]", '{"step": 1}'])
+def test_a_broken_row_is_named(tmp_path, line):
+    (tmp_path / "metrics.jsonl").write_text(f"\n{line}\n")
+    with pytest.raises(ValueError, match=r"metrics\.jsonl, line 2: "):
+        read_metrics(tmp_path)
+
+
 def test_a_folder_without_jobs_is_an_error(tmp_path, capsys):
     assert cli.main(["report", str(tmp_path / "absent")]) == 1
     (tmp_path / "job.json").write_text("[]")
@@ -63,3 +100,9 @@ def test_files_of_version_1_are_still_read(tmp_path):
     assert [row["step"] for row in read_metrics(job)] == [1, 2]
     start = checkpoints.find_start(toy_config(""), job)
     assert checkpoints.read_state(start).position == 32
+
+
+def test_files_of_version_2_and_checksums_are_read():
+    job = VERSION_1.with_name("job-v2")
+    assert JobRecord.read(job).settings_since == 1
+    assert checksums.find_damage(job / "checkpoints/step-00000002") is None

@@ -1,5 +1,6 @@
 """Where the Hydra configs are, and how they become a typed `Config`."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,14 +8,22 @@ from pathlib import Path
 import hydra
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from tileweave_recipes.config import Config
+from tileweave_recipes.machine import yaml_files
 from tileweave_recipes.trainers import BUILT_IN, framework_names, load_framework
 
 CONFIG_NAME = "train"
+FOLDER_RESOLVER = "job_folder"  # From a job's place in a sweep to its folder's number.
+
+# Their values are names, even where they look like `007` or `[draft]`.
+_NAME_KEYS = {"data.path", "data.text_field", "data.tokenizer", "data.cache_dir"}
+_NAME_KEYS |= {"model.pretrained", "kernels.tile_table", "checkpoint.dir", "checkpoint.resume"}
+_NAME_KEYS |= {"hydra.run.dir", "hydra.sweep.dir"}
+_QUOTED = r"""'[^']*'|"[^"]*\""""
 
 
 def config_dir() -> Path:
@@ -25,6 +34,8 @@ def config_dir() -> Path:
 
 
 def register_schemas() -> None:
+    yaml_files.register()
+    OmegaConf.register_new_resolver(FOLDER_RESOLVER, lambda job: job, replace=True)
     store = ConfigStore.instance()
     store.store(name="schema", node=Config)
     for name in framework_names():
@@ -39,9 +50,9 @@ def register_schemas() -> None:
             store.store(group="framework", name=name, node=settings)
 
 
-def for_hydra(overrides: Sequence[str]) -> list[str]:
+def for_hydra(overrides: Sequence[str], sweeps: bool = False) -> list[str]:
     """Spells overrides that mean one clear thing in the way that Hydra needs."""
-    words = list(map(_quote_if_needed, overrides))
+    words = [_quote_if_needed(word, sweeps) for word in overrides]
     # Hydra cannot set a key inside a value that is null.
     sizes_attention = any(word.lstrip("+").startswith("model.latent_attention") for word in words)
     if sizes_attention and not any(word.startswith("attention=") for word in words):
@@ -49,15 +60,28 @@ def for_hydra(overrides: Sequence[str]) -> list[str]:
     return words
 
 
-def _quote_if_needed(override: str) -> str:
+def quote(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def _quote_if_needed(override: str, sweeps: bool) -> str:
     """Hydra's grammar has no bare form for file names such as `Köln (1).txt`."""
+    key, _, value = override.partition("=")
+    is_name = key.lstrip("+") in _NAME_KEYS
     try:
-        OverridesParser.create().parse_overrides([override])
+        parsed = OverridesParser.create().parse_override(override).value()
+        values = parsed.list if isinstance(parsed, ChoiceSweep) and parsed.simple_form else [parsed]
+        if not (is_name and any(isinstance(one, int | float | list | dict) for one in values)):
+            return override
     except HydraException:
-        key, _, value = override.partition("=")
-        if value and not value.startswith(("'", '"', "[", "{")):
-            return f"{key}={QuotedString(value, Quote.single).with_quotes()}"
-    return override
+        if not value or (not is_name and value.startswith(("'", '"', "[", "{"))):
+            return override
+    parts = [value]
+    if sweeps and not key.startswith("hydra."):
+        parts = re.findall(f"(?:{_QUOTED})(?=,|$)|[^,]+", value)
+    return f"{key}=" + ",".join(
+        p if re.fullmatch(f"null|{_QUOTED}", p) else quote(p) for p in parts
+    )
 
 
 def compose(overrides: Sequence[str]) -> DictConfig:

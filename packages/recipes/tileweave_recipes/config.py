@@ -3,7 +3,9 @@
 A field that defaults to MISSING is filled in by `preflight.prepare` unless the user sets it.
 """
 
+import math
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from omegaconf import MISSING
 
@@ -151,3 +153,12 @@ class Config:
     def num_micro_batches(self) -> int:
         per_round = self.train.micro_batch_size * self.layout.num_data_ranks
         return self.train.global_batch_size // per_round
+
+    def require_divides(self, part: str, *wholes: str) -> None:
+        """Each argument is a key, such as `layout.tp`. `part` may be a product, `a x b`."""
+        size = math.prod(attrgetter(key)(self) for key in part.split(" x "))
+        for whole in wholes:
+            if (total := attrgetter(whole)(self)) % size:
+                raise ValueError(
+                    f"{part}={size} does not divide {whole}={total}; change one of them"
+                )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hydra.errors import HydraException
 
-from tileweave_recipes.compose import compose
+from tileweave_recipes.compose import compose, quote
 from tileweave_recipes.config import Config
 
 
@@ -37,7 +37,7 @@ def _load(overrides: list[str], folder: Path | None) -> Config:
     if folder:
         if not folder.is_dir():
             raise ValueError(f"--config-dir {folder} is not a folder")
-        overrides = [*overrides, f"hydra.searchpath=['file://{folder.absolute()}']"]
+        overrides = [*overrides, f"hydra.searchpath=[{quote(f'file://{folder.absolute()}')}]"]
     config = prepare(compose(overrides), Machine(here=False))
     backend, device = config.kernels.backend, config.train.device
     if backend not in ("auto", "triton") or device != "cuda":

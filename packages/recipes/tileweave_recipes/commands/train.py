@@ -13,16 +13,17 @@ from omegaconf import DictConfig, OmegaConf
 
 from tileweave_recipes import sweep
 from tileweave_recipes.compose import CONFIG_NAME, config_dir, for_hydra, register_schemas
+from tileweave_recipes.machine.shell import spell
 
 # Under torchrun every rank runs Hydra. Only the first gets an output folder.
-_NO_FOLDER = ["hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=stdout"]
+_NO_FOLDER = ["hydra.run.dir=."]
 
 
 def main(argv: list[str]) -> int:
     parser = get_args_parser()
     parser.prog = "tileweave train"
     arguments = parser.parse_intermixed_args(argv)
-    overrides = for_hydra(arguments.overrides)
+    overrides = for_hydra(arguments.overrides, arguments.multirun or "hydra.mode=MULTIRUN" in argv)
     flags = [word for word in argv if word not in arguments.overrides]
     if "LOCAL_RANK" in os.environ:
         if arguments.multirun:
@@ -45,14 +46,22 @@ def main(argv: list[str]) -> int:
 
 
 def _task(raw: DictConfig) -> None:
+    from tileweave_recipes.training.folder import JobFolder
     from tileweave_recipes.training.job import run_job
 
     settings = HydraConfig.get()
-    folder = Path(settings.runtime.output_dir)
+    configs = {"config": raw, "hydra": {"hydra": settings}, "overrides": settings.overrides.task}
+    texts = {f"{name}.yaml": OmegaConf.to_yaml(config) for name, config in configs.items()}
+    folder = JobFolder(Path(settings.runtime.output_dir), texts)
     overrides = cast(list[str], OmegaConf.to_container(settings.overrides.task))
-    record = run_job(raw, folder, overrides, sweep.preload)
-    if settings.mode == RunMode.RUN:
+    in_sweep = settings.mode != RunMode.RUN
+    record = run_job(raw, folder, overrides, sweep.preload, in_sweep)
+    if not in_sweep:
         raise SystemExit(record.exit_code)
     if record.status == "interrupted" and "SUBMITIT_EXECUTOR" not in os.environ:
-        print(f"to carry on the sweep, repeat it with hydra.sweep.dir={settings.sweep.dir}")
+        print(
+            f"to carry on the sweep, repeat it with {spell('hydra.sweep.dir', settings.sweep.dir)}"
+        )
         raise SystemExit(record.exit_code)
+    if record.exit_code:
+        Path(settings.runtime.cwd, settings.sweep.dir, sweep.FAILED).touch()

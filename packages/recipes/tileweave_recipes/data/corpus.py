@@ -3,30 +3,38 @@
 import hashlib
 import logging
 import os
+import re
 import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from itertools import accumulate
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import xxhash
 from filelock import FileLock
 
 from tileweave_recipes.config import BYTES, DataConfig
 from tileweave_recipes.data import text, tokenizers
 from tileweave_recipes.data.indexed import TokenFile, open_indexed
+from tileweave_recipes.machine.files import replace_text
+from tileweave_recipes.reports.outputs import own_names
 
-_CACHE_VERSION = 1  # Raise it when the same files would give other tokens.
+_CACHE_VERSION = 2  # Raise it when the same files would give other tokens.
 _INDEXED_SUFFIXES = (".bin", ".idx")
+# What Windows hides, as others do the names that begin with a dot.
+_HIDDEN = re.compile(r"\..*|thumbs\.db|desktop\.ini|~\$.*|.*:zone\.identifier", re.I | re.S)
+_CACHED = re.compile(r"[0-9a-f]{32}\.(tokens|digest|lock|partial)")
 
 _logger = logging.getLogger(__name__)
 
 
 class Corpus:
-    def __init__(self, name: str, files: list[TokenFile]) -> None:
+    def __init__(self, name: str, files: list[TokenFile], cache: Path) -> None:
         self.name = name
-        self._files = files
+        self._files, self._cache, self._fingerprint = files, cache, ""
         self._starts = list(accumulate(map(len, files), initial=0))
 
     def __len__(self) -> int:
@@ -46,13 +54,40 @@ class Corpus:
         return f"{self._files[index].path}, token {position - self._starts[index]}"
 
     def fingerprint(self) -> str:
-        """Tells corpora apart cheaply, wherever their files lie."""
-        return f"{len(self)}-{zlib.crc32(self.read(0, 1 << 16).tobytes()):08x}"
+        """Tells corpora apart by all their tokens, wherever their files lie."""
+        if not self._fingerprint:
+            start = zlib.crc32(self.read(0, 1 << 16).tobytes())
+            self._fingerprint = f"{len(self)}-{start:08x}-{self._digest()}"
+        return self._fingerprint
+
+    def matches(self, fingerprint: str) -> bool:
+        """The first release's fingerprints end before the digest."""
+        return self.fingerprint().startswith(fingerprint)
+
+    def _digest(self) -> str:
+        """Read once, and then from the cache until a file changes."""
+        paths = [file.path for file in self._files]
+        kept = self._cache / f"{_cache_key(paths)}.digest"
+        with suppress(OSError):
+            if known := kept.read_text():
+                return known
+        if len(self) > 1 << 30:
+            _logger.info("reading all of %s once, to know it again", self.name)
+        digest = xxhash.xxh3_64()
+        for path in paths:
+            with path.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: digest)  # type: ignore[arg-type, return-value]
+        with suppress(OSError):  # A Megatron data set needs no cache that can be written.
+            self._cache.mkdir(parents=True, exist_ok=True)
+            replace_text(kept, digest.hexdigest())
+        return digest.hexdigest()
 
 
 def open_corpus(config: DataConfig) -> Corpus:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    cache = Path(config.cache_dir or user_cache / "tileweave" / "tokens").expanduser().absolute()
     if config.path is None:
-        return Corpus("Python's help topics", [_tokenize(None, config)])
+        return Corpus("Python's help topics", [_tokenize(None, config, cache)], cache)
     path = Path(config.path).expanduser().absolute()
     if path.is_file() or path.is_dir():
         files = _list_files(path)
@@ -62,34 +97,47 @@ def open_corpus(config: DataConfig) -> Corpus:
         raise ValueError(f"data.path={config.path}: {path} is not a file or a folder")
     # Text beside a Megatron data set is what it was made from, and is left out.
     if prefixes := {file.with_suffix("") for file in files if file.suffix in _INDEXED_SUFFIXES}:
-        return Corpus(str(path), [open_indexed(prefix) for prefix in sorted(prefixes)])
-    return Corpus(str(path), [_tokenize(files, config)])
+        return Corpus(str(path), [open_indexed(prefix) for prefix in sorted(prefixes)], cache)
+    return Corpus(str(path), [_tokenize(files, config, cache)], cache)
 
 
 def _list_files(path: Path) -> list[Path]:
+    """Without hidden files, Tileweave's own outputs and its cache."""
     if path.is_file():
         return [path]
-    visible = (child for child in sorted(path.iterdir()) if not child.name.startswith("."))
-    return [file for child in visible for file in _list_files(child)]
+    if not path.is_dir():
+        raise ValueError(f"{path} is a broken link, or neither a file nor a folder; move it away")
+    own = own_names(path)
+    return [
+        file
+        for child in sorted(path.iterdir())
+        if not (child.name in own or _HIDDEN.fullmatch(child.name) or _CACHED.fullmatch(child.name))
+        for file in _list_files(child)
+    ]
 
 
-def _tokenize(files: list[Path] | None, config: DataConfig) -> TokenFile:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    folder = Path(config.cache_dir or user_cache / "tileweave" / "tokens").expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    target = folder / f"{_cache_key(files, config)}.tokens"
-    with FileLock(target.with_suffix(".lock")):
-        if not target.exists():
-            _logger.info("tokenizing %s into %s", config.path or "the default text", target)
-            partial = target.with_suffix(".partial")
-            try:
+def _tokenize(files: list[Path] | None, config: DataConfig, cache: Path) -> TokenFile:
+    tokenizer = Path(config.tokenizer).absolute()
+    is_folder = config.tokenizer != BYTES and tokenizer.is_dir()
+    sources = [*(files or ()), *(_list_files(tokenizer) if is_folder else ())]
+    settings = (config.tokenizer, config.text_field, config.encoding, files is None and topics)
+    target = cache / f"{_cache_key(sources, settings)}.tokens"
+    partial = target.with_suffix(".partial")
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(target.with_suffix(".lock")), ExitStack() as cleanup:
+            if not target.exists():
+                _logger.info("tokenizing %s into %s", config.path or "the default text", target)
+                cleanup.callback(partial.unlink, missing_ok=True)
                 with partial.open("wb") as stream:
                     stream.writelines(tokenizers.encode(_pieces(files, config), config.tokenizer))
                     stream.flush()
                     os.fsync(stream.fileno())
                 partial.rename(target)
-            finally:
-                partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"cannot write tokens to {cache}: {error.strerror}; choose another data.cache_dir"
+        ) from error
     return TokenFile(target, tokenizers.token_dtype(config.tokenizer))
 
 
@@ -101,11 +149,7 @@ def _pieces(files: list[Path] | None, config: DataConfig) -> Iterator[text.Piece
         yield from text.read_file(file, config)
 
 
-def _cache_key(files: list[Path] | None, config: DataConfig) -> str:
-    tokenizer = Path(config.tokenizer).absolute()
-    is_folder = config.tokenizer != BYTES and tokenizer.is_dir()
-    sources = [*(files or ()), *(_list_files(tokenizer) if is_folder else ())]
-    stamps = [(str(f), (stat := f.stat()).st_size, stat.st_mtime_ns) for f in sources]
-    settings = (config.tokenizer, config.text_field, config.encoding)
-    key = (_CACHE_VERSION, settings, stamps, files is None and topics)
-    return hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+def _cache_key(sources: list[Path], settings: object = None) -> str:
+    """Copies and archives keep a file's size and mtime, but not its ctime."""
+    stamps = [(str(f), (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in sources]
+    return hashlib.sha256(repr((_CACHE_VERSION, settings, stamps)).encode()).hexdigest()[:32]

@@ -18,7 +18,8 @@ Piece = str | None
 
 _PIECE_CHARS = 1 << 16
 _RECORD_CHARS = 1 << 26
-_JSON_SUFFIXES = {".jsonl", ".ndjson", ".json"}
+# A part's number may follow: train.jsonl.00, train.json-001, train.jsonl.part-aa.
+_JSON_NAME = re.compile(r"\.(jsonl|ndjson)(?!.*\.(txt|md)$)|\.json[^a-z]*$")
 
 # Bytes that do not decode become a lone surrogate, so that the line they are on can be named.
 codecs.register_error("tileweave.mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
@@ -27,7 +28,7 @@ _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 def read_file(path: Path, config: DataConfig) -> Iterator[Piece]:
     """A JSON Lines file holds one document a line. Any other file is one document."""
-    if Path(path.name.lower().removesuffix(".gz")).suffix not in _JSON_SUFFIXES:
+    if not _is_json_lines(path, config):
         yield from read_plain(line for _, line in _lines(path, config.encoding, _PIECE_CHARS))
         return
     for number, line in _lines(path, config.encoding, _RECORD_CHARS):
@@ -49,6 +50,21 @@ def read_plain(lines: Iterable[str]) -> Iterator[Piece]:
     if piece:
         yield piece + "\n" * inside_line
         yield END_OF_DOCUMENT
+
+
+def _is_json_lines(path: Path, config: DataConfig) -> bool:
+    """By its name, or else by its first line. `.jl` is also Julia's suffix."""
+    name = path.name.lower().removesuffix(".gz")
+    if _JSON_NAME.search(name):
+        return True
+    for limit in (_PIECE_CHARS, _RECORD_CHARS):  # Plain text is never read in large parts.
+        first = next((line for _, line in _lines(path, config.encoding, limit) if line.strip()), "")
+        if not re.match(r'\s*\{\s*"', first):
+            return False
+    try:
+        return name.endswith(".jl") or config.text_field in json.loads(first)
+    except json.JSONDecodeError:
+        return False
 
 
 def _lines(path: Path, encoding: str | None, limit: int) -> Iterator[tuple[int, str]]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tileweave_recipes.config import BYTES
 from tileweave_recipes.data.text import END_OF_DOCUMENT, Piece
+from tileweave_recipes.machine.files import find_broken_json
 from tileweave_recipes.machine.versions import missing_extra
 
 
@@ -33,7 +35,10 @@ def encode(pieces: Iterable[Piece], tokenizer: str) -> Iterator[bytes]:
     for piece in pieces:
         ids = end
         if piece is not END_OF_DOCUMENT:
-            ids = loaded.encode(piece, add_special_tokens=False, verbose=False)
+            try:
+                ids = loaded.encode(piece, add_special_tokens=False, verbose=False)
+            except Exception as error:
+                raise ValueError(f"data.tokenizer={tokenizer} cannot encode: {error}") from error
         yield np.array(ids, token_dtype(tokenizer)).tobytes()
 
 
@@ -44,9 +49,12 @@ def _load(name: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
+        loaded = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # The `tokenizers` library raises nothing more exact.
         raise ValueError(
             f"data.tokenizer={name} is not 'bytes', a tokenizer's folder or a Hugging Face name "
-            f"that can be reached: {error}"
+            f"that can be reached: {find_broken_json(Path(name)) or error}"
         ) from error
+    if str(loaded.convert_ids_to_tokens(0)).startswith("\ufeff"):
+        raise ValueError(f"data.tokenizer={name}: save its vocabulary without a byte-order mark")
+    return loaded

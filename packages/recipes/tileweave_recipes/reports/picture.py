@@ -1,10 +1,11 @@
 """Draws a sweep: loss, speed, speed against stock, peak memory and expert load."""
 
+import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib import colormaps
+from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from tileweave_recipes.reports.report import Job
 
 
+@rc_context({"text.parse_math": False, "text.usetex": False})  # A `$` in a name is not maths.
 def draw(jobs: list["Job"], path: Path) -> None:
     figure = Figure(figsize=(14, 8 + 0.1 * len(jobs)), layout="constrained")
     axes = figure.subplot_mosaic([["loss", "loss", "load"], ["speed", "stock", "memory"]])
@@ -20,7 +22,7 @@ def draw(jobs: list["Job"], path: Path) -> None:
 
     for job, color in zip(jobs, colors, strict=True):
         loss, validation = job.series("loss"), job.series("validation_loss")
-        label = f"{job.name}  {job.label}"
+        label = textwrap.fill(f"job {job.name}  {job.label}", 80)
         # A stock job's curve lies on its twin's, which shows through the gaps.
         style = "--" if job.is_stock else "-"
         axes["loss"].plot(list(loss), list(loss.values()), style, color=color, label=label)

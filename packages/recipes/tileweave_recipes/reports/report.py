@@ -6,8 +6,8 @@ from statistics import fmean, median
 from typing import Any
 
 from tileweave_recipes.planning.estimate import format_bytes
-from tileweave_recipes.reports import records
 from tileweave_recipes.reports.metrics import Row, read_metrics
+from tileweave_recipes.reports.outputs import EARLIER, PICTURE, RECORD, TABLE
 from tileweave_recipes.reports.records import JobRecord
 
 _WARM_UP_STEPS = 2
@@ -22,13 +22,19 @@ class Job:
     against_stock: float | None = None
 
     @property
+    def own_rows(self) -> list[Row]:
+        """Those of the steps that were taken with the job's present settings."""
+        return [row for row in self.rows if row["step"] > self.record.settings_since] or self.rows
+
+    @property
     def speed(self) -> float:
         """Median tokens a second, without the steps that compile kernels and build plans."""
-        return median(row["tokens_per_second"] for row in self.rows[_WARM_UP_STEPS:] or self.rows)
+        rows = self.own_rows
+        return median(row["tokens_per_second"] for row in rows[_WARM_UP_STEPS:] or rows)
 
     @property
     def peak_memory(self) -> int:
-        return max(row["peak_memory_bytes"] for row in self.rows)
+        return max(row["peak_memory_bytes"] for row in self.own_rows)
 
     @property
     def is_stock(self) -> bool:
@@ -40,21 +46,20 @@ class Job:
 
 
 def find_jobs(folder: Path) -> list[Path]:
-    found = (path.parent for path in folder.rglob(records.FILE))
+    found = {path.parent for path in folder.rglob(RECORD)}
+    found -= {path for path in found if path.parent.name == EARLIER and path.parents[1] in found}
     return sorted(found, key=lambda path: (path.parent, len(path.name), path.name))
 
 
 def load_jobs(folder: Path) -> list[Job]:
     if not (folders := find_jobs(folder)):
-        raise ValueError(
-            f"there is no {records.FILE} under {folder}; name a run's or sweep's folder"
-        )
+        raise ValueError(f"there is no {RECORD} under {folder}; name a run's or sweep's folder")
     found = {path: JobRecord.read(path) for path in folders}
     shared = set.intersection(*(set(record.overrides) for record in found.values()))
     jobs = [
         Job(
-            name=str(path.relative_to(folder)),
-            label=" ".join(word for word in record.overrides if word not in shared),
+            name=_printable(str(path.relative_to(folder))),
+            label=_printable(" ".join(word for word in record.overrides if word not in shared)),
             record=record,
             rows=read_metrics(path),
         )
@@ -72,12 +77,12 @@ def write_report(folder: Path) -> None:
     jobs = load_jobs(folder)
     table = format_table(jobs)
     print(table, flush=True)
-    (folder / "report.txt").write_text(table + "\n")
+    (folder / TABLE).write_text(table + "\n", "utf-8")
     if trained := [job for job in jobs if job.rows]:
         from tileweave_recipes.reports.picture import draw
 
-        draw(trained, folder / "report.png")
-        print(f"picture: {folder / 'report.png'}")
+        draw(trained, folder / PICTURE)
+        print(f"picture: {folder / PICTURE}")
 
 
 def format_table(jobs: list[Job]) -> str:
@@ -96,12 +101,23 @@ def format_table(jobs: list[Job]) -> str:
     lines.append("")
     if any(job.rows for job in jobs):
         lines.append("Expert load is the busiest expert's share of its layer against an even one.")
-    lines += [f"job {j.name} {j.record.status}: {j.record.reason}" for j in jobs if j.record.reason]
+    for job in jobs:
+        if reason := job.record.reason:
+            lines += map(_printable, f"job {job.name} {job.record.status}: {reason}".splitlines())
+        if since := job.record.settings_since:
+            lines.append(
+                f"job {job.name} had other settings up to step {since}; see its {EARLIER}/"
+            )
     finished = [job for job in jobs if job.rows and job.record.status == "finished"]
     if len(finished) > 1:
         best = max(finished, key=lambda job: job.speed)
         lines.append(f"fastest: job {best.name}, {best.label}")
     return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    """A file's name may hold control characters, or bytes that are not text."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def _cells(job: Job) -> list[str]:

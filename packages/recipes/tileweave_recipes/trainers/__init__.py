@@ -89,6 +89,9 @@ class Framework(ABC):
     preload: tuple[str, ...] = ()
     """Modules that are slow to import. On a CPU they are imported once, and ranks fork after."""
 
+    exports: tuple[str, ...] = ()
+    """What `Trainer.save` writes and `load` does not read, which users may move or change."""
+
     @abstractmethod
     def unavailable(self) -> str | None:
         """What to install before this framework can run, or None. Imports nothing heavy."""

@@ -2,24 +2,31 @@
 
 step-00000050/
     state.json      format version, step, data position, the job's config
+    checksums.json  the size and checksum of every other file
     rng-<rank>.pt   torch's random state
     <framework>/    weights and optimizer, in the framework's own format
 """
 
-import json
 import logging
 import os
 import re
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers import Trainer
+from tileweave_recipes.machine.files import NewerFormat, read_json, write_json
+from tileweave_recipes.machine.shell import spell
+from tileweave_recipes.reports.outputs import CHECKPOINTS
+from tileweave_recipes.trainers import Trainer, load_framework
+from tileweave_recipes.training import checksums
 
 _VERSION = 1
 _STATE = "state.json"
@@ -35,8 +42,8 @@ class State:
     config: dict[str, Any]
 
 
-def checkpoint_dir(config: Config, job_folder: Path) -> Path:
-    return Path(config.checkpoint.dir or job_folder / "checkpoints").expanduser().absolute()
+def checkpoint_dir(setting: str | None, job_folder: Path) -> Path:
+    return Path(setting or job_folder / CHECKPOINTS).expanduser().absolute()
 
 
 def list_checkpoints(root: Path) -> list[Path]:
@@ -46,30 +53,28 @@ def list_checkpoints(root: Path) -> list[Path]:
 
 
 def read_state(checkpoint: Path) -> State:
-    try:
-        fields = json.loads((checkpoint / _STATE).read_text())
-        if (version := fields.pop("version")) == _VERSION:
-            return State(**fields)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"{checkpoint} is damaged: cannot read {_STATE}: {error}") from error
-    raise ValueError(f"{checkpoint} has format version {version}; upgrade Tileweave to read it")
+    return read_json(checkpoint / _STATE, _VERSION, State, "a checkpoint's state")
 
 
 def find_start(config: Config, job_folder: Path) -> Path | None:
-    """The job's own newest checkpoint, or else the one that `checkpoint.resume` names."""
-    root, resume = checkpoint_dir(config, job_folder), config.checkpoint.resume
+    """The job's own newest checkpoint, or else the one that `checkpoint.resume` names.
+
+    Inside a process group, where every rank calls it, the checkpoint's files are checked too.
+    """
+    root, resume = checkpoint_dir(config.checkpoint.dir, job_folder), config.checkpoint.resume
     start = next(reversed(list_checkpoints(root)), None)
-    if resume and not (start and read_state(start).config["checkpoint"]["resume"] == resume):
+    state = _open(start, root) if start else None
+    if resume and not (state and state.config["checkpoint"]["resume"] == resume):
         named = _find_named(resume)
-        if start and not start.samefile(named):
+        if not start:
+            start, state = named, _open(named, root)
+        elif not start.samefile(named):
             raise ValueError(
                 f"checkpoint.resume={resume} would mix two runs in {root}, which already holds "
                 f"{start.name}; set checkpoint.dir to a new folder"
             )
-        start = named
-    if start:
-        changes = _changes(read_state(start), config, "model")
-        changes += _changes(read_state(start), config, "framework", only="name")
+    if state:
+        changes = _changes(state, config, "model") + _changes(state, config, "framework", "name")
         if changes:
             raise ValueError(f"{start} holds another model: {'; '.join(changes)}")
     return start
@@ -77,51 +82,107 @@ def find_start(config: Config, job_folder: Path) -> Path | None:
 
 def save(root: Path, state: State, trainer: Trainer, config: Config, device: torch.device) -> Path:
     """Writes beside the older checkpoints, renames once all is on disk, and only then prunes."""
-    final = root / f"step-{state.step:08d}"
-    partial = final.with_suffix(".partial")
-    if dist.get_rank() == 0:
-        for leftover in root.glob("step-*.partial"):
-            shutil.rmtree(leftover)
-        (partial / config.framework.name).mkdir(parents=True)
-    dist.barrier()
-    if not partial.is_dir():
-        raise ValueError(f"this node cannot see {partial}; put checkpoint.dir on shared storage")
-    trainer.save(partial / config.framework.name)
-    torch.save(_random_state(device), partial / f"rng-{dist.get_rank()}.pt")
-    dist.barrier()
-    if dist.get_rank() == 0:
-        (partial / _STATE).write_text(json.dumps({"version": _VERSION, **asdict(state)}, indent=1))
-        for path in [*partial.rglob("*"), partial]:
-            _flush(path)
+    final, name = root / f"step-{state.step:08d}", config.framework.name
+    partial, is_first = final.with_suffix(".partial"), dist.get_rank() == 0
+    with _naming_failure("save", final, probe=root):
+        if is_first:
+            discard_partial(root)
+            (partial / name).mkdir(parents=True)
+            write_json(partial / _STATE, _VERSION, asdict(state))
+        dist.barrier()
+        if not partial.is_dir():
+            raise ValueError(
+                f"this node cannot see {partial}; put checkpoint.dir on shared storage"
+            )
+        trainer.save(partial / name)
+        torch.save(_random_state(device), partial / f"rng-{dist.get_rank()}.pt")
+        dist.barrier()
+        checksums.seal(partial, [f"{name}/{part}" for part in load_framework(name).exports])
+    if is_first:
         partial.rename(final)
-        _flush(root)
+        checksums.flush(root)
         for old in list_checkpoints(root)[: -config.checkpoint.keep]:
             shutil.rmtree(old.rename(old.with_suffix(".partial")))
     dist.barrier()
     return final
 
 
-def load(checkpoint: Path, trainer: Trainer, config: Config, device: torch.device) -> State:
-    state = read_state(checkpoint)
+def discard_partial(root: Path) -> None:
+    for leftover in root.glob("step-*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def load(
+    checkpoint: Path, state: State, trainer: Trainer, config: Config, device: torch.device
+) -> None:
     _logger.info("resuming after step %d from %s", state.step, checkpoint)
+    if not (checkpoint / checksums.FILE).exists():
+        _logger.info("it has no %s, so damage to it may go unnoticed", checksums.FILE)
+    with _naming_failure("load", checkpoint):
+        trainer.load(checkpoint / config.framework.name)
+        # Ranks that the saving job did not have keep their seeded state.
+        if (path := checkpoint / f"rng-{dist.get_rank()}.pt").exists():
+            saved = torch.load(path)
+            torch.set_rng_state(saved["cpu"])
+            if device.type != "cpu" and device.type in saved:
+                torch.get_device_module(device).set_rng_state(saved[device.type], device)
     for group in ("framework", "layout", "kernels", "data", "train"):
         for change in _changes(state, config, group):
             _logger.info("%s", change)
-    trainer.load(checkpoint / config.framework.name)
-    # Ranks that the saving job did not have keep their seeded state.
-    if (path := checkpoint / f"rng-{dist.get_rank()}.pt").exists():
-        saved = torch.load(path)
-        torch.set_rng_state(saved["cpu"])
-        if device.type != "cpu" and device.type in saved:
-            torch.get_device_module(device).set_rng_state(saved[device.type], device)
-    return state
+
+
+def _open(checkpoint: Path, root: Path) -> State:
+    """Raises for a damaged checkpoint, and says how to go on from an older one."""
+    if not (damage := _damage(checkpoint, thorough=dist.is_initialized())):
+        return read_state(checkpoint)
+    damaged, beside = [checkpoint.name], list_checkpoints(checkpoint.parent)
+    way_out = "No older checkpoint beside it is whole"
+    for older in reversed(beside[: beside.index(checkpoint)] if checkpoint in beside else []):
+        if not _damage(older, thorough=True):
+            how = f"repeat the command with {spell('checkpoint.resume', older)}"
+            if checkpoint.parent == root:
+                how = f"move {' and '.join(damaged)} out of {root}, and repeat the command"
+            verdict = "is whole" if (older / checksums.FILE).exists() else "has no checksums"
+            way_out = f"{older.name} {verdict}; to go on from it, {how}"
+            break
+        damaged.append(older.name)
+    raise ValueError(f"{checkpoint.name} is damaged: {damage}. {way_out}")
+
+
+def _damage(checkpoint: Path, thorough: bool) -> str | None:
+    try:
+        read_state(checkpoint)
+    except NewerFormat:
+        raise
+    except ValueError as error:
+        return str(error)
+    return checksums.find_damage(checkpoint) if thorough else None
+
+
+@contextmanager
+def _naming_failure(verb: str, checkpoint: Path, probe: Path | None = None) -> Iterator[None]:
+    """The frameworks' errors name no file, and hide a full disk. A write to `probe` shows one."""
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # torch's CheckpointException is not an Exception.
+        *_, cause = f"{type(error).__name__}: {error}".strip().splitlines()
+        try:
+            if probe:
+                with TemporaryFile(dir=probe) as stream:
+                    stream.write(os.urandom(1 << 20))
+                    os.fsync(stream.fileno())
+        except OSError as refusal:
+            cause = str(refusal.strerror)
+        raise RuntimeError(f"cannot {verb} {checkpoint}: {cause}") from error
 
 
 def _find_named(resume: str) -> Path:
     path = Path(resume).expanduser().absolute()
-    if (path / _STATE).is_file():
+    if (path / _STATE).is_file() or (path / checksums.FILE).is_file():
         return path
-    if found := list_checkpoints(path) or list_checkpoints(path / "checkpoints"):
+    if found := list_checkpoints(path) or list_checkpoints(path / CHECKPOINTS):
         return found[-1]
     raise ValueError(f"checkpoint.resume={resume}: there is no complete checkpoint in {path}")
 
@@ -140,11 +201,3 @@ def _random_state(device: torch.device) -> dict[str, torch.Tensor]:
     if device.type != "cpu":
         state[device.type] = torch.get_device_module(device).get_rng_state(device)
     return state
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -70,27 +70,15 @@ def _check_number(key: str, value: float) -> None:
 
 
 def check_fit(config: Config) -> None:
-    model, layout, train = config.model, config.layout, config.train
+    model = config.model
     for part, whole in (("top_k", "num_experts"), ("num_dense_layers", "num_layers")):
         if getattr(model, part) > getattr(model, whole):
             raise ValueError(
                 f"model.{part}={getattr(model, part)} exceeds model.{whole}={getattr(model, whole)}"
             )
-    divisions = [
-        ("layout.ep", layout.ep, "model.num_experts", model.num_experts),
-        ("layout.pp", layout.pp, "model.num_layers", model.num_layers),
-        ("layout.tp", layout.tp, "model.num_heads", model.num_heads),
-        ("model.num_kv_heads", model.num_kv_heads, "model.num_heads", model.num_heads),
-        (
-            "layout.ep x layout.dp x train.micro_batch_size",
-            layout.num_data_ranks * train.micro_batch_size,
-            "train.global_batch_size",
-            train.global_batch_size,
-        ),
-    ]
-    for part_name, part_size, whole_name, whole_size in divisions:
-        if whole_size % part_size:
-            raise ValueError(
-                f"{part_name}={part_size} does not divide {whole_name}={whole_size}; "
-                "change one of them"
-            )
+    config.require_divides("layout.ep", "model.num_experts")
+    config.require_divides("layout.pp", "model.num_layers")
+    config.require_divides("layout.tp", "model.num_heads")
+    config.require_divides("model.num_kv_heads", "model.num_heads")
+    per_round = "layout.ep x layout.dp x train.micro_batch_size"
+    config.require_divides(per_round, "train.global_batch_size")

@@ -6,8 +6,9 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,54 +19,179 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.machine import launch, signals
+from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.planning.estimate import describe, estimate
+from tileweave_recipes.reports import outputs
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.trainers import load_framework
-from tileweave_recipes.training import checkpoints, folder_lock, loop
+from tileweave_recipes.training import checkpoints, loop
+from tileweave_recipes.training.folder import JobFolder, hold
 from tileweave_recipes.training.preflight import Machine, prepare
 
 _logger = logging.getLogger(__name__)
 
 
 def run_job(
-    raw: DictConfig, folder: Path, overrides: Sequence[str], preload: Sequence[str] = ()
+    raw: DictConfig,
+    folder: JobFolder,
+    overrides: Sequence[str],
+    preload: Sequence[str] = (),
+    in_sweep: bool = False,
 ) -> JobRecord:
     """Never raises for a job that fails, so that a sweep carries on."""
     machine = Machine(num_ranks=_ranks_already_started())
-    is_first = machine.num_ranks is None or os.environ["RANK"] == "0"
-    record = JobRecord(list(overrides))
-    owns_folder = False
-    with ExitStack() as locks:
+    # On a full disk, closing the log raises.
+    with suppress(OSError), ExitStack() as stack:
+        job = _Job(folder, JobRecord(list(overrides)), machine, stack)
         try:
-            if is_first:
-                locks.enter_context(folder_lock.hold(folder, "hydra.run.dir"))
-                owns_folder = True
             with signals.on_stop_signal(signals.interrupt):
-                config = prepare(raw, machine)
-                if config.dry_run:
-                    record.status, record.config = "dry run", asdict(config)
-                    record.estimated_bytes = estimate(config).total_bytes
-                    if is_first:
-                        print(describe(config), flush=True)
-                else:
-                    batches = Batches(config)
-                    if is_first:
-                        _begin(config, batches, folder, record, locks)
-                    record.config = asdict(config)
-                    _run_ranks(config, folder, machine, preload)
-                    record.status = "finished"
+                job.run(raw, preload, in_sweep)
         except signals.Interrupted as stop:
-            record.status, record.reason = "interrupted", stop.signal.name
+            job.record.status, job.record.reason = "interrupted", stop.signal.name
         except Exception as error:
-            _note_failure(error, record, folder if owns_folder else None)
+            job.note_failure(error)
         signals.drop_closed_output()
-        if owns_folder:
-            record.write(folder)
-            _conclude(record, folder)
-    if record.reason == signals.REQUEUE.name:
+        job.conclude()
+    if job.record.reason == signals.REQUEUE.name:
         signal.raise_signal(signals.REQUEUE)
-    return record
+    return job.record
+
+
+class _Job:
+    def __init__(
+        self, folder: JobFolder, record: JobRecord, machine: Machine, stack: ExitStack
+    ) -> None:
+        self.folder, self.path, self.record = folder, folder.path, record
+        self.machine, self.stack = machine, stack
+        self.is_first = machine.num_ranks is None or os.environ["RANK"] == "0"
+        # In a folder with results, nothing is written until the job has passed its checks.
+        self.writes = False
+
+    def run(self, raw: DictConfig, preload: Sequence[str], in_sweep: bool) -> None:
+        record = self.record
+        if self.is_first:
+            self._enter(in_sweep)
+        config = prepare(raw, self.machine)
+        if config.dry_run:
+            record.status, record.config = "dry run", asdict(config)
+            record.estimated_bytes = estimate(config).total_bytes
+            if self.is_first:
+                print(describe(config), flush=True)
+            return
+        batches = Batches(config)
+        if self.is_first:
+            self._begin(config, batches)
+        record.config = asdict(config)
+        self._run_ranks(config, batches, preload)
+        record.status = "finished"
+
+    def _enter(self, in_sweep: bool) -> None:
+        self.stack.enter_context(hold(self.path, "hydra.run.dir"))
+        if not outputs.has_results(self.path):
+            self.folder.begin(self.record)
+            self._open_log()
+        elif in_sweep:
+            other = JobRecord.find(self.path) or self.record
+            if differences := other.identity() ^ self.record.identity():
+                raise ValueError(
+                    f"{self.path} holds another job ({' '.join(sorted(differences))}); "
+                    "choose another hydra.sweep.dir, or leave hydra.sweep.subdir unset"
+                )
+
+    def _open_log(self) -> None:
+        if not self.writes:
+            logging.root.addHandler(handler := _log_file(self.path))
+            self.stack.callback(handler.close)
+            self.stack.callback(logging.root.removeHandler, handler)
+            self.writes = True
+
+    def _begin(self, config: Config, batches: Batches) -> None:
+        """What only the first process does before the ranks train."""
+        checkpoints.find_start(config, self.path)
+        read_metrics(self.path)
+        root = checkpoints.checkpoint_dir(config.checkpoint.dir, self.path)
+        if config.checkpoint.dir and root.resolve() != self.path.resolve():
+            self.stack.enter_context(hold(root, "checkpoint.dir"))
+        batches.corpus.fingerprint()  # Now, because a save that a signal asks for must be quick.
+        self._open_log()
+        self.folder.end(replace(self.record, config=asdict(config)))
+        layout = config.layout
+        _logger.info(
+            f"{config.framework.name} with kernels={config.kernels.backend} on {layout.num_ranks} "
+            f"{config.train.device} rank(s): ep {layout.ep}, tp {layout.tp}, pp {layout.pp}, "
+            f"dp {layout.dp}; {estimate(config).num_parameters:,} parameters; "
+            f"{len(batches.corpus):,} tokens of {batches.corpus.name}"
+        )
+        _logger.info("writing to %s", self.path)
+
+    def _run_ranks(self, config: Config, batches: Batches, preload: Sequence[str]) -> None:
+        device_type, timeout = config.train.device, config.train.timeout_seconds
+        # Frameworks wrap small functions in torch.compile. On a CPU it takes a minute to warm up,
+        # and torch_npu alone gives it no compiler.
+        if device_type != "cuda" and "TORCHDYNAMO_DISABLE" not in os.environ:
+            os.environ["TORCHDYNAMO_DISABLE"] = "1"
+            self.stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE")
+        if self.machine.num_ranks is None:
+            modules = [__name__, *preload, *load_framework(config.framework.name).preload]
+            stop, *_ = launch.launch(
+                config.layout.num_ranks,
+                device_type,
+                _train_rank,
+                *(config, batches, self.folder, self.record),
+                preload=modules,
+                timeout_seconds=timeout,
+            )
+        else:
+            device = launch.join_ranks(device_type, timeout)
+            # Each rank has run Hydra by itself. The first rank's folder is the job's.
+            folders = [self.folder]
+            dist.broadcast_object_list(folders)
+            stop = _train_rank(device, config, batches, folders[0], self.record)
+            launch.leave_ranks()
+        if stop:
+            raise signals.Interrupted(stop)
+
+    def note_failure(self, error: Exception) -> None:
+        record, text = self.record, getattr(error, "details", "") or traceback.format_exc()
+        record.status = "failed" if record.config else "refused"
+        record.reason = str(error) or repr(error)
+        if self.writes and record.config:  # First, because it may have filled the disk.
+            root = checkpoints.checkpoint_dir(record.config["checkpoint"]["dir"], self.path)
+            checkpoints.discard_partial(root)
+        _logger.error("%s: %s", record.status, record.reason)
+        if record.status == "refused" and isinstance(error, ValueError | OSError):
+            return  # A mistake in the settings, which its message names.
+        is_kept = False
+        if self.writes:
+            with suppress(OSError):
+                with (self.path / outputs.TRACEBACK).open("a", errors="backslashreplace") as stream:
+                    stream.write(text)
+                is_kept = True
+                _logger.error("the traceback is in %s", self.path / outputs.TRACEBACK)
+        if not is_kept or os.environ.get("HYDRA_FULL_ERROR") == "1":
+            print(text, file=sys.stderr)
+
+    def conclude(self) -> None:
+        record = self.record
+        if record.status == "interrupted" and self.is_first:
+            _logger.info("interrupted by %s", record.reason)
+        if not self.writes:
+            return
+        try:
+            self.folder.end(record)
+        except OSError as error:
+            _logger.error("cannot write %s: %s", self.path / outputs.RECORD, error.strerror)
+        if record.status == "finished" and (rows := read_metrics(self.path)):
+            last = rows[-1]
+            held_out = last.get("validation_loss")
+            validation = "" if held_out is None else f", validation loss {held_out:.3f}"
+            _logger.info(
+                "step %d: loss %.3f%s, in nats a token", last["step"], last["loss"], validation
+            )
+        elif record.status == "interrupted" and record.config and outputs.has_results(self.path):
+            resume = spell("checkpoint.resume", record.config["checkpoint"]["dir"] or self.path)
+            _logger.info("to carry on, repeat the command with %s", resume)
 
 
 def _ranks_already_started() -> int | None:
@@ -82,34 +208,9 @@ def _ranks_already_started() -> int | None:
     return int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else None
 
 
-def _run_ranks(config: Config, folder: Path, machine: Machine, preload: Sequence[str]) -> None:
-    device_type, timeout = config.train.device, config.train.timeout_seconds
-    if device_type == "cpu":
-        # Frameworks wrap small functions in torch.compile, which takes a minute to warm up here.
-        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    if machine.num_ranks is None:
-        modules = [__name__, *preload, *load_framework(config.framework.name).preload]
-        stop, *_ = launch.launch(
-            config.layout.num_ranks,
-            device_type,
-            _train_rank,
-            config,
-            folder,
-            preload=modules,
-            timeout_seconds=timeout,
-        )
-    else:
-        device = launch.join_ranks(device_type, timeout)
-        # Each rank has run Hydra by itself. The first rank's folder is the job's.
-        folders = [folder]
-        dist.broadcast_object_list(folders)
-        stop = _train_rank(device, config, folders[0])
-        launch.leave_ranks()
-    if stop:
-        raise signals.Interrupted(stop)
-
-
-def _train_rank(device: torch.device, config: Config, folder: Path) -> int | None:
+def _train_rank(
+    device: torch.device, config: Config, batches: Batches, folder: JobFolder, record: JobRecord
+) -> int | None:
     loggers = [logging.getLogger(name) for name in ("tileweave", "tileweave_recipes")]
     is_first = dist.get_rank() == 0
     for logger in loggers:
@@ -117,55 +218,10 @@ def _train_rank(device: torch.device, config: Config, folder: Path) -> int | Non
         logger.setLevel(logging.INFO if is_first else logging.ERROR)
         logger.handlers = [logging.StreamHandler(sys.stdout)]
         if is_first:
-            logger.addHandler(logging.FileHandler(folder / "train.log"))
+            logger.addHandler(_log_file(folder.path))
     with logging_redirect_tqdm(loggers):
-        return loop.train(config, folder, device)
+        return loop.train(config, folder.path, device, batches, partial(folder.begin, record))
 
 
-def _begin(
-    config: Config, batches: Batches, folder: Path, record: JobRecord, locks: ExitStack
-) -> None:
-    """What only the first process does before the ranks train."""
-    checkpoints.find_start(config, folder)
-    root = checkpoints.checkpoint_dir(config, folder)
-    if config.checkpoint.dir and root.resolve() != folder.resolve():
-        locks.enter_context(folder_lock.hold(root, "checkpoint.dir"))
-    replace(record, config=asdict(config)).write(folder)
-    layout = config.layout
-    _logger.info(
-        f"{config.framework.name} with kernels={config.kernels.backend} on {layout.num_ranks} "
-        f"{config.train.device} rank(s): ep {layout.ep}, tp {layout.tp}, pp {layout.pp}, "
-        f"dp {layout.dp}; {estimate(config).num_parameters:,} parameters; "
-        f"{len(batches.corpus):,} tokens of {batches.corpus.name}"
-    )
-    _logger.info("writing to %s", folder)
-
-
-def _note_failure(error: Exception, record: JobRecord, folder: Path | None) -> None:
-    record.status = "failed" if record.config else "refused"
-    record.reason = str(error) or repr(error)
-    _logger.error("%s: %s", record.status, record.reason)
-    if record.status == "refused" and isinstance(error, ValueError | OSError):
-        return  # A mistake in the settings, which its message names.
-    text = getattr(error, "details", "") or traceback.format_exc()
-    if folder is None or os.environ.get("HYDRA_FULL_ERROR") == "1":
-        print(text, file=sys.stderr)
-    if folder:
-        (folder / "traceback.txt").write_text(text)
-        _logger.error("the traceback is in %s", folder / "traceback.txt")
-
-
-def _conclude(record: JobRecord, folder: Path) -> None:
-    rows = read_metrics(folder)
-    if record.status == "finished" and rows:
-        last = rows[-1]
-        held_out = last.get("validation_loss")
-        validation = "" if held_out is None else f", validation loss {held_out:.3f}"
-        _logger.info(
-            "step %d: loss %.3f%s, in nats a token", last["step"], last["loss"], validation
-        )
-    elif record.status == "interrupted":
-        _logger.info("interrupted by %s", record.reason)
-        if record.config and rows:
-            root = record.config["checkpoint"]["dir"] or folder
-            _logger.info("to carry on, repeat the command with checkpoint.resume=%s", root)
+def _log_file(folder: Path) -> logging.Handler:
+    return logging.FileHandler(folder / outputs.LOG, encoding="utf-8", errors="backslashreplace")

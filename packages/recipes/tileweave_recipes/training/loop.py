@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
@@ -32,20 +33,37 @@ def learning_rate(train: TrainConfig, step: int) -> float:
     return train.lr * (1 - (1 - train.min_lr_ratio) * decayed[train.schedule])
 
 
-def train(config: Config, folder: Path | str, device: torch.device | None = None) -> int | None:
-    """Trains on the default process group. Returns the signal that ended it early, if one did."""
+def train(
+    config: Config,
+    folder: Path | str,
+    device: torch.device | None = None,
+    batches: Batches | None = None,
+    on_start: Callable[[Path | None, int], None] | None = None,
+) -> int | None:
+    """Trains on the default process group. Returns the signal that ended it early, if one did.
+
+    Before anything is written, the first rank calls `on_start(checkpoint loaded, steps done)`.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     device = device or claim_device(config.train.device, dist.get_rank())
-    batches = Batches(config)
+    batches = batches or Batches(config)
     start = checkpoints.find_start(config, folder)
+    state = checkpoints.read_state(start) if start else None
+    if state and state.step >= config.train.steps:
+        _logger.info(
+            "train.steps=%d is already reached by %s; nothing is trained", config.train.steps, start
+        )
+        return None
     if config.kernels.tile_table:
         tileweave.use_tile_table(config.kernels.tile_table)
     torch.manual_seed(config.train.seed)
     with closing(load_framework(config.framework.name).build(config, device)) as trainer:
         run = _Run(config, folder, device, batches, trainer)
-        if start:
-            run.resume(start)
+        if start and state:
+            run.resume(start, state)
+        if on_start and dist.get_rank() == 0:
+            on_start(start, run.step)
         return run.finish()
 
 
@@ -58,13 +76,11 @@ class _Run:
         self.step = self.position = 0
         self.received: list[int] = []
 
-    def resume(self, checkpoint: Path) -> None:
-        state = checkpoints.load(checkpoint, self.trainer, self.config, self.device)
+    def resume(self, checkpoint: Path, state: checkpoints.State) -> None:
+        checkpoints.load(checkpoint, state, self.trainer, self.config, self.device)
         self.step, self.position = state.step, state.position
-        if state.corpus != self.batches.corpus.fingerprint():
+        if dist.get_rank() == 0 and not self.batches.corpus.matches(state.corpus):
             _logger.warning("the corpus is not the one that this checkpoint was trained on")
-        if self.step >= self.config.train.steps:
-            _logger.info("train.steps=%d is already reached", self.config.train.steps)
 
     def finish(self) -> int | None:
         train, saving = self.config.train, self.config.checkpoint
@@ -123,9 +139,9 @@ class _Run:
         return self._finite("validation loss", sum(losses) / len(losses))
 
     def _save(self) -> None:
-        corpus = self.batches.corpus.fingerprint()
+        corpus = self.batches.corpus.fingerprint() if dist.get_rank() == 0 else ""
         state = checkpoints.State(self.step, self.position, corpus, asdict(self.config))
-        root = checkpoints.checkpoint_dir(self.config, self.folder)
+        root = checkpoints.checkpoint_dir(self.config.checkpoint.dir, self.folder)
         saved = checkpoints.save(root, state, self.trainer, self.config, self.device)
         _logger.info("saved %s", saved)
 

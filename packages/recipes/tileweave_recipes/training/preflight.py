@@ -1,6 +1,7 @@
 """Completes a job's config and refuses one that cannot run, before any rank starts."""
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -53,6 +54,13 @@ def _typed(raw: DictConfig) -> DictConfig:
 def _complete(draft: DictConfig, machine: Machine) -> Config:
     model, layout, train = draft.model, draft.layout, draft.train
     checks.check_values(draft)
+    for group, key in (
+        (model, "pretrained"),
+        (draft.data, "tokenizer"),
+        (draft.kernels, "tile_table"),
+    ):
+        if str(group[key]).startswith("~"):  # A shell leaves it alone after `=`.
+            group[key] = os.path.expanduser(group[key])
     if train.device == "auto":
         train.device = devices.default_device_type() if machine.here else "cuda"
     if model.pretrained:

@@ -11,6 +11,8 @@ from tileweave_recipes.trainers import Framework, KernelUse, Trainer
 if TYPE_CHECKING:
     import torch
 
+EXPORT = "huggingface"
+
 
 @dataclass
 class DeepSpeedConfig(FrameworkConfig):
@@ -33,6 +35,7 @@ def uses_autoep(config: Config) -> bool:
 class DeepSpeedFramework(Framework):
     settings = DeepSpeedConfig
     preload = ("tileweave_recipes.trainers.deepspeed._cpu_preload",)
+    exports = (EXPORT,)
 
     def unavailable(self) -> str | None:
         return missing_extra("deepspeed", "deepspeed")
@@ -60,11 +63,8 @@ class DeepSpeedFramework(Framework):
                 f"layout.tp={layout.tp} does not work with framework.autoep or model.pretrained; "
                 "use layout.ep and framework.zero_stage to spread the model"
             )
-        for name in ("num_kv_heads", "dense_size", "expert_size", "shared_expert_size"):
-            if (size := getattr(model, name)) % layout.tp:
-                raise ValueError(
-                    f"layout.tp={layout.tp} does not divide model.{name}={size}; change one of them"
-                )
+        names = ("num_kv_heads", "dense_size", "expert_size", "shared_expert_size")
+        config.require_divides("layout.tp", *(f"model.{name}" for name in names))
         self.trained_share(config)
         if model.pretrained and uses_autoep(config):
             from tileweave_recipes.trainers.deepspeed.pretrained import check_autoep

@@ -3,6 +3,7 @@
 import re
 from contextlib import ExitStack
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 import tileweave_transformers
 from tileweave_recipes.config import Config
+from tileweave_recipes.machine.files import find_broken_json
 from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
 from tileweave_transformers.experts import is_experts
 
@@ -37,7 +39,8 @@ def _read_config(name: str) -> Any:
         return transformers.AutoConfig.from_pretrained(name).get_text_config()
     except (OSError, ValueError) as error:
         raise ValueError(
-            f"model.pretrained={name} is not a Hugging Face model's name or folder: {error}"
+            f"model.pretrained={name} is not a Hugging Face model's name or folder: "
+            f"{find_broken_json(Path(name)) or error}"
         ) from error
 
 

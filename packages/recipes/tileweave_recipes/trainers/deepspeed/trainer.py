@@ -1,10 +1,10 @@
 """One rank of a DeepSpeed job."""
 
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import deepspeed
@@ -16,8 +16,10 @@ from torch import Tensor, nn
 import tileweave
 from tileweave_deepspeed import cpu
 from tileweave_recipes.config import Config
+from tileweave_recipes.machine.files import read_json, write_json
+from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.trainers import Batch, StepResult
-from tileweave_recipes.trainers.deepspeed import settings_of
+from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of
 from tileweave_recipes.trainers.deepspeed.decoder import Decoder
 from tileweave_recipes.trainers.deepspeed.engine import build_engine
 from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
@@ -25,6 +27,7 @@ from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
 _TAG = "engine"
 _SHARDING = "sharding.json"
 _SHARDING_VERSION = 1
+_ADAM_KEYS = ("betas", "eps", "weight_decay")
 
 
 class DeepSpeedTrainer:
@@ -72,16 +75,23 @@ class DeepSpeedTrainer:
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder), _TAG)
         if dist.get_rank() == 0:
-            sharding = {"version": _SHARDING_VERSION, **_sharding(self.config)}
-            (folder / _SHARDING).write_text(json.dumps(sharding, indent=1))
+            write_json(folder / _SHARDING, _SHARDING_VERSION, _sharding(self.config))
         if self.config.model.pretrained:
-            self._export(folder / "huggingface")
+            self._export(folder / EXPORT)
 
     def load(self, folder: Path) -> None:
         check_sharding(folder, self.config)
-        path, _ = self.engine.load_checkpoint(str(folder), _TAG)
+        optimizer = self.engine.optimizer
+        wanted = [{key: group[key] for key in _ADAM_KEYS} for group in optimizer.param_groups]
+        with TemporaryDirectory() as plain:  # DeepSpeed reads `run[1]` in a path as a pattern.
+            (link := Path(plain, "checkpoint")).symlink_to(folder.absolute())
+            path, _ = self.engine.load_checkpoint(str(link), _TAG)
         if path is None:
             raise ValueError(f"{folder} is damaged: DeepSpeed finds no checkpoint in it")
+        # The load has put the saving job's settings in place of this one's.
+        for group, settings in zip(optimizer.param_groups, wanted, strict=True):
+            group.update(settings)
+        optimizer.clip_grad = self.config.train.clip_grad_norm
 
     def close(self) -> None:
         self.engine.destroy()
@@ -98,11 +108,11 @@ class DeepSpeedTrainer:
 
 def check_sharding(folder: Path, config: Config) -> None:
     """ZeRO's flat optimizer shards would load into another layout as the wrong weights."""
-    saved = json.loads((folder / _SHARDING).read_text())
-    if (version := saved.pop("version")) != _SHARDING_VERSION:
-        raise ValueError(f"{folder} has format version {version}; upgrade Tileweave to read it")
+    saved: dict[str, Any] = read_json(
+        folder / _SHARDING, _SHARDING_VERSION, dict, "a record of a layout"
+    )
     current = _sharding(config)
-    if changes := [f"{key}={value}" for key, value in saved.items() if current[key] != value]:
+    if changes := [spell(key, value) for key, value in saved.items() if current[key] != value]:
         raise ValueError(
             f"{folder} holds optimizer state that DeepSpeed cannot reshard; "
             f"resume with {' '.join(changes)}"

@@ -40,7 +40,7 @@ class MegatronFramework(Framework):
         return missing_extra("megatron-core", "megatron")
 
     def check(self, config: Config) -> None:
-        settings, model, tp = settings_of(config), config.model, config.layout.tp
+        settings, model = settings_of(config), config.model
         if settings.dispatcher not in ("alltoall", "allgather"):
             raise ValueError(
                 f"framework.dispatcher={settings.dispatcher} is not alltoall or allgather"
@@ -56,12 +56,7 @@ class MegatronFramework(Framework):
                 "kernels=auto or framework=deepspeed"
             )
         names = ("vocab_size", "num_kv_heads", "dense_size", "expert_size", "shared_expert_size")
-        split = {f"model.{name}": getattr(model, name) for name in names}
-        for name, size in (split | {"train.seq_length": config.train.seq_length}).items():
-            if size % tp:
-                raise ValueError(
-                    f"layout.tp={tp} does not divide {name}={size}; change one of them"
-                )
+        config.require_divides("layout.tp", *(f"model.{n}" for n in names), "train.seq_length")
 
     def zero_stage(self, config: Config) -> int:
         return 1
