@@ -1,7 +1,9 @@
-"""Tiny random Hugging Face MoE models."""
+"""Tiny random Hugging Face MoE models, and how two of them are compared."""
 
 import torch
 import transformers
+
+from tileweave_kernels.reference.accuracy import relative_error
 
 VOCABULARY = 256
 
@@ -71,3 +73,17 @@ def tiny_model(family, dtype=torch.float32, experts="eager", **changes):
 
 def token_batch(seed, rows=2, length=12):
     return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
+
+
+def results(model):
+    logits = model(token_batch(0), use_cache=False).logits
+    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)))
+    grads = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
+    return {"logits": logits, **grads}
+
+
+def assert_same_results(actual, expected):
+    assert actual.keys() == expected.keys()
+    for name in expected:
+        # Two FP32 runs through a whole model, each of which has its own rounding.
+        assert relative_error(actual[name], expected[name]) < 1e-4, name

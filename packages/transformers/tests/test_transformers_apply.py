@@ -6,44 +6,17 @@ import torch
 import transformers
 from transformers.integrations.moe import use_experts_implementation
 
-import tileweave
 import tileweave_transformers
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_testing.accuracy import assert_matches
-from tileweave_testing.transformers_cases import tiny_model, token_batch
+from tileweave_testing.transformers_cases import (
+    assert_same_results,
+    results,
+    tiny_model,
+    token_batch,
+)
 
 FAMILIES = ["mixtral", "qwen3_moe", "deepseek_v3", "deepseek_v4", "granitemoe"]
-
-
-def results(model):
-    logits = model(token_batch(0), use_cache=False).logits
-    logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)))
-    grads = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
-    return {"logits": logits, **grads}
-
-
-def assert_same_results(actual, expected):
-    assert actual.keys() == expected.keys()
-    for name in expected:
-        # Two FP32 runs through a whole model, each of which has its own rounding.
-        assert relative_error(actual[name], expected[name]) < 1e-4, name
-
-
-@pytest.fixture
-def calls(monkeypatch):
-    """The names of the Tileweave ops that ran."""
-    seen = []
-
-    def spy(name, op):
-        def call(*args, **kwargs):
-            seen.append(name)
-            return op(*args, **kwargs)
-
-        return call
-
-    for name in ("mega_moe", "mega_mhc"):
-        monkeypatch.setattr(tileweave, name, spy(name, getattr(tileweave, name)))
-    return seen
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -159,6 +132,5 @@ def test_gpt_oss_and_dense_models_are_refused():
 
 
 def test_a_backend_that_cannot_run_is_an_error():
-    model = tileweave_transformers.apply(tiny_model("mixtral"), backend="abacus")
     with pytest.raises(ValueError, match="abacus"):
-        model(token_batch(0))
+        tileweave_transformers.apply(tiny_model("mixtral"), backend="abacus")

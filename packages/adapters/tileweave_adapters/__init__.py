@@ -1,0 +1,1 @@
+"""What the adapters share. It loads no training framework, and is not an interface for users."""

@@ -1,0 +1,78 @@
+"""Tells a stock module from one that another library has wrapped, hooked or quantised.
+
+A fused call reads a module's weights in place of calling it. That gives the same values only for a
+plain module: a wrapper's `weight` can be a frozen copy, and a hook can load or change anything.
+Wrappers come and go at any time, so the adapters ask in every forward.
+"""
+
+from types import MethodType
+
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+# These only gather weights, which the adapters also do, or count what runs.
+_HARMLESS_HOOKS = ("deepspeed.", "megatron.core.distributed.distributed_data_parallel")
+
+
+def why_not_plain(name: str, module: nn.Module, kind: type) -> str | None:
+    """Why calling `module` may do something other than `kind.forward`, or None."""
+    return why_replaced(name, module, kind) or why_hooked(name, module)
+
+
+def why_replaced(name: str, module: nn.Module, kind: type) -> str | None:
+    if type(module) is not kind:
+        return f"{name} is a {type(module).__name__}"
+    return f"{name} has a replaced forward" if "forward" in module.__dict__ else None
+
+
+def why_hooked(name: str, module: nn.Module) -> str | None:
+    for hooks in (
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    ):
+        for hook in hooks.values():
+            if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
+                return f"{name} has a hook"
+    return None
+
+
+def why_quantised(name: str, weight: Tensor) -> str | None:
+    """torchao's and quanto's tensors report the float dtype that they stand for."""
+    if isinstance(weight, DTensor):
+        weight = weight._local_tensor
+    if hasattr(type(weight), "__tensor_flatten__"):
+        return f"{name} is quantised to {type(weight).__name__}"
+    if not weight.is_floating_point() or weight.element_size() == 1:
+        return f"{name} is quantised to {weight.dtype}"
+    return None
+
+
+def adopt(name: str, module: nn.Module, stock: type, ours: type[nn.Module]) -> str | None:
+    """Makes a `stock` module one of its subclass `ours`, or says why our forward would not run."""
+    kind = type(module)
+    *mixins, base = kind.__bases__ if isinstance(module, FSDPModule) else (kind,)
+    if base not in (stock, ours):
+        return f"{name} is a {kind.__name__}"
+    # accelerate's hooks replace `forward`, and call the bound method that they found there.
+    slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
+    inner = getattr(module, slot)
+    if getattr(inner, "__func__", None) is not kind.forward:
+        return f"{name} has a replaced forward"
+    if mixins:  # FSDP gives each module a class of its own making.
+        ours = type(kind.__name__, (*mixins, ours), {"__deepcopy__": vars(kind)["__deepcopy__"]})
+    module.__class__ = ours
+    if slot in vars(module):
+        setattr(module, slot, MethodType(ours.forward, module))
+    return None
+
+
+def in_order_of_use(*weights: Tensor) -> list[Tensor]:
+    """The weights, such that their gradients arrive last first, as those of separate ops do.
+
+    ZeRO 2 fills its buckets in order of arrival, and a rank with a hook of its own runs the
+    separate ops. ZeRO 3 could not free a weight that a view holds on to.
+    """
+    return [weight if hasattr(weight, "ds_id") else weight.view_as(weight) for weight in weights]
