@@ -11,6 +11,7 @@ import tileweave_transformers
 from tileweave_deepspeed import replace_autoep
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_testing.accuracy import assert_matches
+from tileweave_testing.adapters import watch_log
 from tileweave_testing.deepspeed_cases import make_engine, sgd, start_deepspeed
 from tileweave_testing.ranks import run_ranks
 from tileweave_testing.transformers_cases import tiny_model, token_batch
@@ -177,7 +178,9 @@ def _deepseek_v4(rank):
         # The eager experts call a module for each expert in use, which ZeRO-3 refuses.
         stock = engine_for(tiny_model("deepseek_v4", experts="batched_mm"), stage)
         ours = engine_for(tileweave_transformers.apply(tiny_model("deepseek_v4")), stage)
-        assert_same_training(fit(ours, rank), fit(stock, rank), f"ZeRO {stage}")
+        with watch_log() as log:
+            assert_same_training(fit(ours, rank), fit(stock, rank), f"ZeRO {stage}")
+        assert log == [], "ZeRO's own hooks leave every call fused"
     model = tileweave_transformers.apply(tiny_model("deepseek_v4"))
     losses, _ = fit(engine_for(model, 3, dtype=torch.bfloat16), rank)
     assert losses.isfinite().all()

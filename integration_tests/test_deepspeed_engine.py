@@ -176,18 +176,14 @@ def test_zero_options_that_move_the_weights():
     run_ranks(2, _other_buffer_layouts)
 
 
-def _late_changes(rank):
+def _late_conversion(rank):
     start()
     with pytest.raises(ValueError, match=r"before deepspeed\.initialize"):
         replace_moe(make_engine(Net(), 1))
-    model = Net(moe=MoE)
-    model.layers[1].deepspeed_moe.experts.deepspeed_experts[2].adapter = torch.nn.Linear(2, 2)
-    with pytest.raises(ValueError, match=r"adapter\.weight.*after the layer was built"):
-        make_engine(model)
 
 
-def test_a_late_conversion_and_a_late_adapter_are_refused():
-    run_ranks(1, _late_changes)
+def test_a_late_conversion_is_refused():
+    run_ranks(1, _late_conversion)
 
 
 def _checkpointing_changes_no_bit(rank):

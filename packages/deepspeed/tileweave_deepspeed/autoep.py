@@ -14,7 +14,10 @@ from deepspeed.moe.ep_experts import GroupedExperts
 from torch import Tensor, nn
 
 import tileweave
-from tileweave_deepspeed import tensor_parallel
+from tileweave_adapters.modules import adopt, why_not_plain, why_quantised
+from tileweave_adapters.options import MoeKeywords
+from tileweave_adapters.report import Report, announce
+from tileweave_deepspeed import agreement, tensor_parallel
 
 # AutoEP has no extension point, so we override private methods and must notice when they change.
 _SIGNATURES = {
@@ -34,12 +37,18 @@ _EXPERT_ATTRIBUTES = ("w1", "w2", "w3", "activation", "activation_limit", "group
 
 
 def replace_autoep[Engine: nn.Module](
-    engine: Engine, *, backend: str = "auto", transport: str = "auto"
+    engine: Engine,
+    *,
+    backend: str = "auto",
+    transport: str = "auto",
+    capacity: int | None = None,
+    timeout: float | None = None,
 ) -> Engine:
-    """Converts every AutoEP layer in place. Call it after `deepspeed.initialize`.
+    """Converts every AutoEP layer in place. Call it on every rank, after `deepspeed.initialize`.
 
     The parameters stay the same objects. If any layer is refused, none is changed.
     """
+    keywords = MoeKeywords(backend, transport, capacity, timeout)
     layers = {name: m for name, m in engine.named_modules() if isinstance(m, AutoEPMoELayer)}
     if not layers:
         raise ValueError(
@@ -54,9 +63,17 @@ def replace_autoep[Engine: nn.Module](
             )
         if obstacle := _obstacle(layer):
             raise ValueError(f"layer {name!r} cannot run on MegaMoe: {obstacle}")
-    for layer in layers.values():
-        layer.__class__, layer.experts.__class__ = MegaAutoEPLayer, MegaGroupedExperts
-        layer.backend, layer.transport = backend, transport
+    report = Report("tileweave_deepspeed")
+    for name, layer in layers.items():
+        # Both subclasses answer the stock calls too, so a layer that is left needs no undoing.
+        reason = adopt("experts", layer.experts, GroupedExperts, MegaGroupedExperts)
+        reason = agreement.on_any_rank(reason or _why_stock(layer.experts), layer.ep_group_name)
+        layer.__class__, layer.keywords, layer.runs_stock = MegaAutoEPLayer, keywords, bool(reason)
+        if reason:
+            report.leave(name, reason)
+        else:
+            report.swapped["AutoEP layers"] += 1
+    report.log()
     return engine
 
 
@@ -70,8 +87,13 @@ def _interface_changes(layer: AutoEPMoELayer) -> Iterator[str]:
         yield "AutoEPMoELayer.forward does not call _forward"
     if differences := _uses(AutoEPMoELayer._forward) ^ _FORWARD_USES:
         yield f"AutoEPMoELayer._forward differs in its use of {sorted(differences)}"
-    if missing := [name for name in _EXPERT_ATTRIBUTES if not hasattr(layer.experts, name)]:
+    if missing := [name for name in _EXPERT_ATTRIBUTES if not hasattr(_experts_in(layer), name)]:
         yield f"GroupedExperts lacks {missing}"
+
+
+def _experts_in(layer: AutoEPMoELayer) -> nn.Module:
+    """The module with the weights, inside any wrappers."""
+    return next((m for m in layer.modules() if isinstance(m, GroupedExperts)), layer.experts)
 
 
 def _uses(method: Any) -> set[str]:
@@ -85,7 +107,7 @@ def _uses(method: Any) -> set[str]:
 
 
 def _obstacle(layer: AutoEPMoELayer) -> str | None:
-    experts = layer.experts
+    experts: Any = _experts_in(layer)
     if type(layer) not in (AutoEPMoELayer, MegaAutoEPLayer):
         return f"it is a {type(layer).__name__}, whose methods would be lost. Use a stock layer."
     if experts.activation not in ("swiglu", "swiglu_clamped"):
@@ -99,33 +121,61 @@ def _obstacle(layer: AutoEPMoELayer) -> str | None:
     return None
 
 
+def _why_stock(experts: nn.Module) -> str | None:
+    """A wrapper or a hook expects AutoEP's call, on sorted rows."""
+    if reason := why_not_plain("experts", experts, MegaGroupedExperts):
+        return reason
+    # ZeRO-3 would gather a weight that is read as an attribute.
+    reasons = (why_quantised(name, weight) for name, weight in experts.named_parameters())
+    return next(filter(None, reasons), None)
+
+
 class MegaGroupedExperts(GroupedExperts):
     """Reads the weights inside this module's call, which is where ZeRO-3 gathers them."""
 
-    def forward(self, x: Tensor, ids: Tensor, weights: Tensor, **options: Any) -> Tensor:
+    def forward(
+        self, x: Tensor, *inputs: Any, mega_moe: dict | None = None, **stock: Any
+    ) -> Tensor:
+        """With `mega_moe`'s keywords, `inputs` are the ids and weights of the routes."""
+        if mega_moe is None:
+            return super().forward(x, *inputs, **stock)
+        ids, weights = inputs
+        gate, up, down = self.w1, self.w3, self.w2
+        if not torch.is_autocast_enabled(x.device.type):
+            gate, up, down = gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype)  # As AutoEP does.
         limit = self.activation_limit if self.activation == "swiglu_clamped" else None
-        gate_up = self.w1, self.w3
-        return tileweave.mega_moe(x, ids, weights, gate_up, self.w2, swiglu_limit=limit, **options)
+        return tileweave.mega_moe(x, ids, weights, (gate, up), down, swiglu_limit=limit, **mega_moe)
 
 
 class MegaAutoEPLayer(AutoEPMoELayer):
     """A stock AutoEP layer becomes one of these in place, with its router and shared experts."""
 
-    backend: str
-    transport: str
+    keywords: MoeKeywords
+    runs_stock: bool
+
+    def _needs_stock(self) -> bool:
+        """A rank that shares the layer with others cannot change its choice by itself."""
+        if (reason := _why_stock(self.experts)) is None:
+            return False
+        if agreement.is_alone():
+            announce(reason, "its layer runs AutoEP's own forward")
+            return True
+        announce(
+            f"{reason} since replace_autoep",
+            "it gets MegaMoe's call and not AutoEP's. Call replace_autoep again, on every rank",
+        )
+        return False
 
     def _forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, Tensor]:
+        if self.runs_stock or self._needs_stock():
+            return super()._forward(hidden_states)
         hidden_size = hidden_states.shape[-1]
         x = hidden_states.reshape(-1, hidden_size)
         weights, ids, counts = self.router(x, self.expert_bias)
         with torch.no_grad():
             self.tokens_per_expert.add_(counts)
-        experts = partial(
-            self.experts,
-            ep_group=self.ep_group if self.ep_size > 1 else None,
-            backend=self.backend,
-            transport=self.transport,
-        )
+        ep_group = self.ep_group if self.ep_size > 1 else None
+        experts = partial(self.experts, mega_moe={"ep_group": ep_group, **self.keywords.for_moe()})
         if self.folding_group_handles is None:
             output = experts(x, ids, weights)
         else:

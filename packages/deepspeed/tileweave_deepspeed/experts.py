@@ -11,11 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils import parametrize
+
+from tileweave_adapters.modules import why_not_plain, why_quantised
+from tileweave_adapters.swiglu import LIMIT_ATTRIBUTES, possible_limits, swiglu
 
 # The large rows reach any clamp, and the small ones tell SiLU from its look-alikes.
 _PROBE_SCALES = (0.5, 1.0, 1.0, 2.0, 8.0, 64.0, 4096.0)
 _FP32_TOLERANCE, _TF32_TOLERANCE = 2e-5, 1e-3
-_LIMIT_ATTRIBUTES = ("swiglu_limit", "limit")
 
 
 @dataclass(frozen=True)
@@ -45,9 +48,18 @@ class SwiGlu:
         gate_up = self.gate_up(weights)
         halves = gate_up if isinstance(gate_up, tuple) else gate_up.chunk(2)
         gate, up = (functional.linear(x, half) for half in halves)
-        if self.limit is not None:
-            gate, up = gate.clamp(max=self.limit), up.clamp(-self.limit, self.limit)
-        return functional.linear(functional.silu(gate) * up, weights[self.down])
+        return functional.linear(swiglu(gate, up, self.limit), weights[self.down])
+
+
+def why_wrapped(experts: nn.Module) -> str | None:
+    """What another library has put around a part of the experts, which a probe would set off."""
+    for module in experts.modules():
+        kind = type(module)
+        if kind.__module__.startswith("peft.") or parametrize.is_parametrized(module):
+            return f"an expert holds a {kind.__module__}.{kind.__name__}"
+        if reason := why_not_plain("an expert", module, kind):
+            return reason
+    return None
 
 
 def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) -> tuple[SwiGlu, int]:
@@ -80,7 +92,7 @@ def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) ->
     raise _refusal(
         first,
         "on a test input it does not compute down(silu(gate(x)) * up(x)). Its activation, scale or "
-        f"clamp differs (a clamp's limit is read from an attribute in {_LIMIT_ATTRIBUTES})",
+        f"clamp differs (a clamp's limit is read from an attribute in {LIMIT_ATTRIBUTES})",
     )
 
 
@@ -103,8 +115,8 @@ def _weight_shapes(expert: nn.Module) -> dict[str, tuple[int, ...]]:
             )
         if weight.ndim != 2:
             raise _refusal(expert, f"its parameter {name} is a bias or a scale, not a matrix")
-        if not weight.is_floating_point() or weight.element_size() == 1:
-            raise _refusal(expert, f"its weight {name} is quantised to {weight.dtype}")
+        if reason := why_quantised(f"its weight {name}", weight):
+            raise _refusal(expert, reason)
     return {name: tuple(weight.shape) for name, weight in expert.named_parameters()}
 
 
@@ -113,17 +125,15 @@ def _possible_forms(
 ) -> Iterator[SwiGlu]:
     if len(shapes) not in (2, 3):
         return
-    declared = (getattr(m, name, None) for m in expert.modules() for name in _LIMIT_ATTRIBUTES)
-    limits = [None, *(float(v) for v in declared if isinstance(v, int | float) and v > 0)]
-    for *first, down in permutations(shapes):
+    for names in permutations(shapes):
+        gate, up, down = names if len(names) == 3 else (names[0], *names)
         rows, width = shapes[down]
-        is_fused = len(first) == 1
-        first_shape = (2 * width if is_fused else width, hidden_size)
-        if rows == hidden_size and all(shapes[name] == first_shape for name in first):
-            for limit in limits:
-                yield SwiGlu(first[0], first[-1], down, limit=limit)
-                if is_fused:
-                    yield SwiGlu(first[0], first[-1], down, up_first=True, limit=limit)
+        first_shape = (2 * width if gate == up else width, hidden_size)
+        if rows == hidden_size and shapes[gate] == shapes[up] == first_shape:
+            for limit in possible_limits(expert):
+                yield SwiGlu(gate, up, down, limit=limit)
+                if gate == up:
+                    yield SwiGlu(gate, up, down, up_first=True, limit=limit)
 
 
 def _probe(

@@ -1,39 +1,54 @@
 """DeepSpeed's MoE layer, with MegaMoe in place of its dispatch, experts and combine."""
 
-from typing import Any
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 from deepspeed.moe import layer as stock
 from deepspeed.moe.sharded_moe import MOE_TIMER, MOELayer
 from torch import Tensor, nn
 
 import tileweave
-from tileweave_deepspeed import stacking, tensor_parallel
-from tileweave_deepspeed.experts import SwiGlu, recognise
+from tileweave_adapters.modules import adopt, why_hooked, why_quantised, why_replaced
+from tileweave_adapters.options import MoeKeywords
+from tileweave_adapters.report import Report, announce
+from tileweave_deepspeed import agreement, stacking, tensor_parallel
+from tileweave_deepspeed.experts import SwiGlu, recognise, why_wrapped
+
+_RUNS_STOCK = "its layer runs DeepSpeed's own forward"
 
 
 class MoE(stock.MoE):
-    """Takes the arguments of `deepspeed.moe.layer.MoE`, and `mega_moe`'s backend and transport.
+    """Takes the arguments of `deepspeed.moe.layer.MoE`, and four keywords of `mega_moe`.
 
     Returns `(output, l_aux, exp_counts)`. The expert must be a SwiGLU without bias.
     """
 
     def __init__(
-        self, *args: Any, backend: str = "auto", transport: str = "auto", **kwargs: Any
+        self,
+        *args: Any,
+        backend: str = "auto",
+        transport: str = "auto",
+        capacity: int | None = None,
+        timeout: float | None = None,
+        **kwargs: Any,
     ) -> None:
+        keywords = MoeKeywords(backend, transport, capacity, timeout)
         super().__init__(*args, **kwargs)
-        _convert(self, *_recognise(self), backend, transport)
+        _convert({"the layer": self}, keywords)
 
     def set_deepspeed_parallelism(self, use_data_before_expert_parallel_: bool = False) -> None:
-        """The engine calls this once the weights have their final dtype and device."""
+        """The engine calls this on every rank, once the weights have their dtype and device."""
         super().set_deepspeed_parallelism(use_data_before_expert_parallel_)
         routed = self.deepspeed_moe
-        for expert in routed.experts.deepspeed_experts:
-            if changed := set(dict(expert.named_parameters())) ^ set(routed.form.names):
-                raise ValueError(
-                    f"the expert's parameters {sorted(changed)} came or went after the layer was "
-                    "built, and MegaMoe would ignore that. Merge adapters into the weights, or "
-                    "keep deepspeed.moe.layer.MoE for this layer."
-                )
+        if not isinstance(routed, MegaMoELayer):
+            agreement.on_any_rank("it was left stock", self.expert_group_name)
+            return
+        changed, hooked = routed.reasons_for_stock()
+        if reason := agreement.on_any_rank(changed or hooked, self.expert_group_name):
+            announce(reason, _RUNS_STOCK)
+            routed.runs_stock = not agreement.is_alone()  # Alone, each forward can choose.
+            routed.gate._set_ep_group(routed.ep_group)
+            return
         if routed.num_shards not in (1, tensor_parallel.group_size()):
             raise ValueError(
                 f"the expert returns {routed.num_shards} times the SwiGLU of its own weights, but "
@@ -44,29 +59,52 @@ class MoE(stock.MoE):
 
 
 def replace_moe[Model: nn.Module](
-    model: Model, *, backend: str = "auto", transport: str = "auto"
+    model: Model,
+    *,
+    backend: str = "auto",
+    transport: str = "auto",
+    capacity: int | None = None,
+    timeout: float | None = None,
 ) -> Model:
     """Converts every `deepspeed.moe.layer.MoE` in place. Call it before `deepspeed.initialize`.
 
     The parameters stay the same objects. If any layer is refused, none is changed.
     """
-    recognised = {}
-    for name, layer in model.named_modules():
-        if isinstance(layer, stock.MoE):
-            try:
-                recognised[layer] = _recognise(layer)
-            except ValueError as error:
-                raise ValueError(f"layer {name or 'model'!r}: {error}") from error
-    if not recognised:
+    keywords = MoeKeywords(backend, transport, capacity, timeout)
+    layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, stock.MoE)}
+    if not layers:
         raise ValueError(
             f"model={type(model).__name__} has no deepspeed.moe.layer.MoE layer. For a Hugging "
             "Face model use tileweave_transformers.apply, or replace_autoep with AutoEP."
         )
-    for layer, (form, num_shards) in recognised.items():
+    _convert(layers, keywords)
+    return model
+
+
+def _convert(layers: dict[str, stock.MoE], keywords: MoeKeywords) -> None:
+    findings = {}
+    for name, layer in layers.items():
+        try:
+            findings[name] = _examine(layer)
+        except ValueError as error:
+            raise ValueError(f"layer {name or 'model'!r}: {error}") from error
+    report = Report("tileweave_deepspeed")
+    for name, layer in layers.items():
         if not isinstance(layer, MoE):
             layer.__class__ = _with_mega_moe(type(layer))
-        _convert(layer, form, num_shards, backend, transport)
-    return model
+        routed, (form, num_shards, reason) = layer.deepspeed_moe, findings[name]
+        # `copy.deepcopy` drops these tags, and DeepSpeed would then average different experts.
+        for weight in routed.experts.parameters():
+            weight.allreduce, weight.group_name = False, layer.expert_group_name
+        if reason := reason or adopt("deepspeed_moe", routed, MOELayer, MegaMoELayer):
+            report.leave(name, reason)
+            continue
+        routed.form, routed.num_shards, routed.keywords = form, num_shards, keywords
+        routed.kinds = [type(module) for module in routed.experts.modules()]
+        routed.has_expert_tensor_parallelism = layer.enable_expert_tensor_parallelism
+        routed.pack()
+        report.swapped["MoE layers"] += 1
+    report.log()
 
 
 def _with_mega_moe(layer_class: type) -> type:
@@ -74,7 +112,13 @@ def _with_mega_moe(layer_class: type) -> type:
     return MoE if layer_class is stock.MoE else type(layer_class.__name__, (layer_class, MoE), {})
 
 
-def _recognise(layer: stock.MoE) -> tuple[SwiGlu, int]:
+class _Finding(NamedTuple):
+    form: SwiGlu | None = None
+    num_shards: int = 1
+    reason_to_leave: str | None = None
+
+
+def _examine(layer: stock.MoE) -> _Finding:
     routed = layer.deepspeed_moe
     if type(routed) not in (MOELayer, MegaMoELayer):
         raise ValueError(
@@ -86,23 +130,14 @@ def _recognise(layer: stock.MoE) -> tuple[SwiGlu, int]:
             "it has been through deepspeed.initialize, whose optimizer may own its weights. "
             "Call replace_moe before deepspeed.initialize."
         )
-    return recognise(
+    if reason := why_wrapped(routed.experts):
+        return _Finding(reason_to_leave=reason)
+    form, num_shards = recognise(
         routed.experts.deepspeed_experts,
         routed.gate.wg.in_features,
         may_be_sharded=layer.enable_expert_tensor_parallelism,
     )
-
-
-def _convert(layer: stock.MoE, form: SwiGlu, num_shards: int, backend: str, transport: str) -> None:
-    routed = layer.deepspeed_moe
-    routed.__class__ = MegaMoELayer
-    routed.form, routed.num_shards = form, num_shards
-    routed.has_expert_tensor_parallelism = layer.enable_expert_tensor_parallelism
-    routed.backend, routed.transport = backend, transport
-    # `copy.deepcopy` drops these tags, and DeepSpeed would then average different experts.
-    for weight in routed.experts.parameters():
-        weight.allreduce, weight.group_name = False, layer.expert_group_name
-    routed.pack()
+    return _Finding(form, num_shards)
 
 
 class MegaMoELayer(MOELayer):
@@ -111,12 +146,41 @@ class MegaMoELayer(MOELayer):
     form: SwiGlu
     num_shards: int
     has_expert_tensor_parallelism: bool
-    backend: str
-    transport: str
+    keywords: MoeKeywords
+    kinds: list[type]
+    """The class of each module among the experts, when they were found to compute `form`."""
+    runs_stock = False
 
     def _set_ep_group(self, ep_group: Any) -> None:
         # The gate gets no group: it would only use it to agree on a size to pad to.
         self.ep_group = ep_group
+
+    def reasons_for_stock(self) -> tuple[str | None, str | None]:
+        """Why the experts may no longer compute `form`; and, if they do, which hook they have."""
+        hooked = None
+        for module, kind in zip_longest(self.experts.modules(), self.kinds):
+            if changed := why_replaced("a part of an expert", module, kind):
+                return changed, None
+            for weight in module._parameters.values():
+                if weight is not None and (changed := why_quantised("an expert's weight", weight)):
+                    return changed, None
+            hooked = hooked or why_hooked("an expert", module)
+        return None, hooked
+
+    def _needs_stock(self) -> bool:
+        """A rank that shares the layer with others cannot change its choice by itself."""
+        changed, hooked = self.reasons_for_stock()
+        if (reason := changed or hooked) and (self.ep_group is None or agreement.is_alone()):
+            announce(reason, _RUNS_STOCK)
+            return True
+        if changed:
+            raise ValueError(
+                f"{changed} since deepspeed.initialize, where the ranks chose MegaMoe, which would "
+                "ignore that. Wrap or change the experts before deepspeed.initialize."
+            )
+        if hooked:
+            announce(f"{hooked} that came after deepspeed.initialize", "it does not fire")
+        return False
 
     def weights(self, name: str) -> list[Tensor]:
         return [expert.get_parameter(name) for expert in self.experts.deepspeed_experts]
@@ -132,6 +196,8 @@ class MegaMoELayer(MOELayer):
                 f"ep_size={self.ep_size} needs process groups: call deepspeed.initialize, or the "
                 "layer's set_deepspeed_parallelism, before its first forward."
             )
+        if self.runs_stock or self._needs_stock():
+            return super().forward(hidden_states, used_token)
         if self.wall_clock_breakdown:
             self.timers(MOE_TIMER).start()
         x = hidden_states.reshape(-1, hidden_states.shape[-1])
@@ -159,6 +225,5 @@ class MegaMoELayer(MOELayer):
             stacked[self.form.down],
             swiglu_limit=self.form.limit,
             ep_group=self.ep_group if self.ep_size > 1 else None,
-            backend=self.backend,
-            transport=self.transport,
+            **self.keywords.for_moe(),
         )

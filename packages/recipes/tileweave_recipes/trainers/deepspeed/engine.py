@@ -17,7 +17,10 @@ from tileweave_recipes.trainers.deepspeed.grid import Grid
 
 
 def build_engine(config: Config, model: nn.Module, grid: Grid | None) -> Any:
-    kernels = {"backend": config.kernels.backend, "transport": config.kernels.transport}
+    kernels: dict[str, Any] = {
+        "backend": config.kernels.backend,
+        "transport": config.kernels.transport,
+    }
     has_experts = config.model.num_dense_layers < config.model.num_layers
     replaces, autoep = has_experts and not config.kernels.stock, has_experts and uses_autoep(config)
     if replaces and not (autoep or config.model.pretrained):
