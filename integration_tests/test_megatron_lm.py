@@ -26,10 +26,10 @@ RESHARDABLE = "--dist-ckpt-optim-fully-reshardable"
 
 
 def pretrain(rank, flags):
-    """Returns the loss of each microbatch, and the class of the model's experts."""
+    """Returns the loss of each microbatch, and the classes of the rank's experts."""
     import torch
     from megatron.core.enums import ModelType
-    from megatron.core.utils import unwrap_model
+    from megatron.core.transformer import multi_token_prediction
     from megatron.training import argument_utils, arguments, global_vars, initialize, training
 
     from tileweave_megatron import cpu
@@ -38,9 +38,11 @@ def pretrain(rank, flags):
     losses, experts = [], set()
 
     def forward(_, model):
-        experts.add(type(unwrap_model(model).decoder.layers[0].mlp.experts).__name__)
+        experts.update(type(m).__name__ for n, m in model.named_modules() if n.endswith(".experts"))
         tokens = torch.arange(18).view(2, 9) * (3 + rank) % 127
-        return model(tokens[:, :-1], None, None, labels=tokens[:, 1:].contiguous()), loss
+        inputs, labels = tokens[:, :-1], tokens[:, 1:].contiguous()
+        positions, mask = torch.arange(8).expand(2, 8), torch.ones(2, 8)
+        return model(inputs, positions, None, labels=labels, loss_mask=mask), loss
 
     def loss(token_losses):
         losses.append(token_losses.mean().item())
@@ -64,6 +66,10 @@ def pretrain(rank, flags):
     with (
         suppress(SystemExit),  # As --exit-interval ends a job.
         patch.object(torch.cuda, "device_count", return_value=1),
+        # Without Transformer Engine, this check of Megatron's raises.
+        patch.object(
+            multi_token_prediction, "is_inference_column_parallel_linear", lambda _: False
+        ),
         patch.object(training, "load_checkpoint", load_checkpoint),
         patch.object(initialize, "_compile_dependencies"),
         patch.multiple(training, initialize_megatron=start, **dict.fromkeys(gpu_only, DEFAULT)),
@@ -107,6 +113,16 @@ def test_optimizer_state_in_memory_order_is_refused_and_its_weights_load(tmp_pat
 def test_a_job_that_would_save_such_state_does_not_start(tmp_path):
     with pytest.raises(AssertionError, match=f"--save: .* add {RESHARDABLE}"):
         run(SPEC, "--save", tmp_path, "--save-interval 1")
+
+
+def test_a_stage_that_holds_only_a_prediction_layer_is_swapped():
+    flags = """--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Ett|mL
+        --mtp-num-layers 1 --untie-embeddings-and-output-weights"""
+    _, (expected, _) = run_ranks(2, pretrain, flags)
+    (_, first), (losses, last) = run_ranks(2, pretrain, f"{SPEC} {flags}")
+    assert first == last == {"RoutedExperts"}
+    assert len(losses) == 8
+    assert losses == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_spec_follows_the_flags_for_mhc_and_dense_layers():

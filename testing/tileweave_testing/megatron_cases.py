@@ -25,10 +25,11 @@ class Case:
     pattern: str | None = None  # Builds a HybridModel with these layers.
     padded: bool = False
     device: str = "cpu"
+    change: object = None  # Called with each model once it is built.
 
 
 def case(ddp=None, options=None, spec="fused_norm", pattern=None, padded=False, **config):
-    device = config.pop("device", "cpu")
+    device, change = config.pop("device", "cpu"), config.pop("change", None)
     names = {
         "ep": "expert_model_parallel_size",
         "tp": "tensor_model_parallel_size",
@@ -38,7 +39,7 @@ def case(ddp=None, options=None, spec="fused_norm", pattern=None, padded=False, 
         "mhc": "enable_mhc_connections",
     }
     config = {names.get(name, name): value for name, value in config.items()}
-    return Case(config, ddp or {}, options or {}, spec, pattern, padded, device)
+    return Case(config, ddp or {}, options or {}, spec, pattern, padded, device, change)
 
 
 def run_selected(request, num_ranks, function, cases):

@@ -104,6 +104,8 @@ class Job:
         self.models = [
             self._build(swapped, stage) for stage in (range(num_chunks) if num_chunks else [None])
         ]
+        for model in self.models if case.change else ():
+            case.change(model)
         ddp = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": True} | case.ddp
         self.chunks = [
             DistributedDataParallel(

@@ -74,9 +74,9 @@ def test_the_shifted_form_refuses_what_it_cannot_carry():
         with_tileweave(stack_spec(config), config, shifted=True)
 
 
-@pytest.mark.parametrize("keyword", ["backend", "transport"])
-def test_an_unknown_backend_or_transport(keyword):
-    with pytest.raises(ValueError, match=f"{keyword}.*'warp'"):
+@pytest.mark.parametrize("keyword", ["backend", "transport", "capacity", "timeout"])
+def test_a_wrong_keyword_of_mega_moe(keyword):
+    with pytest.raises((ValueError, TypeError), match=f"{keyword}.*'warp'"):
         swap({keyword: "warp"})
 
 

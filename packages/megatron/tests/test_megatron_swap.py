@@ -1,18 +1,21 @@
 """What a swapped model does in a step, and what the adapter leaves alone."""
 
-from collections import Counter
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
-from megatron.core.transformer.moe.experts import TEGroupedMLP
+from megatron.core.tensor_parallel import get_cuda_rng_tracker, get_expert_parallel_rng_tracker_name
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 from torch.utils._python_dispatch import TorchDispatchMode
 
-import tileweave
 from tileweave_megatron import cpu, specs, with_tileweave
 from tileweave_megatron.hybrid import TileweaveHybridStack
+from tileweave_recipes.trainers.megatron.layers import stock_layer_spec
 from tileweave_testing import megatron_job
+from tileweave_testing.adapters import watch_calls, watch_log
 from tileweave_testing.megatron_cases import case, run_ranks
 from tileweave_testing.megatron_job import Job, transformer_config
 from tileweave_testing.megatron_specs import SPECS
@@ -51,20 +54,20 @@ def test_cpu_support_changes_nothing_on_a_gpu_and_can_be_undone():
 
 def count_mhc_calls(rank, value):
     job = Job(value, swapped=True)
-    calls = Counter()
-
-    def counted(function, *args, **keywords):
-        calls[function.__name__] += 1
-        return function(*args, **keywords)
-
-    functions = (tileweave.mega_mhc, tileweave.mhc_post_mix)
-    with patch.multiple(tileweave, **{f.__name__: partial(counted, f) for f in functions}):
+    with watch_calls() as calls:
         job.step(0)
     num_micro_batches = megatron_job.GLOBAL_BATCH // megatron_job.MICRO_BATCH
-    return [calls[function.__name__] / num_micro_batches for function in functions]
+    return [calls.count(name) / num_micro_batches for name in ("mega_mhc", "mhc_post_mix")]
 
 
-@pytest.mark.parametrize("value", [case(num_layers=3), case(num_layers=6, pattern="*E*E*-")])
+@pytest.mark.parametrize(
+    "value",
+    [
+        case(num_layers=3),
+        case(num_layers=6, pattern="*E*E*-"),
+        case(num_layers=3, ddp={"overlap_grad_reduce": True, "overlap_param_gather": True}),
+    ],
+)
 def test_six_sublayers_take_six_fused_calls_and_one_last_write(value):
     assert run_ranks(1, count_mhc_calls, value) == [[6, 1]]
 
@@ -124,14 +127,84 @@ def test_a_matrix_optimizer_is_refused_before_its_first_step():
     run_ranks(1, step_as_under_muon)
 
 
+class GroupedLinear(torch.nn.Module):
+    """Makes and draws its weights as Transformer Engine's does: each shard in turn, in place."""
+
+    def __init__(self, count, inputs, outputs, *, config, init_method, tp_comm_buffer_name, **_):
+        super().__init__()
+        shape = [outputs, inputs]
+        shape[tp_comm_buffer_name == "fc2"] //= config.expert_tensor_parallel_size
+        for index in range(count):
+            weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
+            self.register_parameter(f"weight{index}", weight)
+            with get_cuda_rng_tracker().fork(get_expert_parallel_rng_tracker_name()):
+                init_method(weight)
+
+
+def grouped(config, vp_stage):
+    spec = SPECS["fused_norm"](config)
+    experts = partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(GroupedLinear, GroupedLinear))
+    spec.layer_specs[0].submodules.mlp.keywords["submodules"].experts = experts
+    return spec
+
+
+def draw_grouped_experts(rank):
+    for settings in ({"ep": 2}, {"tp": 2}, {"tp": 2, "use_cpu_initialization": True, "bf16": True}):
+        with patch.dict(megatron_job.SPECS, grouped=grouped):
+            stock, ours = (Job(case(spec="grouped", **settings), swap) for swap in (False, True))
+        assert type(experts_of(stock)) is TEGroupedMLP
+        torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=0)
+
+
+def test_a_seed_gives_the_weights_of_grouped_experts():
+    run_ranks(2, draw_grouped_experts)
+
+
+def step_with_a_capacity(rank):
+    keywords = {}
+    with watch_calls(keywords):
+        Job(case(ep=2, options={"capacity": 64, "timeout": 30}), swapped=True).step(0)
+    with pytest.raises(ValueError, match="capacity=1"):
+        Job(case(ep=2, options={"capacity": 1}), swapped=True).step(0)
+    return keywords["capacity"], keywords["timeout"]
+
+
+def test_capacity_and_timeout_reach_mega_moe():
+    assert run_ranks(2, step_with_a_capacity) == [(64, 30)] * 2
+
+
+def test_one_line_says_what_was_swapped_and_what_was_left():
+    config = transformer_config(num_layers=3, moe_layer_freq=[0, 1, 1])
+    moe, dense = (stock_layer_spec(config, has_experts) for has_experts in (True, False))
+    hidden = replace(moe, submodules=replace(moe.submodules, mlp=lambda **_: None))
+    with watch_log() as log:
+        with_tileweave(TransformerBlockSubmodules([dense, moe, moe]), config)
+        with_tileweave(TransformerBlockSubmodules([moe, hidden, hidden]), config)
+        with_tileweave(
+            TransformerBlockSubmodules([]),
+            transformer_config(enable_mhc_connections=False, mtp_num_layers=1),
+        )
+    start = "tileweave_megatron swapped mHC layer specs: 3, MoE layer specs:"
+    assert log[0] == f"INFO {start} 2; left nothing"
+    assert log[1] == (
+        f"WARNING {start} 1; left layer spec 1 and 1 more (its mlp is built by <lambda>, not by "
+        "MoELayer)"
+    )
+    assert "swapped nothing; left any multi-token prediction layers of this stage" in log[2]
+
+
+def build_stack(rank):
+    with watch_log() as log:
+        Job(case(num_layers=4, pattern="*E-E"), swapped=True)
+    return log
+
+
+def test_a_stack_logs_the_layers_that_it_built():
+    line = "INFO tileweave_megatron swapped mHC layers: 4, MoE layers: 2; left nothing"
+    assert run_ranks(1, build_stack) == [[line]]
+
+
 def exchange_plain_state(rank):
-    """Transformer Engine's grouped experts are named in the spec, but never built."""
-
-    def grouped(config, vp_stage):
-        spec = SPECS["layer"](config)
-        spec.submodules.mlp.keywords["submodules"].experts = partial(TEGroupedMLP, submodules=None)
-        return spec
-
     stock = Job(case(), swapped=False)
     ours = Job(case(), swapped=True, seed=1)
     with patch.dict(megatron_job.SPECS, grouped=grouped):

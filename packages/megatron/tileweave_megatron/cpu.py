@@ -6,12 +6,11 @@ before initialising Megatron's model-parallel state.
 
 import logging
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from datetime import timedelta
 from functools import wraps
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -35,7 +34,8 @@ def enable(*, force: bool = False) -> None:
         return
     stack = ExitStack()
     for owner, stand_ins in _stand_ins():
-        stack.enter_context(patch.multiple(owner, **stand_ins))
+        for name, stand_in in stand_ins.items():
+            stack.enter_context(_replaced(owner, name, stand_in))
     # Megatron compiles many small functions, which would take a minute on a CPU and gain little.
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     logger = logging.getLogger(megatron_random.__name__)
@@ -48,6 +48,19 @@ def disable() -> None:
     """Undoes `enable`."""
     if _installed:
         _installed.pop().close()
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
+    original, is_inherited = getattr(owner, name), name not in vars(owner)
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        if is_inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, original)
 
 
 def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
@@ -150,7 +163,7 @@ def _with_one_poller(create_group: Callable[..., Any]) -> Callable[..., Any]:
             super().__init__(store, rank, size, options)
 
     def create(*args: Any, **keywords: Any) -> Any:
-        with patch.object(dist.distributed_c10d, "ProcessGroupGloo", SharingGroup):
+        with _replaced(dist.distributed_c10d, "ProcessGroupGloo", SharingGroup):
             return create_group(*args, **keywords)
 
     return create

@@ -1,6 +1,6 @@
 """Shows stacked expert weights to checkpoints as the separate matrices of Megatron's experts."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTensorFactory
@@ -13,7 +13,27 @@ from tileweave_megatron.job import check_optimizer_format
 
 _LINEARS = {"gate_up_weight": "linear_fc1", "down_weight": "linear_fc2"}
 
-Offsets = tuple[tuple[int, int, int], ...]  # (axis, which piece, how many pieces)
+
+class Offset(NamedTuple):
+    axis: int
+    piece: int
+    num_pieces: int
+
+
+Offsets = tuple[Offset, ...]
+
+
+class _Names(NamedTuple):
+    """Of one expert's linear layer, in a plain state dict."""
+
+    weight: str
+    extra_state: str
+
+
+class _Piece(NamedTuple):
+    key_suffix: str
+    data: Tensor
+    offset: Offset  # In the whole matrix.
 
 
 class StackedExperts(MegatronModule):
@@ -34,34 +54,31 @@ class StackedExperts(MegatronModule):
         self.ep_group, self.tp_group, self.dp_group = groups.ep, groups.expt_tp, groups.expt_dp
         self.grouped_names = grouped_names
 
-    def _stock_names(self, prefix: str, linear: str, grouped: bool) -> list[tuple[str, str]]:
-        """The names of each expert's weight and extra state."""
+    def _stock_names(self, prefix: str, linear: str, grouped: bool) -> list[_Names]:
         experts = range(self.num_local_experts)
         if grouped:
-            return [
-                (f"{prefix}{linear}.weight{e}", f"{prefix}{linear}._extra_state") for e in experts
-            ]
+            stem = prefix + linear
+            return [_Names(f"{stem}.weight{e}", f"{stem}._extra_state") for e in experts]
         stems = (f"{prefix}local_experts.{e}.{linear}" for e in experts)
-        return [(f"{stem}.weight", f"{stem}._extra_state") for stem in stems]
+        return [_Names(f"{stem}.weight", f"{stem}._extra_state") for stem in stems]
 
     def _save_to_state_dict(self, destination: dict, prefix: str, keep_vars: bool) -> None:
         for stack, linear in _LINEARS.items():
             weight = getattr(self, stack)
-            names = self._stock_names(prefix, linear, self.grouped_names)
-            for expert, (weight_name, extra_name) in enumerate(names):
-                destination[weight_name] = (weight if keep_vars else weight.detach())[expert]
-                destination[extra_name] = None
+            for expert, names in enumerate(self._stock_names(prefix, linear, self.grouped_names)):
+                destination[names.weight] = (weight if keep_vars else weight.detach())[expert]
+                destination[names.extra_state] = None
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         for stack, linear in _LINEARS.items():
             for grouped in (False, True):
-                names = self._stock_names(prefix, linear, grouped)
-                if all(name in state_dict for name, _ in names):
-                    matrices = [state_dict.pop(name) for name, _ in names]
+                experts = self._stock_names(prefix, linear, grouped)
+                if all(names.weight in state_dict for names in experts):
+                    matrices = [state_dict.pop(names.weight) for names in experts]
                     state_dict[prefix + stack] = torch.stack(matrices)
                 # Extra state holds FP8 scales, which these experts have no use for.
-                for _, extra_name in names:
-                    state_dict.pop(extra_name, None)
+                for names in experts:
+                    state_dict.pop(names.extra_state, None)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def sharded_state_dict(
@@ -79,9 +96,9 @@ class StackedExperts(MegatronModule):
                 key, getattr(self, stack), shards.split, shards.merge, (0, 0, self.dp_group.rank())
             )
             replica_id = (0, self.tp_group.rank(), self.dp_group.rank())
-            for expert, (_, name) in enumerate(self._stock_names(prefix, linear, grouped=False)):
+            for expert, names in enumerate(self._stock_names(prefix, linear, grouped=False)):
                 stem, offsets = shards.locate(key, expert)
-                sharded[name] = make_sharded_object_for_checkpoint(
+                sharded[names.extra_state] = make_sharded_object_for_checkpoint(
                     None, f"{stem}._extra_state", offsets, replica_id
                 )
         return sharded
@@ -105,28 +122,31 @@ class _Shards:
         expert = self.first_expert + local_expert
         if self.one_key_each:
             return f"{prefix}{expert}.{self.linear}", self.offsets
-        return prefix + self.linear, (*self.offsets, (len(self.offsets), expert, self.num_experts))
+        offset = Offset(len(self.offsets), expert, self.num_experts)
+        return prefix + self.linear, (*self.offsets, offset)
 
-    def _pieces(self, matrix: Tensor) -> list[tuple[str, Tensor, tuple[int, int, int]]]:
-        """Key suffix, data and place in the whole matrix. All gate rows precede all up rows."""
+    def _pieces(self, matrix: Tensor) -> list[_Piece]:
+        """All gate rows precede all up rows."""
         rank, size = self.tp_rank, self.tp_size
         if self.linear == "linear_fc2":
-            return [("", matrix, (1, rank, size))]
+            return [_Piece("", matrix, Offset(axis=1, piece=rank, num_pieces=size))]
         gate, up = matrix.chunk(2)
+        rows = Offset(axis=0, piece=rank, num_pieces=size)
         if self.one_key_each:
-            return [("_w", gate, (0, rank, size)), ("_v", up, (0, rank, size))]
-        return [("", gate, (0, rank, 2 * size)), ("", up, (0, size + rank, 2 * size))]
+            return [_Piece("_w", gate, rows), _Piece("_v", up, rows)]
+        rows = rows._replace(num_pieces=2 * size)
+        return [_Piece("", gate, rows), _Piece("", up, rows._replace(piece=size + rank))]
 
     def split(self, key: str, stack: Tensor, replica_id: Any, _: None) -> list[ShardedTensor]:
         shards = []
         for expert, matrix in enumerate(stack.detach()):
             stem, offsets = self.locate(key, expert)
-            for suffix, data, (axis, piece, num_pieces) in self._pieces(matrix):
+            for suffix, data, offset in self._pieces(matrix):
                 shard = ShardedTensor.from_rank_offsets(
                     f"{stem}.weight{suffix}",
                     data,
                     *offsets,
-                    (len(offsets) + axis, piece, num_pieces),
+                    offset._replace(axis=len(offsets) + offset.axis),
                     replica_id=replica_id,
                     prepend_axis_num=len(offsets),
                 )

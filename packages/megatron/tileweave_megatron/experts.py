@@ -3,6 +3,8 @@
 L local experts, H hidden size, I this rank's share of the expert width, T tokens, K routes.
 """
 
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -66,14 +68,27 @@ class RoutedExperts(StackedExperts):
 
     @torch.no_grad()
     def _initialize(self) -> None:
-        """Draws what SequentialMLP would, in its order, so that a seed gives the same model."""
-        for gate_up, down in zip(self.gate_up_weight, self.down_weight, strict=True):
-            self._draw(gate_up, self.config.init_method, split_axis=0, stride=2)
-            self._draw(down, self.config.output_layer_init_method, split_axis=1, stride=1)
+        """Draws what the stock experts would, in their order, so a seed gives the same model."""
+        draw_gate_up = partial(self._draw, self.config.init_method, split_axis=0, stride=2)
+        draw_down = partial(
+            self._draw, self.config.output_layer_init_method, split_axis=1, stride=1
+        )
+        if self.grouped_names:
+            for gate_up in self.gate_up_weight:
+                draw_gate_up(gate_up)
+            for down in self.down_weight:
+                draw_down(down)
+        else:
+            for gate_up, down in zip(self.gate_up_weight, self.down_weight, strict=True):
+                draw_gate_up(gate_up)
+                draw_down(down)
 
-    def _draw(self, matrix: Tensor, init_method: Any, split_axis: int, stride: int) -> None:
-        if not self.config.use_cpu_initialization:
-            with get_cuda_rng_tracker().fork(get_expert_parallel_rng_tracker_name()):
+    def _draw(self, init_method: Any, matrix: Tensor, split_axis: int, stride: int) -> None:
+        # Transformer Engine's grouped layers draw only their own shard, even on the CPU.
+        if self.grouped_names or not self.config.use_cpu_initialization:
+            tracker, name = get_cuda_rng_tracker(), get_expert_parallel_rng_tracker_name()
+            is_unseeded = self.grouped_names and not tracker.is_initialized()
+            with nullcontext() if is_unseeded else tracker.fork(name):
                 init_method(matrix)
             return
         whole = list(matrix.shape)
@@ -127,9 +142,8 @@ class RoutedExperts(StackedExperts):
             *stacks,
             swiglu_limit=self.config.activation_func_clamp_value,
             ep_group=self.ep_group if self.ep_group.size() > 1 else None,
-            backend=self.options.backend,
-            transport=self.options.transport,
             main_grads=main_grads,
+            **self.options.for_moe(),
         )
 
 

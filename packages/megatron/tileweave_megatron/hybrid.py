@@ -3,12 +3,24 @@
 from typing import Any
 
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.models.hybrid.layers.hybrid_hyper_connection import HyperConnectionHybridLayer
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.moe.moe_layer import BaseMoELayer
 from megatron.core.transformer.residual_recompute import ResidualStreamRecomputeContext
 from torch import Tensor
 
+from tileweave_adapters.modules import why_not_plain
+from tileweave_adapters.report import Report
 from tileweave_megatron import shifted
-from tileweave_megatron.mhc import Boundary, Checkpoint, PendingWrite, Place, Streams
+from tileweave_megatron.mhc import (
+    Boundary,
+    Checkpoint,
+    PendingWrite,
+    Place,
+    Streams,
+    needs_stock_call,
+)
+from tileweave_megatron.moe import TileweaveMoELayer
 from tileweave_megatron.options import Options
 from tileweave_megatron.settings import check_settings
 
@@ -24,40 +36,74 @@ class TileweaveHybridStack(HybridStack):
     ) -> None:
         check_settings(config, options, is_hybrid=True)
         super().__init__(config, submodules, **keywords)
-        if not config.enable_mhc_connections:
-            return
+        self._boundaries: list[_HybridBoundary] = []
+        if config.enable_mhc_connections:
+            self._boundaries = [
+                _HybridBoundary.adopt(layer.hyper_connection, options) for layer in self.layers
+            ]
         if options.shifted:
             shifted.widen_pipeline_messages(config)
-        for index, layer in enumerate(self.layers):
-            boundary = _HybridBoundary.adopt(layer.hyper_connection, options)
-            # Context parallelism moves the streams between layouts, so each layer stands alone.
-            boundary.place = (
-                Place(index, len(self.layers)) if self.cp_group.size() == 1 else Place(0, 1)
-            )
+        self._report().log()
+
+    def _report(self) -> Report:
+        report = Report("tileweave_megatron")
+        for name, module in self.named_modules():
+            if isinstance(module, TileweaveMoELayer):
+                report.swapped["MoE layers"] += 1
+            elif isinstance(module, Boundary):
+                report.swapped["mHC layers"] += 1
+            elif isinstance(module, BaseMoELayer):
+                report.leave(name, "the spec's moe_layer slot does not name it as MoELayer")
+        if self._boundaries and self.config.mtp_num_layers and self.post_process:
+            report.leave("the multi-token prediction layers' mHC", "Megatron builds their stack")
+        return report
+
+    def forward(self, *args: Any, **keywords: Any) -> Any:
+        """A layer with a hook or a wrapper, on it or on its boundary, takes and returns tensors."""
+        watched = [_is_watched(layer) for layer in self.layers] if self._boundaries else []
+        # Context parallelism moves the streams between layouts, so each layer stands alone.
+        stands_alone = self.cp_group.size() > 1
+        for index, boundary in enumerate(self._boundaries):
+            is_watched = stands_alone or any(watched[index : index + 2])
+            boundary.place = Place(index, len(self.layers), is_watched)
+            slot = self.layers[index].hyper_connection
+            boundary.gets_stock_call = needs_stock_call(slot, _HybridBoundary)
+        return super().forward(*args, **keywords)
+
+
+def _is_watched(layer: Any) -> bool:
+    return bool(
+        why_not_plain("the layer", layer, HyperConnectionHybridLayer)
+        or why_not_plain("its boundary", layer.hyper_connection, _HybridBoundary)
+    )
 
 
 class _HybridBoundary(Boundary):
     """Answers the wrapper's two calls. It hands what the first returns to the second, unread."""
 
-    place: Place
+    place = Place(index_in_stage=0, num_layers=1)  # Until the stack's forward says where it is.
+    gets_stock_call = False
 
     def forward(
-        self, hidden: Tensor | PendingWrite, mhc_recompute_manager: Any = None, **_: Any
-    ) -> tuple[Tensor, None, None, Streams]:
+        self, hidden: Tensor | PendingWrite, mhc_recompute_manager: Any = None, **keywords: Any
+    ) -> tuple[Any, ...]:
+        if self.gets_stock_call:
+            return super().forward(hidden, mhc_recompute_manager, **keywords)
         block_input, streams = self.read(hidden, checkpoint=_checkpoint(mhc_recompute_manager))
         return block_input, None, None, streams
 
     def fused_h_res_h_post_bda(
         self,
-        h_res: None,
-        streams: Streams,
-        h_post: None,
+        h_res: Any,
+        streams: Streams | Tensor,
+        h_post: Any,
         output_with_bias: tuple[Tensor, Tensor | None],
         dropout_prob: float,
         manager: Any = None,
         **_: Any,
     ) -> Tensor | PendingWrite:
-        pending = self.write(output_with_bias, streams, dropout_prob, _checkpoint(manager))
+        state = streams if isinstance(streams, Streams) else (streams, h_res, h_post)
+        pending = self.write(output_with_bias, state, dropout_prob, _checkpoint(manager))
         return self.hand_on(pending, self.place)
 
 

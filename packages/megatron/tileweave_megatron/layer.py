@@ -2,21 +2,35 @@
 
 from typing import Any
 
+import torch
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.hyper_connection_transformer_layer import (
     HyperConnectionTransformerLayer,
 )
+from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 from megatron.core.utils import ensure_params_ready, make_viewless_tensor
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
-from tileweave_megatron.mhc import Boundary, Checkpoint, PendingWrite, Place, Streams
+from tileweave_adapters.modules import why_not_plain
+from tileweave_adapters.report import announce
+from tileweave_megatron.mhc import (
+    Boundary,
+    Checkpoint,
+    PendingWrite,
+    Place,
+    Streams,
+    needs_stock_call,
+)
 from tileweave_megatron.options import Options
 
 
 class TileweaveLayer(HyperConnectionTransformerLayer):
     """Replaces the four steps of Megatron's layer that read and write the streams."""
+
+    _is_checkpointed = False
 
     def __init__(
         self,
@@ -36,11 +50,30 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         Boundary.adopt(self.self_attention_hyper_connection, options)
         Boundary.adopt(self.mlp_hyper_connection, options)
         # A fused norm keeps one H-wide tensor for the backward, as a recomputed norm does.
-        self.recompute_input_layernorm &= not _is_plain_rms_norm(self.input_layernorm)
-        self.recompute_pre_mlp_layernorm &= not _is_plain_rms_norm(self.pre_mlp_layernorm)
+        self.recompute_input_layernorm &= not _is_rms_norm(self.input_layernorm)
+        self.recompute_pre_mlp_layernorm &= not _is_rms_norm(self.pre_mlp_layernorm)
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        """Hooks, and checkpoints other than Megatron's, see tensors, as with the stock layer."""
+        if self.config.recompute_granularity != "full" and _in_reentrant_checkpoint():
+            self._is_checkpointed = True  # Kept, because the recomputation cannot tell.
+        if self._is_watched():
+            args, keywords = tree_map_only(PendingWrite, self._finish, (args, keywords))
+        return super().__call__(*args, **keywords)
+
+    def _is_watched(self) -> bool:
+        return self._is_checkpointed or bool(why_not_plain("the layer", self, TileweaveLayer))
+
+    def _finish(self, pending: PendingWrite) -> Tensor:
+        if pending.streams.residual.requires_grad and _in_reentrant_checkpoint():
+            raise ValueError(
+                f"layer {self.layer_number} is inside a reentrant checkpoint and the one before it "
+                "is not, so no gradient would reach that one; pass fuse_across_layers=False"
+            )
+        return self.self_attention_hyper_connection.as_tensor(pending)
 
     def _run_input_layernorm(self, hidden: Tensor | PendingWrite) -> tuple[Tensor, Tensor, Streams]:
-        if not _is_plain_rms_norm(self.input_layernorm):
+        if not _can_fuse(self.self_attention_hyper_connection, self.input_layernorm):
             return super()._run_input_layernorm(hidden)
         self._input_layernorm_checkpoint_active = False
         return self._read_and_norm(
@@ -50,7 +83,7 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
     def _pre_mlp_layernorm_and_residual(
         self, hidden: PendingWrite
     ) -> tuple[Tensor, Tensor, Streams]:
-        if not _is_plain_rms_norm(self.pre_mlp_layernorm):
+        if not _can_fuse(self.mlp_hyper_connection, self.pre_mlp_layernorm):
             return super()._pre_mlp_layernorm_and_residual(hidden)
         return self._read_and_norm(self.mlp_hyper_connection, hidden, self.pre_mlp_layernorm)
 
@@ -65,11 +98,14 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         return block_input, streams.residual, streams
 
     def _read_residual_connection(
-        self, connection: Any, hidden: Tensor | PendingWrite, *, is_mlp: bool, **_: Any
-    ) -> tuple[Tensor, Streams]:
+        self, connection: Any, hidden: Tensor | PendingWrite, *, is_mlp: bool, **keywords: Any
+    ) -> tuple[Tensor, Any]:
         """Megatron calls this before a norm that is not fused."""
         boundary = self.mlp_hyper_connection if is_mlp else self.self_attention_hyper_connection
-        return boundary.read(hidden, checkpoint=self._checkpoint())
+        if not needs_stock_call(boundary):
+            return boundary.read(hidden, checkpoint=self._checkpoint())
+        hidden = hidden if isinstance(hidden, Tensor) else hidden.finish()
+        return super()._read_residual_connection(connection, hidden, is_mlp=is_mlp, **keywords)
 
     def _apply_self_attn_bda_step(self, output: Any, residual: Tensor, state: Any) -> PendingWrite:
         self.attn_norm_manager = None
@@ -82,13 +118,13 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
     ) -> Tensor | PendingWrite:
         self.mlp_norm_manager = None
         if self.recompute_pre_mlp_layernorm:
-            self.pre_mlp_norm_checkpoint.discard_output_and_register_recompute(output[0])
+            mlp_output, _ = output
+            self.pre_mlp_norm_checkpoint.discard_output_and_register_recompute(mlp_output)
         context = self._mhc_recompute_context
         checkpoint = None if context is None or context.is_block_end else context.checkpoint
         boundary = self.mlp_hyper_connection
-        hidden = boundary.hand_on(
-            boundary.write(output, state, self.hidden_dropout, checkpoint), self.place
-        )
+        pending = boundary.write(output, state, self.hidden_dropout, checkpoint)
+        hidden = boundary.hand_on(pending, self.place._replace(is_watched=self._is_watched()))
         if isinstance(hidden, PendingWrite):
             return hidden
         return make_viewless_tensor(hidden, requires_grad=hidden.requires_grad, keep_graph=True)
@@ -97,7 +133,29 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         return self._mhc_recompute_context and self._mhc_recompute_context.checkpoint
 
 
-def _is_plain_rms_norm(norm: nn.Module) -> bool:
+def _in_reentrant_checkpoint() -> bool:
+    """Unlike `no_grad`, the forward of an autograd function also turns forward-mode AD off."""
+    return not (
+        torch.is_grad_enabled()
+        or torch._C._is_fwd_grad_enabled()
+        or torch.is_inference_mode_enabled()
+    )
+
+
+def _can_fuse(boundary: Any, norm: nn.Module) -> bool:
+    """Otherwise the norm is called, after the boundary."""
+    if needs_stock_call(boundary) or type(norm) is IdentityOp:
+        return False
+    name = "a norm after a hyper-connection"
+    if not _is_rms_norm(norm):
+        announce(f"{name} is a {type(norm).__name__}")
+        return False
+    if reason := why_not_plain(name, norm, type(norm)):
+        announce(reason)
+    return reason is None
+
+
+def _is_rms_norm(norm: nn.Module) -> bool:
     """Torch's or Transformer Engine's own class. A subclass may compute something else."""
     kind = type(norm)
     from_engine = kind.__module__.startswith("transformer_engine.") and kind.__name__ == "RMSNorm"

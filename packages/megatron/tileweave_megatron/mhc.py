@@ -21,10 +21,13 @@ from megatron.core.utils import ensure_params_ready
 from torch import Tensor
 
 import tileweave
+from tileweave_adapters.modules import why_not_plain
+from tileweave_adapters.report import announce
 from tileweave_megatron import shifted
 from tileweave_megatron.options import Options
 
 Checkpoint = Callable[..., Any]  # checkpoint(function, *arguments), of selective recompute
+StockState = tuple[Tensor, Tensor, Tensor]  # residual, h_res and h_post, from Megatron's own read
 
 
 class Streams(NamedTuple):
@@ -85,8 +88,9 @@ class Boundary(HyperConnectionModule):
             previous = previous._replace(pre_mix=None)
         arguments = (output, *previous, norm_weight)
         results = checkpoint(run, *arguments) if checkpoint else run(*arguments)
-        block_input, pre_mix, post_mix, residual_mix, *written = results
-        residual = written[0] if written else previous.residual
+        if output is None:
+            results = (*results, previous.residual)
+        block_input, pre_mix, post_mix, residual_mix, residual = results
         return block_input, Streams(residual, pre_mix, post_mix, residual_mix)
 
     def _unpack(self, hidden: Tensor) -> Streams:
@@ -95,8 +99,16 @@ class Boundary(HyperConnectionModule):
             hidden, pre_mix = shifted.unpack(hidden, self.n, self.hidden_size)
         return Streams(hidden.unflatten(-1, (self.n, self.hidden_size)), pre_mix, None, None)
 
-    def _run(self, norm_eps: float, output: Tensor | None, *rest: Any) -> tuple[Tensor, ...]:
-        residual, pre_mix, post_mix, residual_mix, norm_weight = rest
+    def _run(
+        self,
+        norm_eps: float,
+        output: Tensor | None,
+        residual: Tensor,
+        pre_mix: Tensor | None,
+        post_mix: Tensor | None,
+        residual_mix: Tensor | None,
+        norm_weight: Tensor | None,
+    ) -> tuple[Tensor, ...]:
         projection = self.shifted_mapping_proj if self.options.shifted else self.mapping_proj
         alphas = (self.alpha_pre, self.alpha_post, self.alpha_res)
         ensure_params_ready((projection.weight, *alphas, self.bias))
@@ -124,10 +136,13 @@ class Boundary(HyperConnectionModule):
     def write(
         self,
         output_with_bias: tuple[Tensor, Tensor | None],
-        streams: Streams,
+        streams: Streams | StockState,
         dropout: float,
         checkpoint: Checkpoint | None = None,
     ) -> PendingWrite:
+        if not isinstance(streams, Streams):
+            residual, residual_mix, post_mix = streams
+            streams = self._unpack(residual)._replace(post_mix=post_mix, residual_mix=residual_mix)
         output, bias = output_with_bias
         if not (dropout and self.training):
             output = output if bias is None else output + bias
@@ -151,16 +166,28 @@ class Boundary(HyperConnectionModule):
         """What a layer returns: `pending` itself, unless something needs a tensor."""
         if self.options.fuse_across_layers and not place.needs_tensor(self.config, self.training):
             return pending
+        return self.as_tensor(pending, is_last=self.layer_number == self.config.num_layers)
+
+    def as_tensor(self, pending: PendingWrite, is_last: bool = False) -> Tensor:
         hidden, pre_mix = pending.finish(), pending.streams.pre_mix
         if not self.options.shifted or pre_mix is None:
             return hidden
-        if self.layer_number == self.config.num_layers:
-            return shifted.close(hidden, pre_mix)
-        return shifted.pack(hidden, pre_mix)
+        return (shifted.close if is_last else shifted.pack)(hidden, pre_mix)
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         shifted.check_form(state_dict, prefix, self.options.shifted)
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def needs_stock_call(boundary: Any, kind: type[Boundary] = Boundary) -> bool:
+    """Whether a hook or a wrapper on a boundary must get Megatron's call and results."""
+    if (reason := why_not_plain("a hyper-connection", boundary, kind)) is None:
+        return False
+    if boundary.options.shifted:
+        announce(f"{reason} in the shifted form", "it does not get Megatron's call")
+        return False
+    announce(reason)
+    return True
 
 
 class Place(NamedTuple):
@@ -168,11 +195,14 @@ class Place(NamedTuple):
 
     index_in_stage: int
     num_layers: int
+    is_watched: bool = False  # A hook or a wrapper will see what the layer returns.
 
     def needs_tensor(self, config: TransformerConfig, training: bool) -> bool:
         """Whether the stage or a recomputed span ends here, or the streams are being watched."""
         index = self.index_in_stage
-        if index + 1 >= self.num_layers or any(map(is_observing_tensor, _OBSERVED)):
+        if index + 1 >= self.num_layers:
+            return True
+        if self.is_watched or any(map(is_observing_tensor, _OBSERVED)):
             return True
         if not training or config.recompute_granularity is None:
             return False

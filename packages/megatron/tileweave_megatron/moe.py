@@ -11,6 +11,8 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
 
+from tileweave_adapters.modules import why_not_plain
+from tileweave_adapters.report import announce
 from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.options import Options
 from tileweave_megatron.settings import check_settings
@@ -58,6 +60,8 @@ class TileweaveMoELayer(MoELayer):
         x = hidden_states.flatten(0, -2)
         if self.config.moe_apply_probs_on_input:
             x, weights = (weights * x).to(x.dtype), torch.ones_like(weights)
+        if reason := why_not_plain("mlp.experts", self.experts, RoutedExperts):
+            announce(reason, "it gets (tokens, expert ids, routing weights), not Megatron's rows")
         routed = self.experts(x, ids, weights).view_as(hidden_states)
         return routed if shared is None else routed + shared
 

@@ -11,6 +11,7 @@ from megatron.core.transformer.hyper_connection_transformer_layer import (
     HyperConnectionTransformerLayer,
 )
 from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import get_module
@@ -20,6 +21,7 @@ from megatron.core.transformer.transformer_layer import (
     TransformerLayerSubmodules,
 )
 
+from tileweave_adapters.report import Report
 from tileweave_megatron import shifted as shifted_form
 from tileweave_megatron.hybrid import TileweaveHybridStack
 from tileweave_megatron.layer import TileweaveLayer
@@ -36,6 +38,8 @@ def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
     *,
     backend: str = "auto",
     transport: str = "auto",
+    capacity: int | None = None,
+    timeout: float | None = None,
     shifted: bool = False,
     fuse_across_layers: bool = True,
 ) -> Spec:
@@ -44,20 +48,31 @@ def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
     Args:
         spec: A layer or block spec for GPTModel, or a stack spec for HybridModel.
         config: The model's config. A stack spec can do without, and is checked when it is built.
-        backend, transport: As for `tileweave.mega_moe`.
+        backend, transport, capacity, timeout: As for `tileweave.mega_moe`.
         shifted: Use the shifted form of mHC, which is a different model from Megatron's.
         fuse_across_layers: False makes every mHC layer return a tensor, for code that reads it.
 
     Raises:
         ValueError: For each setting that Tileweave cannot honour, with what to change.
     """
-    options = Options(backend, transport, shifted, fuse_across_layers)
+    options = Options(backend, transport, capacity, timeout, shifted, fuse_across_layers)
+    swapped = swap_spec(spec, config, options)
+    if config is not None and not _is_hybrid(spec):  # A stack logs its layers when it is built.
+        report = report_on(swapped, config)
+        if config.mtp_num_layers and not layers_of(swapped):
+            reason = "with no decoder layer to copy, Megatron builds them from a spec of its own"
+            report.leave("any multi-token prediction layers of this stage", reason)
+        report.log()
+    return swapped
+
+
+def swap_spec(spec: Any, config: TransformerConfig | None, options: Options) -> Any:
     if not isinstance(spec, ModuleSpec | TransformerBlockSubmodules):
         raise TypeError(
             f"spec is a {type(spec).__name__}; pass a ModuleSpec or TransformerBlockSubmodules, "
             "such as get_gpt_decoder_block_spec returns"
         )
-    is_hybrid = isinstance(getattr(spec, "submodules", None), HybridStackSubmodules)
+    is_hybrid = _is_hybrid(spec)
     if config is None and is_hybrid:
         return _swap_stack(spec, options)
     if not isinstance(config, TransformerConfig):
@@ -70,9 +85,36 @@ def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
             "config has neither experts nor mHC, so there is nothing to swap; set num_moe_experts "
             "or enable_mhc_connections, or keep the stock spec"
         )
-    if shifted:
+    if options.shifted:
         shifted_form.widen_pipeline_messages(config)
     return _swap_gpt(spec, config, options)
+
+
+def _is_hybrid(spec: Any) -> bool:
+    return isinstance(getattr(spec, "submodules", None), HybridStackSubmodules)
+
+
+def layers_of(spec: Any) -> list[ModuleSpec]:
+    if isinstance(spec, TransformerBlockSubmodules):
+        return spec.layer_specs
+    return layers_of(spec.submodules) if get_module(spec) is TransformerBlock else [spec]
+
+
+def report_on(spec: Any, config: TransformerConfig) -> Report:
+    """What a swapped spec for GPTModel will build. A single layer spec stands for every layer."""
+    report = Report("tileweave_megatron")
+    for index, layer in enumerate(layers_of(spec)):
+        if layer.module is TileweaveLayer:
+            report.swapped["mHC layer specs"] += 1
+        builder, _ = _parts(layer.submodules.mlp)
+        kind = getattr(builder, "__self__", builder)  # Dense MLPs are built by a class method.
+        is_dense = isinstance(kind, type) and issubclass(kind, MLP | IdentityOp)
+        if kind is TileweaveMoELayer:
+            report.swapped["MoE layer specs"] += 1
+        elif config.num_moe_experts and not is_dense:
+            name = getattr(kind, "__name__", type(kind).__name__)
+            report.leave(f"layer spec {index}", f"its mlp is built by {name}, not by MoELayer")
+    return report
 
 
 def _swap_gpt(
