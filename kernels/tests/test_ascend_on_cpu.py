@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tileweave import mega_moe
 from tileweave.backends import load_backend
-from tileweave_kernels.torch.ascend.tiles import TileByTile
+from tileweave_kernels.npu.moe.on_cpu import TileByTile
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.ep_cases import SplitCase
 from tileweave_testing.mhc_cases import mhc_case

@@ -11,7 +11,7 @@ import torch
 from triton.runtime import JITFunction
 
 from tileweave.mhc.compile import precompile_mhc
-from tileweave.transports.precompile import rehearse_parallel
+from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import WeightGrads
 from tileweave_kernels.triton.moe.precompile import meta_experts, rehearse
 from tileweave_kernels.triton.moe.tiling import tiling_for
@@ -29,7 +29,9 @@ def rehearsals():
     return {
         "staged": lambda: rehearse(spec, tiling_for(spec, 90), *weights, launch="staged"),
         "megakernel": lambda: rehearse(spec, tiling_for(spec, 90), *weights, launch="megakernel"),
-        "push": lambda: rehearse_parallel(spec, 2, "push", *weights),
+        "push": lambda: rehearse(
+            spec, tiling_for(spec, 90), *weights, place=Place(0, 2, 9, "push")
+        ),
         "mhc": lambda: precompile_mhc(16, 64, dtype=torch.bfloat16, shifted=True),
     }
 

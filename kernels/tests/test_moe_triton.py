@@ -6,11 +6,11 @@ import pytest
 import torch
 
 import tileweave
-from tileweave_kernels.triton.moe import binding, modes
+from tileweave_kernels.triton.moe import binding, modes, stages
 from tileweave_kernels.triton.moe import launch as launcher
 from tileweave_kernels.triton.moe.routing import build_routing
 from tileweave_kernels.triton.moe.tiling import COPIES, KINDS, MATMULS, OpTile, built_in_table
-from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.memory import empty_is_nan
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 
@@ -71,9 +71,9 @@ def test_frozen_experts_need_no_second_copy_of_x(use_tiling, monkeypatch, launch
     use_tiling(replace(TINY, copies=COPIES))
     case = moe_case(12, 32, 16, 2, device=DEVICE)
     expected, x = run(case, launch), case.x.clone().requires_grad_()
-    ops, make_stage = [], modes.make_stage
+    ops, make_stage = [], stages.make_stage
     monkeypatch.setattr(
-        modes, "make_stage", lambda op, *rest: ops.append(op) or make_stage(op, *rest)
+        stages, "make_stage", lambda op, *rest: ops.append(op) or make_stage(op, *rest)
     )
     y = tileweave.mega_moe(
         x, case.ids, case.weights, *case.experts, backend="triton", launch=launch
@@ -147,7 +147,7 @@ def test_a_backward_refuses_routing_that_was_built_for_other_tiles(use_tiling, l
 @pytest.mark.parametrize(
     ("backend", "launch", "runs"),
     [
-        ("torch", "auto", 40),
+        *((name, "auto", 40) for name in BACKENDS if name != "triton"),
         pytest.param("triton", "megakernel", 40 if ON_GPU else 2, marks=SLOW_WITHOUT_GPU),
         pytest.param("triton", "staged", 40, marks=pytest.mark.gpu),
     ],

@@ -6,14 +6,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tileweave_kernels import workspace
-from tileweave_kernels.torch import moe as torch_moe
+from tileweave_kernels import moe_program, workspace
+from tileweave_kernels.torch.moe import launch as torch_moe
 from tileweave_kernels.triton.moe.stages import fit_tiling, split_of
 from tileweave_kernels.triton.moe.tiling import KINDS, built_in_table
 from tileweave_kernels.workspace import allocate
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
-from tileweave_plan.moe import MoeSpec, plan_moe
-from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
+from tileweave_plan.moe import MoeSpec, ParallelMoe, plan_moe, plan_parallel_moe
 from tileweave_plan.verify import verify
 from tileweave_testing.moe_cases import moe_case
 from tileweave_testing.plan_cases import BLOCKS, DIRECTIONS, SHAPE, change_task, find
@@ -39,7 +38,7 @@ def test_only_what_is_proved_is_shared():
 
 def test_the_proof_is_made_once_for_a_plan(monkeypatch):
     assert num_storages(FORWARD) == 2
-    monkeypatch.setattr(workspace, "StorageReuse", None)
+    monkeypatch.setattr(workspace, "shared_storage", None)
     assert num_storages(FORWARD) == 2
 
 
@@ -59,7 +58,9 @@ def shuffled(plan, generator):
 def test_any_order_of_an_sm90_plan_matches(monkeypatch, seed):
     generator = random.Random(seed)
     monkeypatch.setattr(torch_moe, "cpu_split", lambda spec: BLOCKS)
-    monkeypatch.setattr(torch_moe, "plan_moe", lambda *key: shuffled(plan_moe(*key), generator))
+    monkeypatch.setattr(
+        moe_program, "plan_parallel_moe", lambda *key: shuffled(plan_parallel_moe(*key), generator)
+    )
     case = moe_case(29, 24, 12, 3, lowest_id=-1, seed=seed)
     case.check(case.run(backend="torch"))
 

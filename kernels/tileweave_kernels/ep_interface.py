@@ -1,113 +1,85 @@
-"""What a backend provides to move rows between ranks.
+"""What a backend's push and pull plans run over.
 
-P ranks, L experts each, E = P·L. `tileweave_plan.moe_ep` describes the rows and the tasks.
+P ranks, L experts each, E = P·L. `tileweave_plan.moe.schedule` describes the rows and the tasks.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts, WeightGrads
-from tileweave_kernels.peer_error import Wait
+from tileweave_kernels.peer_error import Poll, Wait
+from tileweave_kernels.triton.moe.tiling import BLOCK_ROWS
 from tileweave_plan.moe import MoeSpec
-from tileweave_plan.moe_ep import OneSided
+from tileweave_plan.moe.graph import layouts
+from tileweave_plan.moe.spec import OneSided
 
-Poll = Callable[[], tuple[int, list[int]]]
-"""Returns an event's count, and the ranks that still owe it a signal."""
-
-
-class Window(NamedTuple):
-    """One rank's buffers, which every rank can address. The first three are int32."""
-
-    arrivals: Tensor
-    """[P + 2], for a kernel's barrier: each rank's latest turn, this rank's own, and its health."""
-    counts: Tensor
-    """[2, P, E + 3], for the message that each rank's kernel sends at that barrier."""
-    counters: Tensor
-    """[events, P + 1]. A rank signals in its own column, so that a wait knows whose signals it
-    lacks. Kernels also keep the total, in the last."""
-    x_rows: Tensor
-    dy_rows: Tensor
-    row_weights: Tensor
-    returned: Tensor
-    returned_dweights: Tensor
-    published_x: Tensor
-    published_dy: Tensor
-    published_weights: Tensor
-    """[routes]"""
-    published_routes: Tensor
-    """[routes] int32: the route of each of the source's rows."""
+_EVENTS_PER_BLOCK = 5
 
 
-class Operands(NamedTuple):
-    tokens: Tensor
-    """[T, H], contiguous: x in the forward, and the gradient of y in the backward."""
-    weights: Tensor
-    """[T, K] FP32, contiguous"""
-    experts: Experts
-    swiglu_limit: float | None
+class Place(NamedTuple):
+    """A rank's place in a group that pushes or pulls."""
 
-
-class RankSpec(NamedTuple):
-    """What a program is built for."""
-
-    shape: MoeSpec
+    rank: int
     num_ranks: int
     num_rows: int
     """The most rows that a rank may receive."""
     transport: OneSided
-    rank: int
-    device: torch.device
 
 
 class Link(NamedTuple):
-    """What a pass runs over. The buffers may have grown between a forward and its backward."""
+    """What a pass runs over. The windows may have grown between a forward and its backward."""
 
-    windows: Sequence[Window]
+    windows: Sequence[Mapping[str, Tensor]]
+    """Each rank's `window_fields`, which every rank can address."""
     addresses: Tensor
     """[P] int64, on the windows' device: the bytes from this rank's window to each rank's."""
     timeout: float
     wait: Callable[[Poll, Wait, float], None]
     """Waits on the host. Raises `PeerError` when the time is up or a rank that owes has gone."""
+    num_rows: int = 0
+    """The rows that this rank receives, or the most that it may if the host does not know."""
+    tables: Sequence[Tensor] = ()
+    """What `Program.connect` returned after the routing."""
+    sends_x: bool = True
+    """False in a backward in which no rank wants weight gradients."""
 
 
-class OneSidedProgram(Protocol):
-    """A backend's push or pull plans for one spec. It keeps nothing from call to call."""
+def window_fields(
+    spec: MoeSpec, num_ranks: int, pulls: bool, num_tokens: int, num_rows: int
+) -> dict[str, tuple[tuple[int, ...], torch.dtype]]:
+    """A window with room to send `num_tokens` tokens and to receive `num_rows` rows.
 
-    def rows_kept(self, counts: np.ndarray | None) -> int:
-        """The height of z."""
+    Beside the graph's buffers it holds:
 
-    def route(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
-        """The tables of both passes. `counts` is [P, E], and vouches for the ids."""
-
-    def forward(
-        self, link: Link, inputs: Operands, tables: Sequence[Tensor], z: Tensor | None
-    ) -> Tensor:
-        """Returns y. Fills `z`, if one is given."""
-
-    def backward(
-        self,
-        link: Link,
-        inputs: Operands,
-        tables: Sequence[Tensor],
-        x: Tensor,
-        z: Tensor,
-        weight_grads: WeightGrads | None,
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the gradients of x and of the routing weights."""
-
-
-class ExchangeKernels(Protocol):
-    counts_on_device: bool
-    """Whether `route` can do without `counts`, so that the host reads nothing."""
-
-    def program(self, spec: RankSpec) -> OneSidedProgram: ...
-
-    def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
-        """The arithmetic of the programs' reduce, for rows that came by all-to-all."""
+        arrivals          for a kernel's barrier: each rank's latest turn, this rank's, its health
+        counts            the message that each rank's kernel sends at that barrier
+        counters          a column for each rank's signals, so that a wait knows whose it lacks,
+                          and one for the total
+        published_routes  the route of each of the source's rows
+    """
+    num_experts = num_ranks * spec.num_experts
+    # Triton pads each expert's rows, on the source and on the owner.
+    num_routes = num_tokens * spec.top_k + num_experts * min(BLOCK_ROWS)
+    num_blocks = num_rows // min(BLOCK_ROWS) + spec.num_experts
+    entries = {
+        "tokens": num_tokens if pulls else 1,
+        "routes": num_routes,
+        "rows": num_rows + spec.num_experts * max(BLOCK_ROWS),
+    }
+    signals = {
+        "arrivals": (num_ranks + 2,),
+        "counts": (2, num_ranks, num_experts + 3),
+        "counters": (_EVENTS_PER_BLOCK * (num_blocks + 2), num_ranks + 1),
+        "published_routes": (num_routes if pulls else 1,),
+    }
+    return {name: (shape, torch.int32) for name, shape in signals.items()} | {
+        name: ((entries[layout.axis], layout.width), getattr(torch, layout.dtype))
+        for name, layout in layouts(spec).items()
+        if name in ("x_rows", "dy_rows", "row_weights")
+        or name.startswith(("returned", "published"))
+    }
 
 
 def overflow(rank: int, num_rows: int, capacity: int) -> ValueError:

@@ -45,6 +45,7 @@ class MoeInputs(NamedTuple):
     """What `MoeProgram.route` returned."""
     experts: Experts
     swiglu_limit: float | None
+    """That of the spec's activation."""
 
 
 class WeightGrads(NamedTuple):

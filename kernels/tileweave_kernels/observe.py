@@ -3,7 +3,6 @@
 With no observer, a pass pays one test of an empty list, and kernels are compiled without timers.
 """
 
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,13 +11,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts, WeightGrads
-from tileweave_plan import Plan, Task
+from tileweave_plan import Plan
 
 
 class PassRecord(NamedTuple):
     plan: Plan
-    tasks: Sequence[Task]
     times: Tensor
     """[tasks, 4] int64: the worker, then when the task was drawn, started and ended. They are
     nanoseconds on the clock of the device that the tensor is on, or zeros for a task not run."""
@@ -53,65 +50,15 @@ def new_times(num_tasks: int, device: torch.device) -> Tensor | None:
     return torch.zeros((num_tasks, 4), dtype=torch.int64, device=device)
 
 
-def run_tasks(
-    plan: Plan,
-    run: Callable[[Task], object],
-    device: torch.device,
-    wait: Callable[[Task], object] | None = None,
-) -> Tensor | None:
-    """Runs a plan on the host, as its only worker. Returns the times if anybody is watching."""
-    # A backward that starts inside an autocast block must keep its forward's dtype.
-    with torch.autocast(device.type, enabled=False):
-        if observers:
-            return _run_timed(plan, run, device, wait)
-        for task in plan.tasks:
-            if wait:
-                wait(task)
-            run(task)
-    return None
-
-
-def _run_timed(
-    plan: Plan,
-    run: Callable[[Task], object],
-    device: torch.device,
-    wait: Callable[[Task], object] | None,
-) -> Tensor:
-    def now() -> int:
-        if device.type != "cpu":
-            torch.accelerator.current_stream(device).synchronize()
-        return time.time_ns()
-
-    times = []
-    for task in plan.tasks:
-        drawn = started = now()
-        if wait:
-            wait(task)
-            started = now()
-        run(task)
-        times.append((0, drawn, started, now()))
-    return torch.tensor(times, dtype=torch.int64, device="cpu")
-
-
 def report(
     plan: Plan,
-    tasks: Sequence[Task],
     times: Tensor,
     rows_per_expert: Tensor | Sequence[int] = (),
     buffers: Callable[[], Mapping[str, Tensor]] = dict,
-    experts: Experts | None = None,
-    weight_grads: WeightGrads | None = None,
 ) -> None:
-    def with_weights() -> dict[str, Tensor]:
-        named = dict(buffers())
-        for prefix, stacks in (("", experts), ("d", weight_grads.into if weight_grads else None)):
-            if stacks:
-                named |= {f"{prefix}w1": torch.cat(stacks.gate_up, 1), f"{prefix}w2": stacks.down}
-        return named
-
     rows = torch.as_tensor(rows_per_expert).clone()
     for observer in observers:
-        observer.record(PassRecord(plan, tasks, times, rows, _first_expert.get(), with_weights))
+        observer.record(PassRecord(plan, times, rows, _first_expert.get(), buffers))
 
 
 @contextmanager
@@ -122,3 +69,13 @@ def experts_from(first_expert: int) -> Iterator[None]:
         yield
     finally:
         _first_expert.reset(token)
+
+
+@contextmanager
+def paused() -> Iterator[None]:
+    """Around passes that a backend runs for its own ends."""
+    watching, observers[:] = observers[:], []
+    try:
+        yield
+    finally:
+        observers[:0] = watching

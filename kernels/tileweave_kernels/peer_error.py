@@ -1,7 +1,10 @@
 """The error that ends a wait for another rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+type Poll = Callable[[], tuple[int, list[int]]]
+"""Returns an event's count, and the ranks that still owe it a signal."""
 
 
 class Wait(NamedTuple):
@@ -9,10 +12,10 @@ class Wait(NamedTuple):
 
     rank: int
     op: str
-    expert: str
-    """The global id, or range of ids, that the waiting task works on."""
     event: str
     threshold: int
+    expert: str = "any"
+    """The global id, or range of ids, that the waiting task works on."""
 
 
 class PeerError(RuntimeError):

@@ -1,6 +1,6 @@
 """Memory that lives for one pass."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,36 +9,34 @@ from torch import Tensor
 
 from tileweave_kernels import observe
 from tileweave_plan import Plan
-from tileweave_plan.geometry import GEOMETRIES, geometry_of
-from tileweave_plan.reuse import StorageReuse
+from tileweave_plan.reuse import shared_storage
 
 _hosts: WeakKeyDictionary[Plan[Any], dict[tuple[str, ...], dict[str, str]]] = WeakKeyDictionary()
 
 
 def allocate(
-    plan: Plan[Any], shapes: Mapping[str, tuple[int, ...]], like: Tensor
+    plan: Plan[Any], shapes: Mapping[str, tuple[int, ...]], like: Tensor, wide: Container[str] = ()
 ) -> dict[str, Tensor]:
-    """Uninitialised buffers for those of `shapes` that the plan writes.
+    """Uninitialised buffers for those of `shapes` that the plan writes. The `wide` ones are FP32.
 
     Two of the same shape are one tensor if the planner proves that the plan allows it, unless
     a debug dump is going to read them.
     """
-    written = {name for op in plan.ops for name in op.writes}
-    names = tuple(name for name in shapes if name in written)
-    hosts = {} if observe.reads_buffers() else _shared_storage(plan, names)
-    shared = {name: host for name, host in hosts.items() if shapes[name] == shapes[host]}
-    buffers = {
-        name: torch.empty(shapes[name], dtype=like.dtype, device=like.device)
-        for name in names
-        if name not in shared
-    }
-    return buffers | {name: buffers[host] for name, host in shared.items()}
+    buffers: dict[str, Tensor] = {}
+    dtype, device, shares = like.dtype, like.device, not observe.reads_buffers()
+    for name, host in _hosts_of(plan, tuple(shapes)).items():
+        if shares and host != name and shapes[name] == shapes[host]:
+            buffers[name] = buffers[host]
+        else:
+            own = torch.float32 if name in wide else dtype
+            buffers[name] = torch.empty(shapes[name], dtype=own, device=device)
+    return buffers
 
 
-def _shared_storage(plan: Plan[Any], names: tuple[str, ...]) -> dict[str, str]:
-    """Proved once for each plan. Nothing is shared in a plan whose footprints are unknown."""
+def _hosts_of(plan: Plan[Any], names: tuple[str, ...]) -> dict[str, str]:
+    """The buffer whose storage each one takes, in the order of their writers. Proved once."""
     answers = _hosts.setdefault(plan, {})
     if names not in answers:
-        known = type(plan.spec) in GEOMETRIES
-        answers[names] = StorageReuse(geometry_of(plan).group()).hosts(names) if known else {}
+        written = [name for op in plan.ops for name in op.writes if name in names]
+        answers[names] = {name: name for name in written} | shared_storage(plan, written)
     return answers[names]

@@ -5,6 +5,8 @@ import torch
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+BACKENDS = ["torch", "triton"]
+"""Those that run on `DEVICE`."""
 """Where Triton kernels run in tests: the GPU, or the CPU under the interpreter."""
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from tileweave.transports.shared_memory import Address
+from tileweave_kernels.moe_program import Program
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.moe_cases import moe_case
 
@@ -50,6 +51,18 @@ class SplitCase:
     def check(self, results):
         for name, expected in self.share_of(self.whole.reference()).items():
             assert_matches(results[name], expected, self.whole.x.dtype, name)
+
+
+def before_pass(direction, action):
+    """In this rank, calls `action` when the ranks have agreed on a pass and its tasks are due."""
+    start = Program._start
+
+    def start_late(program, which, *arguments):
+        if which == direction:
+            action()
+        start(program, which, *arguments)
+
+    Program._start = start_late
 
 
 def pretend_separate_hosts():

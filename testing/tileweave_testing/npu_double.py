@@ -174,7 +174,7 @@ def npu_on_cpu():
     """Lets `backend="npu"` take CPU tensors. Yields the MoE plans that it has run."""
     calls.clear()
     sys.modules["torch_npu"] = TORCH_NPU
-    from tileweave_kernels.npu.moe import NpuMoe
+    from tileweave_kernels.npu.moe.launch import NpuMoe
 
     plans, run = [], NpuMoe.run
 

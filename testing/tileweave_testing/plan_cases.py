@@ -5,9 +5,16 @@ from dataclasses import replace
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_mhc
 from tileweave_plan.mhc import plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
-from tileweave_plan.moe import Extent, MoeSpec, MoeSplit, cpu_split, plan_moe
-from tileweave_plan.moe_chunks import ChunkedMoe, plan_chunked_moe
-from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
+from tileweave_plan.moe import (
+    Extent,
+    MoeSpec,
+    MoeSplit,
+    ParallelMoe,
+    cpu_split,
+    plan_moe,
+    plan_parallel_moe,
+)
+from tileweave_plan.moe.chunks import ChunkedMoe, plan_chunked_moe
 
 DIRECTIONS = ("forward", "backward")
 SMALL_ASCEND = AscendMoe(10, 8, 6, num_experts=4, top_k=2, ep=2, num_cube_cores=2, split=4)
@@ -22,6 +29,7 @@ def every_kind(direction):
     kinds = {
         "ascend moe": plan_ascend_group(SMALL_ASCEND, direction),
         "ascend mhc": [plan_ascend_mhc(mhc, direction, 2)],
+        "native mhc": [plan_mhc(mhc, direction, "native")],
         "collective": [plan_chunked_moe(ChunkedMoe(3, 2), direction, rank) for rank in range(2)],
     }
     for target, split in (("cpu", cpu_split(SHAPE)), ("sm90", BLOCKS)):

@@ -1,4 +1,7 @@
-"""The backend for Ascend devices, on torch_npu and HCCL. Only its submodules import torch_npu."""
+"""The `ascend910b` plans: on Ascend devices, through torch_npu and HCCL, or on CPU ranks.
+
+Only `operators` and the `launch` modules import torch_npu.
+"""
 
 from functools import cached_property
 from importlib import import_module
@@ -27,8 +30,25 @@ class NpuBackend:
 
     @cached_property
     def moe(self) -> MoeKernels:
-        return import_module("tileweave_kernels.npu.moe").NpuMoe()
+        return import_module("tileweave_kernels.npu.moe.launch").NpuMoe()
 
     @cached_property
     def mhc(self) -> MhcKernels:
-        return import_module("tileweave_kernels.npu.mhc").NpuMhc()
+        return import_module("tileweave_kernels.npu.mhc.launch").NpuMhc()
+
+
+class TorchAscendBackend:
+    name = "torch-ascend910b"
+
+    def unavailable(self, device: torch.device) -> str | None:
+        if device.type == "cpu":
+            return None
+        return f"it runs the Ascend plans on CPU tensors, and these are on {device}"
+
+    @cached_property
+    def moe(self) -> MoeKernels:
+        return import_module("tileweave_kernels.npu.moe.on_cpu").TileByTile()
+
+    @cached_property
+    def mhc(self) -> MhcKernels:
+        return import_module("tileweave_kernels.npu.mhc.on_cpu").AscendMhc()

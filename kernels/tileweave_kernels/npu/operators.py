@@ -4,6 +4,8 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from tileweave_plan.moe import Activation
+
 MOST_GROUPS = 1024
 _INNER_AXIS_LIMIT = 65536
 
@@ -39,14 +41,15 @@ def _clamped(z: Tensor, limit: float) -> Tensor:
     return torch.cat([gate.clamp(max=limit), up.clamp(-limit, limit)], 1)
 
 
-def swiglu(z: Tensor, limit: float | None) -> Tensor:
+def activate(z: Tensor, activation: Activation) -> Tensor:
+    limit = activation.limit
     return torch_npu.npu_swiglu(z if limit is None else _clamped(z, limit), dim=-1)
 
 
-def swiglu_grad(da: Tensor, z: Tensor, limit: float | None) -> Tensor:
-    if limit is None:
+def activation_grad(da: Tensor, z: Tensor, activation: Activation) -> Tensor:
+    if activation.limit is None:
         return torch_npu.npu_swiglu_backward(da, z, dim=-1)
-    clamped = _clamped(z, limit)
+    clamped = _clamped(z, activation.limit)
     dz = torch_npu.npu_swiglu_backward(da.float(), clamped, dim=-1)
     return dz.masked_fill_(clamped != z.float(), 0)
 

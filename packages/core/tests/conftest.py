@@ -2,6 +2,7 @@
 
 import pytest
 
+from tileweave_testing.accuracy import BACKENDS
 from tileweave_testing.memory import empty_is_nan
 
 
@@ -11,6 +12,6 @@ def nan_memory():
         yield
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
     return request.param

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 import tileweave
+from tileweave.transports.buffers import Buffers
 from tileweave.transports.session import session_for
 from tileweave.transports.shared_memory import Segment, attach
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, shared_mappings
@@ -49,7 +50,7 @@ def poison_the_buffers(rank):
     for transport in TRANSPORTS:
         expected = case.run(transport=transport)
         for window in (each.windows[rank] for each in buffers()):
-            for part in window:
+            for part in window.values():
                 if part.is_floating_point():
                     part.fill_(torch.nan)
         with empty_is_nan():
@@ -107,6 +108,23 @@ def overflow(rank):
 
 def test_overflowing_a_fixed_capacity_raises_on_every_rank():
     run_ranks(2, overflow)
+
+
+def test_passes_on_two_streams_are_ordered(monkeypatch):
+    """These streams compare as torch's own do, since they are."""
+    waits = []
+
+    class Stream(torch.Stream):
+        def wait_stream(self, other):
+            waits.append((self.stream_id, other.stream_id))
+
+    streams = [Stream(stream_id=index, device_index=0, device_type=1) for index in (1, 1, 2, 1)]
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: streams.pop(0))
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    shared = Buffers(dict, 0, torch.device("cuda", 0))
+    while streams:
+        shared.reserve(0, 0, list)
+    assert waits == [(2, 1), (1, 2)]
 
 
 def test_a_segment_is_private_and_has_no_name_to_leave_behind():

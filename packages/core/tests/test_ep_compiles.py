@@ -8,12 +8,13 @@ import sys
 import pytest
 import torch
 
-from tileweave.transports.choice import exchange_kernels
-from tileweave.transports.precompile import rehearse_parallel
+from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import WeightGrads
-from tileweave_kernels.triton.moe.precompile import meta_experts
+from tileweave_kernels.triton.moe.launch import TritonMoe
+from tileweave_kernels.triton.moe.precompile import meta_experts, rehearse
+from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
-from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe import Activation, MoeSpec
 
 
 def compile_steps(arch, transport, sizes):
@@ -21,12 +22,16 @@ def compile_steps(arch, transport, sizes):
     steps = []
     with compile_only(arch) as kernels:
         for rank, num_tokens in enumerate((256, 512, 1024)):
-            shape, known = MoeSpec(num_tokens, *sizes), len(kernels)
+            shape, known = (
+                MoeSpec(num_tokens, *sizes, activation=Activation(limit=10.0)),
+                len(kernels),
+            )
             experts = meta_experts(shape, torch.bfloat16)
             grads = WeightGrads(meta_experts(shape, torch.float32), True)
-            rehearse_parallel(shape, 3, transport, experts, grads, 10.0, rank)
+            place = Place(rank, 3, num_tokens * shape.top_k, transport)
+            rehearse(shape, tiling_for(shape, arch), experts, grads, place=place)
             routes = experts.down.new_empty((num_tokens, shape.top_k), dtype=torch.int64)
-            exchange_kernels("triton").sum_routes(experts.down[0].T.contiguous(), routes, None)
+            TritonMoe().sum_routes(experts.down[0].T.contiguous(), routes, None)
             steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
     return steps
 

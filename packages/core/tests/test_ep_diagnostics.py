@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import tileweave
 from tileweave_kernels import observe
-from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.ep_cases import SplitCase
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 from tileweave_testing.ranks import run_ranks
@@ -61,7 +61,7 @@ def check_dump(folder, case, expert, results):
 @pytest.mark.parametrize(
     "options",
     [
-        {"backend": "torch"},
+        *({"backend": name} for name in BACKENDS if name != "triton"),
         {"backend": "triton", "launch": "megakernel"},
         pytest.param({"backend": "triton", "launch": "staged"}, marks=pytest.mark.full),
     ],
@@ -93,6 +93,7 @@ def watch_two_ranks(rank, folder, options):
     ("backend", "transport"),
     [
         ("torch", "push"),
+        ("torch", "pull"),
         ("torch", "collective"),
         pytest.param("triton", "pull", marks=pytest.mark.full),
     ],

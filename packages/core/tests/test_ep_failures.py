@@ -14,8 +14,7 @@ import torch.distributed as dist
 
 import tileweave
 from tileweave.transports import unavailable
-from tileweave_kernels.torch.moe_passes import BackwardPass, ForwardPass
-from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, pretend_separate_hosts
+from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, before_pass, pretend_separate_hosts
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 from tileweave_testing.ranks import run_ranks
 
@@ -36,10 +35,7 @@ def lose_the_last_rank(rank, size, transport, direction):
     case = everyone_to_everyone(size)
     case.run(transport=transport)
     if rank == size - 1:
-        state, op = (
-            (ForwardPass, "up_proj") if direction == "forward" else (BackwardPass, "act_grad")
-        )
-        setattr(state, op, lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        before_pass(direction, lambda: os.kill(os.getpid(), signal.SIGKILL))
     began = time.monotonic()
     error = peer_error_of(lambda: case.run(transport=transport, timeout=100))
     assert time.monotonic() - began < 50, "a death is noticed without waiting for the limit"
@@ -71,7 +67,7 @@ def stall_in_a_task(rank, transport, finished):
             time.sleep(0.05)
         raise KeyboardInterrupt
 
-    ForwardPass.up_proj = stall
+    before_pass("forward", stall)
     with pytest.raises(KeyboardInterrupt):
         case.run(transport=transport)
     return None
@@ -80,9 +76,12 @@ def stall_in_a_task(rank, transport, finished):
 @pytest.mark.parametrize("transport", TRANSPORTS)
 def test_a_stalled_rank_is_named_when_the_limit_passes(transport, tmp_path):
     message = run_ranks(2, stall_in_a_task, transport, tmp_path / "finished")[0]
-    assert (
-        "waited for rank 1 in op 'reduce', expert 0: event 'returned' has count 1 of 2" in message
-    )
+    waited = {
+        "push": "op 'up_proj', expert 0: event 'x_rows[0]'",
+        "pull": "op 'dispatch', expert 0: event 'published'",
+        "collective": "op 'reduce', expert 0: event 'returned'",
+    }
+    assert f"waited for rank 1 in {waited[transport]} has count 1 of 2" in message
     assert "The limit of 1 s has passed" in message
 
 

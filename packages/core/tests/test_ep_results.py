@@ -1,8 +1,9 @@
-"""Several real ranks against one process, on the torch backend."""
+"""Several real ranks against one process, on the backends for CPUs."""
 
 import copy
 import os
 import time
+from functools import partial
 from importlib import import_module
 
 import pytest
@@ -11,23 +12,23 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 import tileweave
-from tileweave_kernels.torch import moe_ep
-from tileweave_kernels.torch.moe_passes import ForwardPass
+from tileweave_kernels.torch.moe import links, matmuls
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 from tileweave_testing.ranks import run_ranks
 
 
-def check_every_transport(case):
-    results = [case.run(transport=transport) for transport in TRANSPORTS]
+def check_every_transport(case, backend="auto"):
+    results = [case.run(transport=transport, backend=backend) for transport in TRANSPORTS]
     case.check(results[0])
     for other in results[1:]:
         assert_same_bits(results[0], other)
     return results[0]
 
 
-def match_one_process(rank, size):
+def match_one_process(rank, size, backend):
+    check = partial(check_every_transport, backend=backend)
     unequal = [5, 0, 37, 1][:size]
     for keywords in (
         {"experts": size, "top_k": 3},
@@ -37,18 +38,23 @@ def match_one_process(rank, size):
         {"experts": 2 * size, "dtype": torch.float16, "lowest_id": -1},
     ):
         case = SplitCase(unequal, **keywords)
-        assert_same_bits(check_every_transport(case), case.share_of(case.whole.run()))
-    check_every_transport(SplitCase(unequal, experts=2 * size, hidden=7, width=3))
+        assert_same_bits(check(case), case.share_of(case.whole.run(backend=backend)))
+    check(SplitCase(unequal, experts=2 * size, hidden=7, width=3))
     crowded = SplitCase([700] * size, [0] * 1400 * size, experts=size, dtype=torch.bfloat16)
-    assert_same_bits(crowded.run(transport="push"), crowded.share_of(crowded.whole.run()))
-    check_every_transport(SplitCase([0] * size, experts=size))
-    check_every_transport(SplitCase([2] * size, [-1] * 4 * size, experts=size))
-    check_every_transport(SplitCase([3] * size, experts=150 * size, hidden=4, width=2))
+    assert_same_bits(
+        crowded.run(transport="push", backend=backend),
+        crowded.share_of(crowded.whole.run(backend=backend)),
+    )
+    check(SplitCase([0] * size, experts=size))
+    check(SplitCase([2] * size, [-1] * 4 * size, experts=size))
+    check(SplitCase([3] * size, experts=150 * size, hidden=4, width=2))
 
 
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_every_transport_gives_the_bits_of_one_process(size):
-    run_ranks(size, match_one_process, size)
+@pytest.mark.parametrize(
+    ("size", "backend"), [(2, "torch"), (4, "torch"), (3, "torch")]
+)
+def test_every_transport_gives_the_bits_of_one_process(size, backend):
+    run_ranks(size, match_one_process, size, backend)
 
 
 def leave_a_rank_idle(rank):
@@ -164,19 +170,17 @@ def test_the_copied_module_works_in_inference_under_autocast_and_frozen():
 
 
 def hold_back_the_second_expert(rank, started):
-    dispatch, up_proj = moe_ep._Forward.dispatch, ForwardPass.up_proj
-
-    def dispatch_late(state, tile):
+    def dispatch_late(state, op, tile):
         while tile.row == 1 and not started.exists():
             time.sleep(0.01)
-        dispatch(state, tile)
+        links.send(state, op, tile)
 
     if rank == 0:
-        ForwardPass.up_proj = lambda *arguments: started.touch() or up_proj(*arguments)
+        matmuls.TASKS["up_proj"] = lambda *task: started.touch() or matmuls.up_proj(*task)
     else:
-        moe_ep._Forward.dispatch = dispatch_late
+        links.TASKS["dispatch"] = dispatch_late
     case = SplitCase([2, 2], [0, 1, 2, 3] * 2)
-    case.check(case.run(transport="push", timeout=60))
+    case.check(case.run(backend="torch", transport="push", timeout=60))
 
 
 def test_an_expert_starts_before_the_next_experts_rows_are_sent(tmp_path):

@@ -103,13 +103,13 @@ def test_a_fixed_capacity_fails_on_every_rank_and_the_group_goes_on():
 
 def stall_inside_the_kernel(rank):
     start_rank()
-    from tileweave_kernels.triton.ep.launch import TritonOneSidedProgram
+    from tileweave_kernels.triton.moe.launch import TritonMoeProgram
 
     case = small_case([2, 2], [[0, 3]] * 4)
     case.start(backend="triton", transport="push")
     tileweave.check()
     if rank == 1:
-        TritonOneSidedProgram.forward = lambda *_: dist.barrier() or torch.zeros(())
+        TritonMoeProgram.forward = lambda *_: dist.barrier() or torch.zeros(())
         case.start(backend="triton", transport="push")
         return None
 

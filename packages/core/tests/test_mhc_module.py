@@ -7,10 +7,10 @@ import torch
 
 from tileweave import MegaMhc, mega_mhc, mhc_post_mix
 from tileweave_kernels.reference.mhc import mhc_reference, post_mix_reference
-from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.mhc_cases import mhc_case
 
-backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def chain_of(backend):

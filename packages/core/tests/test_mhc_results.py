@@ -12,7 +12,7 @@ from tileweave import mega_mhc, mhc_post_mix
 from tileweave_kernels.mhc_interface import MhcOutputs
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference, post_mix_reference
-from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.mhc_cases import assert_same_bits, mhc_case
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*CuBLAS"), pytest.mark.usefixtures("nan_memory")]
@@ -80,7 +80,9 @@ def test_leading_shapes(backend, tokens):
 
 
 @forms
-@pytest.mark.parametrize("backend", ["torch", pytest.param("triton", marks=pytest.mark.full)])
+@pytest.mark.parametrize(
+    "backend", [pytest.param(b, marks=[pytest.mark.full] * (b == "triton")) for b in BACKENDS]
+)
 @pytest.mark.parametrize(
     ("tokens", "hidden"), [(112, 64), (129, 64), (300, 17), (1, 2048), (3, 5120), (21, 7168)]
 )
@@ -169,7 +171,10 @@ def test_a_token_that_is_not_finite_spoils_no_other(backend):
 
 @pytest.mark.parametrize(
     ("backend", "most_tokens", "most_streams", "num_examples"),
-    [("torch", 40, 9, 40), pytest.param("triton", 10, 8, 20, marks=pytest.mark.full)],
+    [
+        *((b, 40, 9, 40) for b in BACKENDS if b != "triton"),
+        pytest.param("triton", 10, 8, 20, marks=pytest.mark.full),
+    ],
 )
 def test_any_sizes(backend, most_tokens, most_streams, num_examples):
     @settings(max_examples=num_examples)

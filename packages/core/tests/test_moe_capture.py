@@ -9,11 +9,12 @@ from torch.utils.checkpoint import checkpoint
 from tileweave import mega_moe
 from tileweave.moe.ops import moe_backward, moe_forward
 from tileweave_recipes.bench.timing import saved_bytes
-from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 
 BACKENDS = [
     "torch",
+    *(name for name in BACKENDS if name == "native"),
     pytest.param("triton", marks=[] if DEVICE.type == "cuda" else pytest.mark.full),
 ]
 COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"
@@ -33,7 +34,7 @@ def test_opcheck(backend):
     assert {*torch.library.opcheck(moe_backward, arguments).values()} == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_compiles_as_one_graph_for_any_token_count(backend):
     torch.compiler.reset()
     compiled = torch.compile(mega_moe, fullgraph=True, dynamic=True, backend=COMPILER)
@@ -66,7 +67,7 @@ def test_recomputation_gives_the_same_bits(reentrant):
         assert torch.equal(leaf.grad, expected)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", BACKENDS)
 def test_only_x_z_and_the_routing_are_kept(backend):
     tokens, hidden, width, top_k = 128, 128, 64, 2
     case = moe_case(tokens, hidden, width, 2, top_k, dtype=torch.bfloat16, device=DEVICE)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tileweave
-from tileweave_testing.accuracy import DEVICE
+from tileweave_testing.accuracy import BACKENDS, DEVICE
 from tileweave_testing.moe_cases import moe_case
 
 CASE = moe_case()
@@ -53,7 +53,7 @@ def test_bad_argument(change, error, message):
         tileweave.mega_moe(**ARGUMENTS | change)
 
 
-@pytest.mark.parametrize("backend", ["torch", "triton"])
+@pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("bad_id", [4, -2, 2**32 + 1])
 def test_bad_expert_id_raises_once(backend, bad_id):
     case = moe_case(device=DEVICE)

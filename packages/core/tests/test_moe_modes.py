@@ -16,11 +16,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from tileweave import MegaMoe, mega_moe
 from tileweave_plan import Plan
 from tileweave_plan.cache import PLANS_KEPT
-from tileweave_testing.accuracy import DEVICE
+from tileweave_testing.accuracy import BACKENDS, DEVICE
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 
 CASE = moe_case(5, 16, 8, 2, device=DEVICE, lowest_id=-1, limit=1.0)
-backends = pytest.mark.parametrize("backend", ["torch", "triton"])
+backends = pytest.mark.parametrize("backend", BACKENDS)
 
 
 def of_x(x):

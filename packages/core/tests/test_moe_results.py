@@ -1,4 +1,4 @@
-"""`mega_moe` on one rank against the FP64 reference, on both backends."""
+"""`mega_moe` on one rank against the FP64 reference, on every backend."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tileweave import MegaMoe, mega_moe
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.moe import moe_reference
-from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 
 pytestmark = pytest.mark.usefixtures("nan_memory")
@@ -216,10 +216,11 @@ def cases(draw):
     return case.with_ids(torch.tensor(favourites)[picks])
 
 
+@pytest.mark.parametrize("name", [name for name in BACKENDS if name != "triton"])
 @settings(max_examples=60)
 @given(cases())
-def test_random_shapes_and_routings_on_torch(case):
-    case.check(case.run(backend="torch"))
+def test_random_shapes_and_routings(name, case):
+    case.check(case.run(backend=name))
 
 
 @settings(max_examples=6)

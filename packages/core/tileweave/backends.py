@@ -9,14 +9,15 @@ import torch
 from tileweave_kernels.backend import Backend
 
 _GROUP = "tileweave.backends"
-# A checkout that was never installed has no entry points, so ours are also listed here.
+# Ours are no entry points, since a checkout that was never installed has none.
 _BUILT_IN = {
     "torch": "tileweave_kernels.torch:TorchBackend",
     "triton": "tileweave_kernels.triton:TritonBackend",
     "npu": "tileweave_kernels.npu:NpuBackend",
-    "torch-ascend910b": "tileweave_kernels.torch.ascend:TorchAscendBackend",
+    "torch-ascend910b": "tileweave_kernels.npu:TorchAscendBackend",
 }
 _PREFERRED = {"cuda": "triton", "npu": "npu"}
+_REACHES_PEERS = {"torch": ("cpu",), "triton": ("cpu", "cuda")}
 
 _logger = logging.getLogger("tileweave")
 
@@ -42,18 +43,24 @@ def load_backend(name: str) -> Backend:
 def select_backend(name: str, device: torch.device) -> Backend:
     """The backend called `name`, or for "auto" the best one. A named backend never falls back."""
     if name == "auto":
-        name, reason = _choose(device)
-        _logger.info("backend 'auto' chose %r on %s: %s", name, device, reason)
+        name = _choose(device)
     backend = load_backend(name)
     if obstacle := backend.unavailable(device):
         raise ValueError(f"backend={name!r} cannot run: {obstacle}")
     return backend
 
 
-def _choose(device: torch.device) -> tuple[str, str]:
-    preferred = _PREFERRED.get(device.type)
-    if preferred is None:
-        return "torch", f"there are no dedicated kernels for {device.type} tensors"
-    if obstacle := load_backend(preferred).unavailable(device):
-        return "torch", obstacle
-    return preferred, f"it has dedicated kernels for {device.type} tensors"
+def reaches_peers(name: str, device: torch.device) -> bool:
+    """Whether the backend can push and pull. A plug-in cannot, whatever it derives from."""
+    return device.type in _REACHES_PEERS.get(name, ())
+
+
+def _choose(device: torch.device) -> str:
+    name = _PREFERRED.get(device.type)
+    level, reason = logging.INFO, f"it has dedicated kernels for {device.type} tensors"
+    if name is None:
+        name, reason = "torch", f"there are no dedicated kernels for {device.type} tensors"
+    elif obstacle := load_backend(name).unavailable(device):
+        name, level, reason = "torch", logging.WARNING, f"{name!r} cannot run: {obstacle}"
+    _logger.log(level, "backend 'auto' chose %r on %s: %s", name, device, reason)
+    return name

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from tileweave_plan.moe import MoeSpec, cpu_split
-from tileweave_plan.moe_chunks import ChunkedMoe, plan_chunked_moe
-from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
+from tileweave_plan.moe import MoeSpec, ParallelMoe, cpu_split, plan_parallel_moe
+from tileweave_plan.moe.chunks import ChunkedMoe, plan_chunked_moe
 from tileweave_plan.verify import verify
 
 SHAPE = MoeSpec(32, 64, 32, 3, 2)

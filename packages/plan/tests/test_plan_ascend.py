@@ -97,16 +97,16 @@ def test_every_mhc_form_has_all_its_steps_and_verifies(direction):
 
 def test_launches_wait_only_for_their_own_experts():
     launches = launches_of(plan_ascend_moe(AscendMoe(), "backward", 1), 3)
-    waves = [range(3), range(3, 6), range(6, 8)]
+    signaller = {task.signals[0]: task for task in launches.tasks}
     producers = {"w2_grad": "dispatch", "act_grad": "dispatch", "swiglu_grad": "act_grad"}
     producers |= {"gate_grad": "swiglu_grad", "w1_grad": "swiglu_grad", "combine": "gate_grad"}
     for op, producer in producers.items():
-        own = [launch for launch in launches if launch.op.name == op]
-        assert [launch.experts for launch in own] == waves
+        own = [launch for launch in launches.tasks if launch.op == op]
+        assert [launch.tile.expert for launch in own] == [0, 3, 6]
         for launch in own:
-            [earlier] = (launches[index] for index in launch.after)
-            assert (earlier.op.name, earlier.experts) == (producer, launch.experts)
-    last = {launches[index].op.name for index in launches[-1].after}
+            [earlier] = map(signaller.get, launch.waits)
+            assert (earlier.op, earlier.tile) == (producer, launch.tile)
+    last = {signaller[event].op for event in launches.tasks[-1].waits}
     assert last == {"combine", "w1_grad", "w2_grad"}
 
 

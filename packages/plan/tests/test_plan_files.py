@@ -15,6 +15,7 @@ from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
 from tileweave_plan.ascend.tiling import matmul_record, tiling_files
 from tileweave_plan.export import export_plans, load_plans
 from tileweave_plan.hardware import load_hardware
+from tileweave_plan.moe import Activation, MoeSpec, cpu_split, plan_moe
 from tileweave_plan.plan_file import PlanFileError, dump_plan, load_plan, parse_plan
 from tileweave_plan.simulate import simulate
 from tileweave_plan.verify import verify
@@ -45,6 +46,15 @@ def test_every_kind_of_plan_loads_back(tmp_path, direction):
 
 def test_a_version_1_file_still_loads():
     assert contents(load_plan(Path(__file__).parent / "formats/plan_v1.bin")) == contents(PLAN)
+
+
+def test_only_a_plan_with_an_activation_of_its_own_needs_version_2():
+    stored = Path(__file__).parent / "formats"
+    assert dump_plan(PLAN) == (stored / "plan_v1.bin").read_bytes()
+    spec = MoeSpec(16, 4, 2, 1, 1, activation=Activation(limit=7.5))
+    plan = plan_moe(spec, cpu_split(spec), "forward")
+    assert struct.unpack_from("<I", dump_plan(plan), 8) == (2,)
+    assert contents(load_plan(stored / "plan_v2.bin")) == contents(plan)
 
 
 def test_counters_and_workspace_are_sparse_zeros(tmp_path):
@@ -112,8 +122,8 @@ def test_every_changed_byte_is_refused():
 
 
 def test_a_newer_or_foreign_file_says_so(tmp_path):
-    with pytest.raises(PlanFileError, match=r"version 2, newer .* upgrade"):
-        parse_plan(sealed(DATA[:8] + struct.pack("<I", 2) + DATA[12:-4]))
+    with pytest.raises(PlanFileError, match=r"version 3, newer .* upgrade"):
+        parse_plan(sealed(DATA[:8] + struct.pack("<I", 3) + DATA[12:-4]))
     (tmp_path / "other.bin").write_bytes(bytes(100))
     with pytest.raises(PlanFileError, match=r"other\.bin: this is not a Tileweave plan"):
         load_plan(tmp_path / "other.bin")

@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tileweave_kernels.torch import moe as torch_moe
+from tileweave_kernels import moe_program
+from tileweave_kernels.torch.moe import launch as torch_moe
 from tileweave_plan import token_bucket
-from tileweave_plan.moe import Extent, MoeSpec, MoeSplit, cpu_split, plan_moe
+from tileweave_plan.moe import Extent, MoeSpec, MoeSplit, cpu_split, plan_moe, plan_parallel_moe
 from tileweave_testing.moe_cases import moe_case
 
 SPLIT = MoeSplit(8, 16, 24, 12, 32, Extent(16, 40), Extent(24, 16), combine=5, lag=2, group=3)
@@ -41,11 +42,11 @@ def test_the_torch_backend_runs_an_sm90_plan(monkeypatch, copies):
 
 def test_the_backend_does_only_what_the_plan_lists(monkeypatch):
     def without_expert_3(*arguments):
-        plan = plan_moe(*arguments)
+        plan = plan_parallel_moe(*arguments)
         tasks = tuple(t for t in plan.tasks if (t.op, t.tile.expert) != ("w2_grad", 3))
         return replace(plan, queues=(replace(plan.queues[0], tasks=tasks),))
 
-    monkeypatch.setattr(torch_moe, "plan_moe", without_expert_3)
+    monkeypatch.setattr(moe_program, "plan_parallel_moe", without_expert_3)
     case = moe_case(29)
     main_grads = [torch.zeros_like(weight) for weight in case.experts]
     case.start(backend="torch", main_grads=main_grads)[0].backward(case.dy)

@@ -8,8 +8,8 @@ from itertools import product
 from operator import and_
 from typing import Any, NamedTuple
 
+from tileweave_plan.footprints import Interval
 from tileweave_plan.geometry import geometry_of
-from tileweave_plan.geometry.base import Interval
 from tileweave_plan.model import Plan
 from tileweave_plan.order import HappensBefore
 

@@ -1,6 +1,6 @@
 """What a plan is made of. Every block and target shares these types."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -61,6 +61,24 @@ class Queue:
     num_workers: int | None = None
 
 
+class _Deferred[T]:
+    """A field that takes its value, or a function that makes it when it is first read."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, plan: object, owner: type | None = None) -> T:
+        if plan is None:
+            raise AttributeError(f"{self._name} has no default")
+        fields = vars(plan)
+        if callable(value := fields[self._name]):
+            value = fields[self._name] = value()
+        return value
+
+    def __set__(self, plan: object, value: T | Callable[[], T]) -> None:
+        vars(plan)[self._name] = value
+
+
 @dataclass(frozen=True, eq=False)
 class Plan[SpecT: Hashable]:
     """One rank's work for one pass over one block.
@@ -74,8 +92,8 @@ class Plan[SpecT: Hashable]:
     target: str
     spec: SpecT
     ops: tuple[Op, ...]
-    events: tuple[Event, ...]
-    queues: tuple[Queue, ...]
+    events: _Deferred[tuple[Event, ...]] = _Deferred()
+    queues: _Deferred[tuple[Queue, ...]] = _Deferred()
     rank: int = 0
     num_ranks: int = 1
 
@@ -85,6 +103,9 @@ class Plan[SpecT: Hashable]:
         if len(self.queues) == 1:
             return self.queues[0].tasks
         return tuple(task for queue in self.queues for task in queue.tasks)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in vars(self)}
 
 
 type Plans = Plan[Any] | Sequence[Plan[Any]]

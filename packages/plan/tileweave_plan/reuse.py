@@ -1,12 +1,14 @@
 """Lets one buffer lie over another where happens-before proves that no value is lost."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import NamedTuple
+from itertools import permutations
+from typing import Any, NamedTuple
 
 from tileweave_plan.accesses import Accesses, Use
-from tileweave_plan.geometry import geometry_of
-from tileweave_plan.model import Plans, as_group
+from tileweave_plan.geometry import GEOMETRIES, geometry_of
+from tileweave_plan.model import Plan, Plans, as_group
+from tileweave_plan.table import ops_before
 from tileweave_plan.verify import buffer_problems, event_problems, structure_problems
 
 
@@ -82,3 +84,21 @@ class StorageReuse:
                     first, second = map(self._accesses.order.describe, pair)
                     return f"{second} may write {new} while {first} still needs {old}"
         return None
+
+
+def shared_storage(plan: Plan[Any], buffers: Sequence[str]) -> dict[str, str]:
+    """`StorageReuse.hosts` for the plan's group. Nothing is shared where footprints are unknown."""
+    if type(plan.spec) not in GEOMETRIES:
+        return {}
+    geometry, before = geometry_of(plan), ops_before(plan)
+
+    def is_possible(old: str, new: str) -> bool:
+        """The proof looks at every task of every rank, so a look at the ops comes first."""
+        users = {op.name for op in plan.ops if old in (*op.reads, *op.writes)}
+        writers = [op.name for op in plan.ops if new in op.writes]
+        ordered = before is None or all(users <= before[writer] for writer in writers)
+        return ordered and geometry.buffers[old] == geometry.buffers[new]
+
+    if not any(is_possible(*pair) for pair in permutations(buffers, 2)):
+        return {}
+    return StorageReuse(geometry.group()).hosts(buffers)

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, replace
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
+from tileweave_plan.footprints import Work
 from tileweave_plan.geometry import geometry_of
-from tileweave_plan.geometry.base import Work
 from tileweave_plan.hardware import Hardware
 from tileweave_plan.model import Plan, Plans, Queue, Task, as_group
 from tileweave_plan.trace import Span

@@ -2,7 +2,6 @@
 
 import torch
 
-from tileweave_kernels.torch.mhc.mapping import logits_of, projection_scale, sinkhorn
 from tileweave_kernels.torch.mhc.state import State
 
 
@@ -25,14 +24,6 @@ def projection(state: State, rows: slice, columns: slice) -> None:
     state.square_sum[rows] += torch.linalg.vecdot(flat, flat)
 
 
-def mapping(state: State, rows: slice, columns: slice) -> None:
-    scale, _ = projection_scale(state, rows)
-    pre, post, mix = logits_of(state, state.projected[rows] * scale[:, None])
-    state.pre_mix[rows] = pre.sigmoid().T + state.options.hc_eps
-    state.post_mix[rows] = 2 * post.sigmoid().T
-    state.residual_mix[rows] = sinkhorn(mix.softmax(1), state.options).permute(2, 0, 1)
-
-
 def input_mix(state: State, rows: slice, columns: slice) -> None:
     summed = state.pre[rows, None].float() @ state.stream_tile(rows, columns)
     state.block_input[rows, columns] = summed[:, 0]
@@ -45,6 +36,4 @@ def rms_norm(state: State, rows: slice, columns: slice) -> None:
     state.block_input[rows] = (summed * scale[:, None]).mul_(state.norm_weight.float())
 
 
-STEPS = {
-    step.__name__: step for step in (pack_phi, post_mix, projection, mapping, input_mix, rms_norm)
-}
+STEPS = {step.__name__: step for step in (pack_phi, post_mix, projection, input_mix, rms_norm)}

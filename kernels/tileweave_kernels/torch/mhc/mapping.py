@@ -47,3 +47,43 @@ def sinkhorn_grad(grad: Tensor, logits: Tensor, options: MhcOptions) -> Tensor:
     for step, (matrix, divisor) in reversed(list(enumerate(history))):
         grad = (grad - (grad * matrix).sum(step % 2, keepdim=True)).div_(divisor)
     return probabilities * (grad - (grad * probabilities).sum(1, keepdim=True))
+
+
+def mapping(state: State, rows: slice, columns: slice) -> None:
+    scale, _ = projection_scale(state, rows)
+    pre, post, mix = logits_of(state, state.projected[rows] * scale[:, None])
+    state.pre_mix[rows] = pre.sigmoid().T + state.options.hc_eps
+    state.post_mix[rows] = 2 * post.sigmoid().T
+    state.residual_mix[rows] = sinkhorn(mix.softmax(1), state.options).permute(2, 0, 1)
+
+
+def mapping_grad(state: State, rows: slice, columns: slice) -> None:
+    projected = state.projected[rows]
+    scale, slope = projection_scale(state, rows)
+    normalised = projected * scale[:, None]
+    pre, post, mix = logits_of(state, normalised)
+    grad_pre, grad_post, grad_mix = (
+        torch.zeros_like(like) if grad is None else grad[rows].movedim(0, -1).float().contiguous()
+        for grad, like in (
+            (state.grad_pre_mix, pre),
+            (state.grad_post_mix, post),
+            (state.grad_residual_mix, mix),
+        )
+    )
+    if not state.spec.shifted:
+        grad_pre = grad_pre + state.pre_sums[rows].T
+    parts = [
+        grad_pre * pre.sigmoid() * (-pre).sigmoid(),
+        2 * grad_post * post.sigmoid() * (-post).sigmoid(),
+        sinkhorn_grad(grad_mix, mix, state.options).flatten(0, 1),
+    ]
+    grad_logits = torch.cat(parts).T
+    state.bias_sums.add_(grad_logits.sum(0))
+    products = (grad_logits * normalised).sum(0).split(state.logit_counts)
+    state.alpha_sums.add_(torch.stack([part.sum() for part in products]))
+    grad_normalised = grad_logits * state.logit_alpha
+    state.grad_projected[rows] = grad_normalised * scale[:, None]
+    state.stream_gain[rows] = (grad_normalised * projected).sum(1) * slope
+
+
+STEPS = {step.__name__: step for step in (mapping, mapping_grad)}

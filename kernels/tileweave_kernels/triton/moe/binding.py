@@ -1,17 +1,17 @@
 """Turns a call's tensors into kernel arguments, for one rank's kernels and for several ranks'."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave_kernels.moe_interface import Experts
+from tileweave_kernels.moe_program import Pass
 from tileweave_kernels.triton.moe.operands import bind, is_aligned
-from tileweave_kernels.triton.moe.stages import OPERANDS, Stage, Storage, Variant, buffer_shape
+from tileweave_kernels.triton.moe.stages import GATHERED_FROM, OPERANDS, Stage, Storage, Variant
 from tileweave_kernels.triton.moe.tiling import Tiling
-from tileweave_plan.moe import MoeSpec
 
 WORKERS_AN_SM = 4  # Those that do not fit start late, find no ticket and leave.
 
@@ -41,28 +41,64 @@ class Call(NamedTuple):
     dweights: Tensor | None = None
 
 
-def row_shapes(
-    names: Sequence[str], spec: MoeSpec, block_rows: int, num_blocks: int
-) -> dict[str, tuple[int, ...]]:
-    matrices = {name: buffer_shape(name, spec, block_rows) for name in names}
-    return {
-        name: (num_blocks, halves * height, width)
-        for name, (halves, height, width) in matrices.items()
-    }
+def call_of(job: Pass) -> Call:
+    """One rank's, or that of a rank of a group as the source of its tokens."""
+    buffers, get = job.buffers, job.buffers.get
+    x, z, returned = buffers["x"], get("z"), get("returned")
+    shared = {"routing": job.routing, "weights": buffers["weights"], "x": x}
+    if job.plan.direction == "forward":
+        return Call(
+            **shared,
+            z=buffers["y"] if z is None else z,
+            z_rows=0 if z is None else buffers["a"].shape[1],
+            x_rows=get("x_rows"),
+            out_rows=buffers["y_rows"] if returned is None else returned,
+            out=buffers["y"],
+        )
+    return Call(
+        **shared,
+        z=buffers["z"],
+        z_rows=0,
+        x_rows=get("x_rows_again", get("x_rows")),
+        out_rows=buffers["dx_rows"] if returned is None else returned,
+        out=buffers["dx"],
+        dy=buffers["dy"],
+        dy_rows=get("dy_rows"),
+        weighted_a=buffers["weighted_a"],
+        dweight_parts=get("returned_dweights", buffers["dweight_parts"]),
+        dweights=buffers["dweights"],
+    )
+
+
+def owner_of(job: Pass, source: Call, routing: Tensor) -> Call:
+    """That of a rank of a group as the owner of its experts."""
+    return source._replace(
+        routing=routing,
+        weights=job.buffers["row_weights"],
+        out_rows=job.buffers["y_rows" if source.dy is None else "dx_rows"],
+        dweight_parts=job.buffers.get("dweight_parts"),
+    )
 
 
 @contextmanager
-def weight_buffers(experts: Experts, weight_grads: WeightGrads | None) -> Iterator[Buffers]:
-    """The weights and their gradients, for a launch made inside."""
-    experts = _with_equal_strides(experts)
-    buffers: Buffers = {"w1": experts.gate_up, "w2": (experts.down,)}
-    if weight_grads is None:
+def operand_buffers(job: Pass) -> Iterator[Buffers]:
+    """What the matmuls read and write, by their names in `OPERANDS`, for launches made inside."""
+    buffers: Buffers = {name: (tensor,) for name, tensor in job.buffers.items()}
+    if job.link:
+        buffers["x_rows_again"] = buffers["x_rows"]
+    for name, source in GATHERED_FROM.items():
+        if name not in buffers and source in buffers:
+            buffers[name] = buffers[source]
+    experts = _with_equal_strides(job.experts)
+    buffers["w1"], buffers["w2"] = experts.gate_up, (experts.down,)
+    if job.weight_grads is None:
         yield buffers
         return
-    grads = _with_equal_strides(weight_grads.into)
-    yield buffers | {"dw1": grads.gate_up, "dw2": (grads.down,)}
-    if grads is not weight_grads.into:
-        for grad, computed in zip(weight_grads.into.gate_up, grads.gate_up, strict=True):
+    grads = _with_equal_strides(into := job.weight_grads.into)
+    buffers["dw1"], buffers["dw2"] = grads.gate_up, (grads.down,)
+    yield buffers
+    if grads is not into:
+        for grad, computed in zip(into.gate_up, grads.gate_up, strict=True):
             grad.copy_(computed)
 
 
@@ -74,7 +110,7 @@ def _with_equal_strides(experts: Experts) -> Experts:
     return experts._replace(gate_up=tuple(t.clone(memory_format=dense) for t in experts.gate_up))
 
 
-def variant_of(buffers: Buffers, limit: float | None, weight_grads: WeightGrads | None) -> Variant:
+def variant_of(buffers: Buffers, job: Pass) -> Variant:
     def storage(tensors: tuple[Tensor, ...]) -> Storage:
         first = tensors[0]
         return Storage(first.stride(), first.itemsize, len(tensors) == 1 and is_aligned(first))
@@ -82,10 +118,13 @@ def variant_of(buffers: Buffers, limit: float | None, weight_grads: WeightGrads 
     w1, w2 = storage(buffers["w1"]), storage(buffers["w2"])
     tf32 = w1.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     precision = "tf32" if tf32 else "ieee"
-    if weight_grads is None:
-        return Variant(w1, w2, None, None, False, limit, precision)
+    sends_x = job.link is None or job.link.sends_x
+    if job.weight_grads is None:
+        return Variant(w1, w2, None, None, False, job.activation, precision, sends_x)
     dw1, dw2 = storage(buffers["dw1"]), storage(buffers["dw2"])
-    return Variant(w1, w2, dw1, dw2, weight_grads.accumulate, limit, precision)
+    return Variant(
+        w1, w2, dw1, dw2, job.weight_grads.accumulate, job.activation, precision, sends_x
+    )
 
 
 def operands_of(stage: Stage, buffers: Buffers) -> list[Any]:
@@ -117,21 +156,3 @@ def hold(*tables: Tensor) -> None:
         stream = torch.cuda.current_stream(tables[0].device.index)
         for table in tables:
             table.record_stream(stream)
-
-
-def named_tensors(
-    call: Call, blocks: Mapping[str, Tensor], rows_per_expert: Tensor, block_rows: int
-) -> dict[str, Tensor]:
-    """A pass's tensors as observers take them, with `blocks` as plain [rows, columns]."""
-    counts = rows_per_expert.cpu().long()
-    padding = -counts % block_rows
-    rows = torch.arange(int(counts.sum())) + (padding.cumsum(0) - padding).repeat_interleave(counts)
-
-    def pack(buffer: Tensor) -> Tensor:
-        halves = buffer.unflatten(1, (-1, block_rows)).transpose(1, 2)
-        return halves.flatten(0, 1).flatten(1)[rows.to(buffer.device)]
-
-    named = {"x": call.x, "weights": call.weights} | {name: pack(blocks[name]) for name in blocks}
-    if call.dy is None or call.dweights is None:
-        return named | {"y": call.out} | ({"z": call.z} if call.z_rows else {})
-    return named | {"z": call.z, "dy": call.dy, "dx": call.out, "dweights": call.dweights}

@@ -1,146 +1,136 @@
 """Binds a MoE plan to a call's tensors and starts its kernels."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from tileweave_kernels import observe
-from tileweave_kernels.moe_interface import Launch, MoeInputs, MoeProgram, WeightGrads
+from tileweave_kernels.ep_interface import Link, Place
+from tileweave_kernels.moe_interface import Launch, MoeProgram
+from tileweave_kernels.moe_program import Pass, Program
 from tileweave_kernels.status import raise_deferred
-from tileweave_kernels.triton.moe.binding import (
-    Call,
-    named_tensors,
-    row_shapes,
-    variant_of,
-    weight_buffers,
+from tileweave_kernels.triton.constants import as_constants
+from tileweave_kernels.triton.moe import binding, group, parallel_workers, routing
+from tileweave_kernels.triton.moe.modes import (
+    Launches,
+    MegakernelLaunch,
+    ParallelLaunch,
+    StagedLaunches,
 )
-from tileweave_kernels.triton.moe.modes import Launches, MegakernelLaunch, StagedLaunches
-from tileweave_kernels.triton.moe.routing import (
-    build_routing,
-    routing_size,
-    row_routes,
-    rows_per_expert,
-)
-from tileweave_kernels.triton.moe.stages import (
-    GATHERED_FROM,
-    Variant,
-    fit_tiling,
-    split_of,
-)
-from tileweave_kernels.triton.moe.tiling import Tiling, tiling_for
+from tileweave_kernels.triton.moe.stages import Variant, fit_tiling, reduce_stage, split_of
+from tileweave_kernels.triton.moe.tiling import COPIES, Tiling, tiling_for
 from tileweave_kernels.triton.offline import gpu_of
-from tileweave_kernels.triton.relaunch import on_device
-from tileweave_kernels.workspace import allocate
-from tileweave_plan import Direction, Plan
+from tileweave_kernels.triton.relaunch import on_device, through_triton
+from tileweave_plan import Plan
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
-from tileweave_plan.moe import MoeSpec, SplitMoe, max_blocks, plan_moe
+from tileweave_plan.moe import MoeSpec, max_blocks
+from tileweave_plan.moe.graph import AXES, Layout
 
-_ROW_BUFFERS = ("x_rows", "x_rows_again", "dy_rows", "y_rows", "dx_rows", "a", "weighted_a", "dz")
 
+class TritonMoeProgram(Program):
+    """Its row buffers are stacks of padded blocks."""
 
-class TritonMoeProgram:
-    def __init__(self, spec: MoeSpec, tiling: Tiling, device: torch.device, launch: Launch) -> None:
-        self.spec, self.device, self.launch = spec, device, launch
-        self.tiling = fit_tiling(tiling, spec)
-        self.plan = cache(self._plan)
+    def __init__(
+        self,
+        spec: MoeSpec,
+        tiling: Tiling,
+        device: torch.device,
+        launch: Launch,
+        place: Place | None = None,
+    ) -> None:
+        # Rows land in whole blocks, which the matmuls then read as they would their own copies.
+        self.tiling = fit_tiling(replace(tiling, copies=COPIES) if place else tiling, spec)
+        super().__init__(spec, split_of(self.tiling), place)
+        self.device, self.launch = device, launch
         self._launches = cache(self._prepare)
-        self._row_shapes = lru_cache(maxsize=1)(self._shape_rows)
 
     def route(self, topk_ids: Tensor) -> Tensor:
         with on_device(self.device):
-            routing = build_routing(topk_ids, self.spec.num_experts, self.tiling.block_rows)
-        self._raise_if_finished()
-        return routing
+            table = routing.build_routing(topk_ids, self.spec.num_experts, self.tiling.block_rows)
+        if self.device.type == "cpu":  # The interpreter has run a kernel when its launch returns.
+            raise_deferred()
+        return table
 
-    def forward(self, inputs: MoeInputs, z: Tensor | None) -> Tensor:
-        x, weights, routing = inputs[:3]
-        y = torch.empty_like(x)
-        if x.numel():
-            plan = self.plan("forward")
-            rows = allocate(plan, self._row_shapes(x.shape[0]), x)
-            kept = (y, 0) if z is None else (z, self.tiling.block_rows)
-            call = Call(routing, weights, x, *kept, rows.get("x_rows"), rows["y_rows"], y)
-            self._run(plan, call, rows, inputs, None)
-        return y
+    def connect(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
+        with on_device(self.device):
+            return group.open_forward(self.plan("forward"), link, topk_ids, counts is None)
 
-    def backward(
-        self, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
-    ) -> tuple[Tensor, Tensor]:
-        x, weights, routing = inputs[:3]
-        dx, dweights = torch.empty_like(x), torch.empty_like(weights)
-        if x.numel():
-            plan = self.plan("backward", weight_grads is None)
-            rows = allocate(plan, self._row_shapes(x.shape[0]), x)
-            num_parts = ceil_div(self.spec.intermediate_size, self.tiling.act_grad.columns)
-            parts = weights.new_empty((*rows["weighted_a"].shape[:2], num_parts))
-            shared = (routing, weights, x, z, 0, rows.get("x_rows_again"), rows["dx_rows"], dx)
-            call = Call(*shared, dy, rows.get("dy_rows"), rows["weighted_a"], parts, dweights)
-            self._run(plan, call, rows, inputs, weight_grads)
-        elif weight_grads is not None and not weight_grads.accumulate:
-            for grad in (*weight_grads.into.gate_up, weight_grads.into.down):
-                grad.zero_()
-        return dx, dweights
+    def run(self, job: Pass) -> Tensor | None:
+        link = job.link
+        if link:
+            received = ["x_rows"] if job.plan.direction == "forward" else ["x_rows", "dy_rows"]
+            shape = self.rows_shape(Layout("rows", 1, 1, self.spec.hidden_size, ""), 0)
+            for name in received:
+                job.buffers[name] = job.buffers[name][: shape[0] * shape[1]].view(shape)
+        with binding.operand_buffers(job) as buffers, on_device(self.device):
+            variant = binding.variant_of(buffers, job)
+            times = self._launches(job.plan, variant).run(job, buffers)
+        if self.device.type == "cpu" and not link:
+            raise_deferred()
+        return times
 
-    def _plan(self, direction: Direction, frozen: bool = False) -> Plan[SplitMoe]:
-        split = split_of(self.tiling)
-        if frozen:  # Only w1_grad reads that copy.
-            split = replace(split, copies=split.copies - {"x_rows_again"})
-        return plan_moe(self.spec, split, direction)
+    def rows_shape(self, layout: Layout, num_rows: int) -> tuple[int, ...]:
+        num_rows, height = self.place.num_rows if self.place else num_rows, self.tiling.block_rows
+        num_blocks = max_blocks(num_rows, self.spec.num_experts, height)
+        return num_blocks, layout.halves * height, layout.width
 
-    def _shape_rows(self, num_tokens: int) -> dict[str, tuple[int, ...]]:
-        spec, block_rows = self.spec, self.tiling.block_rows
-        num_blocks = max_blocks(num_tokens * spec.top_k, spec.num_experts, block_rows)
-        return row_shapes(_ROW_BUFFERS, spec, block_rows, num_blocks)
+    def rows_per_expert(self, job: Pass) -> Tensor:
+        table = group.Tables(*job.link.tables).owner if job.link else job.routing
+        return routing.rows_per_expert(table, self.spec.num_experts)
 
-    def _prepare(self, plan: Plan[SplitMoe], variant: Variant) -> Launches:
-        launch = getattr(self.tiling, plan.direction) if self.launch == "auto" else self.launch
-        kind = StagedLaunches if launch == "staged" else MegakernelLaunch
-        return kind(plan, self.tiling, variant, self.device)
+    def unpadded(self, job: Pass) -> dict[str, Tensor]:
+        counts, height = self.rows_per_expert(job).cpu().long(), self.tiling.block_rows
+        gaps = -counts % height
+        rows = torch.arange(int(counts.sum())) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
 
-    def _run(
-        self,
-        plan: Plan[SplitMoe],
-        call: Call,
-        rows: dict[str, Tensor],
-        inputs: MoeInputs,
-        weight_grads: WeightGrads | None,
-    ) -> None:
-        buffers = {name: (getattr(call, source),) for name, source in GATHERED_FROM.items()}
-        buffers |= {name: (tensor,) for name, tensor in rows.items()}
-        with weight_buffers(inputs.experts, weight_grads) as weights, on_device(self.device):
-            variant = variant_of(weights, inputs.swiglu_limit, weight_grads)
-            launches = self._launches(plan, variant)
-            times = launches.run(call, buffers | weights)
-        if times is not None:
-            tasks = [plan.tasks[index] for index in launches.table.order]
-            counts = rows_per_expert(call.routing, self.spec.num_experts)
-            tensors = partial(self._tensors, call, rows, counts)
-            observe.report(plan, tasks, times, counts, tensors, inputs.experts, weight_grads)
-        self._raise_if_finished()
+        def packed(blocks: Tensor) -> Tensor:
+            halves = blocks.unflatten(1, (-1, height)).transpose(1, 2)
+            return halves.flatten(0, 1).flatten(1)[rows.to(blocks.device)]
 
-    def _tensors(self, call: Call, rows: dict[str, Tensor], counts: Tensor) -> dict[str, Tensor]:
-        """What the tasks have read and written, by the names in the plan."""
-        routes = row_routes(call.routing, call.weights.numel(), self.spec.num_experts)
-        blocks = (
-            rows if call.dweight_parts is None else rows | {"dweight_parts": call.dweight_parts}
-        )
-        named = named_tensors(call, blocks, counts, self.tiling.block_rows)
+        named = {
+            name: packed(tensor) if AXES.get(name) == "rows" and tensor.dim() == 3 else tensor
+            for name, tensor in job.buffers.items()
+        }
+        if job.link:
+            return named
+        routes = routing.row_routes(job.routing, named["weights"].numel(), self.spec.num_experts)
         return named | {"row_token": routes // self.spec.top_k}
 
-    def _raise_if_finished(self) -> None:
-        """The interpreter has run a kernel by the time its launch returns."""
-        if self.device.type == "cpu":
-            raise_deferred()
+    def _prepare(self, plan: Plan, variant: Variant) -> Launches:
+        launch = getattr(self.tiling, plan.direction) if self.launch == "auto" else self.launch
+        kind = StagedLaunches if launch == "staged" else MegakernelLaunch
+        return (ParallelLaunch if self.place else kind)(plan, self.tiling, variant, self.device)
 
 
 _program = lru_cache(maxsize=PLANS_KEPT)(TritonMoeProgram)
 
 
 class TritonMoe:
-    def routing_size(self, num_routes: int, num_experts: int) -> int:
-        return routing_size(num_routes, num_experts)
+    counts_on_device = True
+    routing_size = staticmethod(routing.routing_size)
 
     def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
         return _program(spec, tiling_for(spec, gpu_of(device).arch), device, launch)
+
+    def linked_program(self, spec: MoeSpec, device: torch.device, place: Place) -> Program:
+        """The tiles follow the tokens that a rank sends, as they do on one rank."""
+        return _program(spec, tiling_for(spec, gpu_of(device).arch), device, "megakernel", place)
+
+    def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
+        (num_tokens, top_k), hidden_size = route_row.shape, rows.shape[1]
+        out = rows.new_empty((num_tokens, hidden_size))
+        if weights is None:
+            weights = rows.new_ones(route_row.shape, dtype=torch.float32)
+        call = binding.Call((route_row + 1).int(), weights, rows, rows, 0, None, rows, out)
+        stage = reduce_stage(hidden_size, top_k)
+        if num_tokens:
+            with on_device(rows.device):
+                grid = (ceil_div(num_tokens, stage.rows),)
+                arguments = (call, num_tokens, as_constants(stage))
+                through_triton(
+                    parallel_workers.reduce_kernel, grid, *arguments, num_warps=stage.warps
+                )
+        return out

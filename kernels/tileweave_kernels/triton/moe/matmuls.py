@@ -1,6 +1,6 @@
 """The six matmul ops, each as the function that computes one task.
 
-`call` is a `binding.Call`, `rows` the three last sections of the routing table, `S` a `Stage`, and
+`call` is a `binding.Call`, `rows` the `routing.Sections` of its table, `S` a `Stage`, and
 `left`, `right` and `out` the op's operands. A task covers `S.span` tiles side by side, in one loop
 whose loads run on from one tile into the next. Padding rows of dz and of the weighted activation
 are zero, so the weight gradients need no mask.
@@ -9,7 +9,8 @@ are zero, so the weight gradients need no mask.
 import triton
 import triton.language as tl
 
-from tileweave_kernels.triton.device import dot, fast_sigmoid, narrow, prefetch
+from tileweave_kernels.triton.device import dot, narrow, prefetch
+from tileweave_kernels.triton.moe.activation import activate, activation_grad, terms_of
 from tileweave_kernels.triton.moe.operands import (
     Operand,
     load_rows,
@@ -95,14 +96,6 @@ def _load_z(
 
 
 @triton.jit
-def _clamp(gate: tl.tensor, up: tl.tensor, S: tl.constexpr) -> tuple:
-    if S.limit is not None:
-        gate = tl.minimum(gate, S.limit, propagate_nan=tl.PropagateNan.ALL)
-        up = tl.clamp(up, -S.limit, S.limit, propagate_nan=tl.PropagateNan.ALL)
-    return gate, up
-
-
-@triton.jit
 def up_proj(
     call: tl.tuple,
     rows: tl.tuple,
@@ -114,9 +107,9 @@ def up_proj(
     S: tl.constexpr,
 ) -> None:
     """z = x · W1ᵀ and a = swiglu(z). A tile holds the same columns of the gate and of the up."""
-    expert, first_z_row, num_rows = read_block(rows[2], block)
+    expert, first_z_row, num_rows = read_block(rows.blocks, block)
     num_kept = tl.minimum(num_rows, call.z_rows)
-    tokens = tokens_of(read_routes(rows[1], block * S.block_rows, S.block_rows), S)
+    tokens = tokens_of(read_routes(rows.row_route, block * S.block_rows, S.block_rows), S)
     for tile in tl.range(S.span, num_stages=S.stages, flatten=S.span > 1):
         first = (column * S.span + tile) * (S.columns // 2)
         total = _block_product(left, right, tokens, block, expert, first, S, True)
@@ -128,8 +121,8 @@ def up_proj(
             pointers, mask = _locate_z(call.z, first_z_row, num_kept, start, S)
             tl.store(pointers, gate, mask)
             tl.store(pointers + S.width, up, mask)
-            gate, up = _clamp(gate.to(tl.float32), up.to(tl.float32), S)
-            store_tile(out, S.out, block, 0, 0, start, gate * fast_sigmoid(gate) * up, False)
+            a = activate(terms_of(gate.to(tl.float32), up.to(tl.float32), S.activation))
+            store_tile(out, S.out, block, 0, 0, start, a, False)
 
 
 @triton.jit
@@ -143,7 +136,7 @@ def project(
     S: tl.constexpr,
 ) -> None:
     """down_proj, y rows = a · W2ᵀ, and gate_grad, dx rows = dz · W1."""
-    expert, _, _ = read_block(rows[2], block)
+    expert, _, _ = read_block(rows.blocks, block)
     for tile in tl.range(S.span, num_stages=S.stages, flatten=S.span > 1):
         first = (column * S.span + tile) * S.columns
         total = _block_product(left, right, None, block, expert, first, S, S.op == "down_proj")
@@ -174,8 +167,8 @@ def act_grad(
     S: tl.constexpr,
 ) -> None:
     """da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient."""
-    expert, first_z_row, num_rows = read_block(rows[2], block)
-    routes = read_routes(rows[1], block * S.block_rows, S.block_rows)
+    expert, first_z_row, num_rows = read_block(rows.blocks, block)
+    routes = read_routes(rows.row_route, block * S.block_rows, S.block_rows)
     first = column * S.columns
     _prefetch_z(call.z, first_z_row, num_rows, first, S)
     weights = tl.load(call.weights + routes, routes >= 0, 0.0)[:, None]
@@ -188,22 +181,18 @@ def act_grad(
     lines = block.to(tl.int64) * S.block_rows + tl.arange(0, S.block_rows)
     for index in tl.static_range(len(parts)):
         start = first + index * S.out.tile_columns
-        raw_gate, raw_up, mask = ahead[0].to(tl.float32), ahead[1].to(tl.float32), ahead[2]
+        gate, up, mask = ahead
+        gate, up = gate.to(tl.float32), up.to(tl.float32)
         if index + 1 < len(parts):
             ahead = _load_z(call.z, first_z_row, num_rows, start + S.out.tile_columns, S)
-        gate, up = _clamp(raw_gate, raw_up, S)
-        sigmoid = fast_sigmoid(gate)
-        silu = gate * sigmoid
+        terms = terms_of(gate, up, S.activation)
         da = tl.where(mask, parts[index], 0.0)
-        products += tl.sum(da * (silu * up), 1)
-        da *= weights
-        dgate, dup = da * up * (sigmoid + silu * (1 - sigmoid)), da * silu
-        if S.limit is not None:
-            dgate, dup = tl.where(gate == raw_gate, dgate, 0.0), tl.where(up == raw_up, dup, 0.0)
+        products += tl.sum(da * activate(terms), 1)
+        dgate, dup = activation_grad(da * weights, terms, S.activation)
         store_tile(out, S.out, block, 0, 0, start, dgate, False)
         store_tile(out, S.out, block, 1, 0, start, dup, False)
         columns = start + tl.arange(0, S.out.tile_columns)[None, :]
-        weighted_a = narrow(silu * up * weights, call.weighted_a.dtype.element_ty)
+        weighted_a = narrow(activate(terms) * weights, call.weighted_a.dtype.element_ty)
         inside = within(columns, S.width, S.out.reach)
         tl.store(call.weighted_a + lines[:, None] * S.width + columns, weighted_a, inside)
     tl.store(call.dweight_parts + lines * S.num_dweight_parts + column, products)
@@ -235,7 +224,7 @@ def weight_grad(
                 prefetch_tile(out, S.out, expert, half, top, first)
             total = tl.zeros((S.out.tile_rows, S.columns), tl.float32)
             # Routes are read a step ahead, or the gather that needs them could not run ahead.
-            row_route = rows[1] + tl.arange(0, S.depth)
+            row_route = rows.row_route + tl.arange(0, S.depth)
             routes = tl.load(row_route + first_row)
             for step in range(num_steps):
                 tokens = tokens_of(routes - 1, S)

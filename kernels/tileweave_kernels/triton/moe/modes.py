@@ -2,20 +2,22 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from tileweave_kernels import observe
+from tileweave_kernels.moe_program import Pass
 from tileweave_kernels.status import DeferredError
 from tileweave_kernels.triton.constants import as_constants
-from tileweave_kernels.triton.moe import binding, workers
+from tileweave_kernels.triton.moe import binding, group, parallel_table, parallel_workers, workers
 from tileweave_kernels.triton.moe.binding import Buffers, Call
-from tileweave_kernels.triton.moe.stages import OPERANDS, Pass, Stage, Variant, make_stage
+from tileweave_kernels.triton.moe.stages import OPERANDS, Megakernel, Variant, stages_of
 from tileweave_kernels.triton.moe.task_table import TaskTable, build_task_table
 from tileweave_kernels.triton.moe.tiling import Tiling
 from tileweave_kernels.triton.offline import gpu_of
-from tileweave_kernels.triton.relaunch import launch, signature
+from tileweave_kernels.triton.relaunch import launch, signature, through_triton
 from tileweave_plan import Plan
 from tileweave_plan.moe import SplitMoe
 
@@ -39,25 +41,22 @@ def _describe_failure(details: Sequence[int]) -> Exception:
 _FAILURE = DeferredError(_describe_failure)
 
 
-def _stages(plan: Plan[SplitMoe], tiling: Tiling, variant: Variant) -> list[Stage]:
-    """In the plan's order of ops, without the gradients of frozen weights."""
-    frozen = ("w1_grad", "w2_grad") if variant.dw1 is None else ()
-    ops = [op.name for op in plan.ops if op.name not in frozen]
-    return [make_stage(op, plan.spec.shape, tiling, variant) for op in ops]
-
-
 class Launches(ABC):
     table: TaskTable
 
-    def run(self, call: Call, buffers: Buffers) -> Tensor | None:
-        """Returns the times of the table's tasks, if a profiler wants them."""
-        tasks = self.table.tasks
+    def run(self, job: Pass, buffers: Buffers) -> Tensor | None:
+        """Returns the times of the plan's tasks, if a profiler wants them."""
+        call, tasks = binding.call_of(job), self.table.tasks
         binding.hold(tasks, self.table.cuts)
         times = observe.new_times(tasks.shape[0], tasks.device)
         weights = [t for name in ("w1", "w2", "dw1", "dw2") for t in buffers.get(name, ())]
         foreign = signature(call.routing, call.weights, call.x, call.z, call.dy, times, *weights)
         self._start(call, buffers, _FAILURE.record(tasks.device), times, (tasks.device, foreign))
-        return times
+        if times is None:
+            return None
+        in_plan_order = times.new_zeros((len(job.plan.tasks), 4))
+        in_plan_order[torch.as_tensor(self.table.order, device=times.device)] = times
+        return in_plan_order
 
     @abstractmethod
     def _start(
@@ -69,7 +68,7 @@ class StagedLaunches(Launches):
     def __init__(
         self, plan: Plan[SplitMoe], tiling: Tiling, variant: Variant, device: torch.device
     ) -> None:
-        self.stages = [(stage, as_constants(stage)) for stage in _stages(plan, tiling, variant)]
+        self.stages = [(stage, as_constants(stage)) for stage in stages_of(plan, tiling, variant)]
         self.table = build_task_table(plan, [stage.op for stage, _ in self.stages], True, device)
         self.copies = tiling.copies
 
@@ -94,11 +93,13 @@ class MegakernelLaunch(Launches):
     def __init__(
         self, plan: Plan[SplitMoe], tiling: Tiling, variant: Variant, device: torch.device
     ) -> None:
-        stages = sorted(_stages(plan, tiling, variant), key=lambda stage: stage.op not in OPERANDS)
+        stages = sorted(
+            stages_of(plan, tiling, variant), key=lambda stage: stage.op not in OPERANDS
+        )
         self.table = build_task_table(plan, [stage.op for stage in stages], False, device)
         self.matmuls = [stage for stage in stages if stage.op in OPERANDS]
         self.constants = as_constants(
-            Pass(tuple(stages), len(stages), tiling.block_rows, tiling.tma)
+            Megakernel(tuple(stages), len(stages), tiling.block_rows, tiling.tma)
         )
         self.options = binding.megakernel_options(self.matmuls, tiling)
         self.num_workers = binding.WORKERS_AN_SM * gpu_of(device).num_sms
@@ -117,3 +118,42 @@ class MegakernelLaunch(Launches):
             self.constants,
             **self.options,
         )
+
+
+class ParallelLaunch(Launches):
+    def __init__(self, plan: Plan, tiling: Tiling, variant: Variant, device: torch.device) -> None:
+        stages = sorted(stages_of(plan, tiling, variant), key=lambda s: s.op not in OPERANDS)
+        rows = parallel_table.encode(plan, [stage.op for stage in stages])
+        self.tasks = torch.from_numpy(rows).to(device)
+        self.matmuls = [stage for stage in stages if stage.op in OPERANDS]
+        self.constants = as_constants(
+            Megakernel(tuple(stages), len(stages), tiling.block_rows, tiling.tma)
+        )
+        pulls, backward = plan.spec.transport == "pull", plan.direction == "backward"
+        self.group = as_constants(replace(group.group_of(plan), pulls=pulls, backward=backward))
+        self.options = binding.megakernel_options(self.matmuls, tiling)
+        self.num_workers = binding.WORKERS_AN_SM * gpu_of(device).num_sms
+
+    def run(self, job: Pass, buffers: Buffers) -> Tensor | None:
+        assert job.link is not None
+        plan, tables, source = job.plan, group.Tables(*job.link.tables), binding.call_of(job)
+        if plan.direction == "backward":
+            group.open_backward(plan, job.link)
+        binding.hold(self.tasks)
+        times = observe.new_times(len(self.tasks), self.tasks.device)
+        through_triton(
+            parallel_workers.parallel_megakernel,
+            (self.num_workers,),
+            *(binding.owner_of(job, source, tables.owner), source),
+            *(group.peers_of(job.link, plan.rank, tables), self.tasks, times),
+            *(len(source.x), plan.spec.num_rows, len(self.tasks), plan.rank),
+            group.milliseconds(job.link.timeout),
+            *binding.megakernel_operands(self.matmuls, buffers),
+            self.constants,
+            self.group,
+            **self.options,
+        )
+        return times
+
+    def _start(self, *_: object) -> None:
+        raise NotImplementedError

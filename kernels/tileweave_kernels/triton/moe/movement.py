@@ -15,7 +15,7 @@ def dispatch(
     """Copies the tokens of a block into a row buffer, with zeros for padding."""
     for offset in range(0, S.block_rows, S.rows):
         first_row = block * S.block_rows + offset
-        tokens = tokens_of(read_routes(rows[1], first_row, S.rows), S)[:, None]
+        tokens = tokens_of(read_routes(rows.row_route, first_row, S.rows), S)[:, None]
         lines = first_row.to(tl.int64) + tl.arange(0, S.rows)[:, None]
         for first in range(0, S.hidden, S.columns):
             columns = first + tl.arange(0, S.columns)[None, :]
@@ -36,7 +36,7 @@ def combine(
     weights = ()  # type: tuple
     for slot in tl.static_range(S.top_k):
         routes = tokens * S.top_k + slot
-        sources += (tl.load(rows[0] + routes, present, 0) - 1,)
+        sources += (tl.load(rows.route_row + routes, present, 0) - 1,)
         if call.dweights is None:
             weights += (tl.load(call.weights + routes, sources[slot] >= 0, 0.0),)
     for first in range(0, S.hidden, S.columns):
@@ -63,7 +63,7 @@ def _sum_dweight_parts(
     offsets = tl.arange(0, triton.next_power_of_2(S.rows * S.top_k))
     routes = run * (S.rows * S.top_k) + offsets
     present = (offsets < S.rows * S.top_k) & (routes < num_tokens * S.top_k)
-    sources = tl.load(rows[0] + routes, present, 0) - 1
+    sources = tl.load(rows.route_row + routes, present, 0) - 1
     parts = call.dweight_parts + sources.to(tl.int64) * S.num_dweight_parts
     total = tl.zeros(offsets.shape, tl.float32)
     for part in tl.range(S.num_dweight_parts, loop_unroll_factor=8):

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from tileweave_kernels.ep_interface import Link, Place, window_fields
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, WeightGrads
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
 from tileweave_kernels.triton.moe.tiling import Tiling
@@ -16,23 +17,29 @@ def rehearse(
     tiling: Tiling,
     experts: Experts,
     grads: WeightGrads | None,
-    swiglu_limit: float | None = None,
     launch: Launch = "auto",
+    place: Place | None = None,
 ) -> None:
-    """Inside `compile_only`, makes every launch of a step.
+    """Inside `compile_only`, makes every launch of a step. The kernels serve every rank.
 
     The weights and their gradients are meta tensors with the strides of the real ones.
     """
     spec = replace(spec, num_tokens=token_bucket(1))
     x = experts.down.new_empty((1, spec.hidden_size))
-    program = TritonMoeProgram(spec, tiling, x.device, launch)
+    program, link = TritonMoeProgram(spec, tiling, x.device, launch, place), None
+    if place:
+        pulls, addresses = place.transport == "pull", x.new_empty(1, dtype=torch.int64)
+        fields = window_fields(spec, place.num_ranks, pulls, spec.num_tokens, place.num_rows)
+        window = {name: x.new_empty(shape, dtype=dtype) for name, (shape, dtype) in fields.items()}
+        link = Link([window] * place.num_ranks, addresses, 1.0, lambda *_: None, place.num_rows)
     for id_dtype in (torch.int32, torch.int64):
-        routing = program.route(x.new_empty((1, spec.top_k), dtype=id_dtype))
-    weights = x.new_empty((1, spec.top_k), dtype=torch.float32)
-    inputs = MoeInputs(x, weights, routing, experts, swiglu_limit)
+        ids = x.new_empty((1, spec.top_k), dtype=id_dtype)
+        routing, *tables = program.connect(link, ids, None) if link else [program.route(ids)]
+    link = link and link._replace(tables=tables)
+    inputs = MoeInputs(x, ids.float(), routing, experts, spec.activation.limit)
     z = x.new_empty((spec.top_k, 2 * spec.intermediate_size))
-    program.forward(inputs, z)
-    program.backward(inputs, z, x, grads)
+    program.forward(inputs, z, link)
+    program.backward(inputs, z, x, grads, link)
 
 
 def meta_experts(spec: MoeSpec, dtype: torch.dtype) -> Experts:

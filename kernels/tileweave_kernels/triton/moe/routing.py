@@ -12,6 +12,8 @@ The table is int32, and zero wherever nothing is written:
     blocks     for each block: its expert, its first row of z, its number of rows
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -69,12 +71,17 @@ def row_routes(table: Tensor, num_routes: int, num_experts: int) -> Tensor:
     return entries[entries > 0] - 1
 
 
+class Sections(NamedTuple):
+    route_row: tl.tensor
+    row_route: tl.tensor
+    blocks: tl.tensor
+
+
 @triton.jit
 def sections(table: tl.tensor, num_routes: tl.tensor, NUM_EXPERTS: tl.constexpr) -> tuple:
-    """Pointers to `route_row`, `row_route` and `blocks`."""
     route_row = table + 2 + 2 * NUM_EXPERTS
     row_route = route_row + num_routes
-    return route_row, row_route, row_route + num_routes + (NUM_EXPERTS + 1) * _MOST_ROWS
+    return Sections(route_row, row_route, row_route + num_routes + (NUM_EXPERTS + 1) * _MOST_ROWS)
 
 
 @triton.jit

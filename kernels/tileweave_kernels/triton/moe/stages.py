@@ -6,9 +6,12 @@ from typing import NamedTuple
 from triton import next_power_of_2
 
 from tileweave_kernels.triton.moe.operands import View, fits_tma
-from tileweave_kernels.triton.moe.tiling import MATMULS, OpTile, Tiling
+from tileweave_kernels.triton.moe.tiling import OpTile, Tiling
+from tileweave_plan import Plan
 from tileweave_plan.cache import ceil_div
-from tileweave_plan.moe import Extent, MoeSpec, MoeSplit
+from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
+from tileweave_plan.moe.graph import MATMULS, WEIGHT_GRADS, layouts
+from tileweave_plan.moe.spec import Problem
 
 _COMBINE_TOKENS = 8
 _MOVED_COLUMNS = 512
@@ -21,11 +24,11 @@ class Stage:
 
     op: str
     hidden: int
-    width: int
-    num_experts: int
     top_k: int
-    block_rows: int
-    num_dweight_parts: int
+    width: int = 0
+    num_experts: int = 0
+    block_rows: int = 0
+    num_dweight_parts: int = 1
     rows: int = 0
     columns: int = 0
     depth: int = 0
@@ -33,7 +36,7 @@ class Stage:
     span: int = 1
     warps: int = 4
     precision: str = "ieee"
-    limit: float | None = None
+    activation: Activation | None = None
     accumulate: bool = False
     left: View | None = None
     right: View | None = None
@@ -41,7 +44,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Pass:
+class Megakernel:
     """The megakernel's constants. The matmuls come first among its stages."""
 
     stages: tuple[Stage, ...]
@@ -66,8 +69,9 @@ class Variant(NamedTuple):
     dw1: Storage | None
     dw2: Storage | None
     accumulate: bool
-    limit: float | None
+    activation: Activation
     precision: str
+    sends_x: bool
 
 
 def fit_tiling(tiling: Tiling, spec: MoeSpec) -> Tiling:
@@ -124,7 +128,7 @@ def split_of(tiling: Tiling) -> MoeSplit:
 def make_stage(op: str, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
     hidden, width = spec.hidden_size, spec.intermediate_size
     num_parts = ceil_div(width, tiling.act_grad.columns)
-    stage = Stage(op, hidden, width, spec.num_experts, spec.top_k, tiling.block_rows, num_parts)
+    stage = Stage(op, hidden, spec.top_k, width, spec.num_experts, tiling.block_rows, num_parts)
     if op not in MATMULS:
         rows = _COMBINE_TOKENS if op == "combine" else min(_DISPATCH_ROWS, tiling.block_rows)
         return replace(stage, rows=rows, columns=min(_MOVED_COLUMNS, _cover(hidden)), warps=8)
@@ -138,12 +142,35 @@ def make_stage(op: str, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stag
         span=tile.span,
         warps=tile.warps,
         precision=variant.precision,
-        limit=variant.limit if op in ("up_proj", "act_grad") else None,
-        accumulate=variant.accumulate and op in ("w1_grad", "w2_grad"),
+        activation=variant.activation if op in ("up_proj", "act_grad") else None,
+        accumulate=variant.accumulate and op in WEIGHT_GRADS,
         left=left,
         right=right,
         out=out,
     )
+
+
+def stages_of(plan: Plan[Problem], tiling: Tiling, variant: Variant) -> list[Stage]:
+    """Of the ops that have work, in the plan's order. Frozen weights get no gradients."""
+    idle = WEIGHT_GRADS * (variant.dw1 is None) + ("redispatch",) * (not variant.sends_x)
+    shape = plan.spec.shape
+    source = replace(shape, num_experts=plan.num_ranks * shape.num_experts)
+
+    def stage(op: str) -> Stage:
+        if op in MATMULS or plan.spec.transport is None:
+            return make_stage(op, plan.spec.owner.shape, tiling, variant)
+        if op in ("publish", "reduce"):
+            by_token = make_stage("combine", source, tiling, variant)
+            return replace(by_token, op=op, num_dweight_parts=1)
+        return replace(make_stage("dispatch", source, tiling, variant), op=op)
+
+    return [stage(op.name) for op in plan.ops if op.writes and op.name not in idle]
+
+
+def reduce_stage(hidden: int, top_k: int) -> Stage:
+    """For the sum over routes on its own."""
+    columns = min(_MOVED_COLUMNS, next_power_of_2(hidden))
+    return Stage("reduce", hidden, top_k, rows=_COMBINE_TOKENS, columns=columns, warps=8)
 
 
 OPERANDS = {
@@ -160,18 +187,6 @@ GATHERED_FROM = {"x_rows": "x", "x_rows_again": "x", "dy_rows": "dy"}
 """Where a matmul finds these rows when no task copies them."""
 
 
-def buffer_shape(name: str, spec: MoeSpec, block_rows: int) -> tuple[int, int, int]:
-    """The halves, height and width of one matrix of a buffer."""
-    hidden, width = spec.hidden_size, spec.intermediate_size
-    if name in ("w1", "dw1"):
-        return 2, width, hidden
-    if name in ("w2", "dw2"):
-        return 1, hidden, width
-    if name in ("a", "weighted_a", "dz"):
-        return 2 if name == "dz" else 1, block_rows, width
-    return 1, block_rows, hidden
-
-
 class _Views(NamedTuple):
     spec: MoeSpec
     tiling: Tiling
@@ -181,7 +196,7 @@ class _Views(NamedTuple):
     def of(self, op: str) -> tuple[View, View, View]:
         left, right, out = OPERANDS[op]
         columns, depth, tma = self.tile.columns, self.tile.depth, self.tiling.tma
-        if op in ("w1_grad", "w2_grad"):
+        if op in WEIGHT_GRADS:
             height = self.tiling.weight_rows
             left_tile, right_tile = (1, depth, height), (1, depth, columns)
         else:
@@ -198,7 +213,9 @@ class _Views(NamedTuple):
         )
 
     def _view(self, name: str, tile: tuple[int, int, int], tma: bool) -> View:
-        shape = halves, height, width = buffer_shape(name, self.spec, self.tiling.block_rows)
+        axis, halves, height, width, _ = layouts(self.spec)[name]
+        height = height if axis == "experts" else self.tiling.block_rows
+        shape = (halves, height, width)
         if name in GATHERED_FROM and name not in self.tiling.copies:
             return View("gather", *shape, 0, width, 1, *tile, tile[2])
         dense = Storage((halves * height * width, width, 1), self.variant.w1.itemsize, True)

@@ -19,7 +19,8 @@ import torch
 from torch import Tensor
 
 from tileweave_plan import Plan
-from tileweave_plan.moe import BLOCK_OPS, SplitMoe
+from tileweave_plan.moe import SplitMoe
+from tileweave_plan.moe.graph import ROW_MATMULS, SENDS
 
 TASK_SIZE = 10
 
@@ -65,7 +66,7 @@ def _encode(plan: Plan[SplitMoe], ops: Sequence[str]) -> np.ndarray:
         if op not in codes:
             continue
         assert len(waits) <= 1
-        on_block = op in BLOCK_OPS
+        on_block = op in ROW_MATMULS + SENDS
         awaited = (0, 0, 0)
         if waits:
             threshold = plan.events[waits[0]].threshold

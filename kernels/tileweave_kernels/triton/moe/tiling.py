@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe.graph import MATMULS
 
 FORMAT_VERSION = 1
 BUILT_IN_TABLE = Path(__file__).with_name("tiles.json")
 KINDS = ("wide", "narrow", "fine", "small", "portable", "float32")
 BLOCK_ROWS = (16, 32, 64, 128)
-MATMULS = ("up_proj", "down_proj", "act_grad", "gate_grad", "w1_grad", "w2_grad")
 COPIES = ("x_rows", "dy_rows", "x_rows_again")
 
 

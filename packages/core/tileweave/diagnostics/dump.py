@@ -14,15 +14,13 @@ from torch import Tensor
 from tileweave.diagnostics.watching import global_rank, watching
 from tileweave_kernels.observe import PassRecord
 from tileweave_plan import Op
+from tileweave_plan.moe.graph import AXES, MATMULS, SENDS
 
 FORMAT_VERSION = 1
 
-_OPS = frozenset(
-    {"dispatch", "redispatch", "combine", "reduce"}
-    | {"up_proj", "down_proj", "act_grad", "gate_grad", "w1_grad", "w2_grad"}
-)
-_BY_EXPERT = frozenset({"w1", "w2", "dw1", "dw2"})
-_BY_TOKEN = frozenset({"x", "dy", "weights", "y", "dx", "dweights"})
+_OPS = frozenset({*SENDS, *MATMULS, "combine", "reduce"})
+_BY_EXPERT = frozenset(name for name, axis in AXES.items() if axis == "experts")
+_BY_TOKEN = frozenset(name for name, axis in AXES.items() if axis == "tokens")
 
 
 @dataclass(eq=False)

@@ -15,10 +15,8 @@ from tileweave.diagnostics.watching import global_rank, watching
 from tileweave_kernels.observe import PassRecord
 from tileweave_plan import Task
 from tileweave_plan.cache import ceil_div
-from tileweave_plan.moe import BLOCK_OPS
+from tileweave_plan.moe.graph import ROW_MATMULS, WEIGHT_GRADS
 from tileweave_plan.trace import Span, chrome_trace
-
-_WEIGHT_OPS = ("w1_grad", "w2_grad")
 
 
 class _Timeline(NamedTuple):
@@ -131,7 +129,8 @@ def _read(run: PassRecord, clock_offset: int) -> _Timeline:
     ran = times[:, 3].nonzero().flatten().tolist()
     times[:, 1:] += clock_offset
     load = dict(enumerate(rows, run.first_expert))
-    tasks = [run.tasks[index] for index in ran]
+    all_tasks = run.plan.tasks
+    tasks = [all_tasks[index] for index in ran]
     if rows:
         tasks = _with_experts(tasks, load, run.plan.spec.split.block_rows)
     # The collective transport's tasks enclose those of the experts, so they get a row of their own.
@@ -150,9 +149,9 @@ def _with_experts(tasks: list[Task], load: dict[int, int], block_rows: int | Non
     ]
 
     def expert_of(task: Task) -> int:
-        if task.op in _WEIGHT_OPS:
+        if task.op in WEIGHT_GRADS:
             return experts[task.tile.expert]
-        multiplies = task.op in BLOCK_OPS and "dispatch" not in task.op
+        multiplies = task.op in ROW_MATMULS
         return blocks[task.tile.row] if multiplies and task.tile.row < len(blocks) else -1
 
     return [task._replace(tile=task.tile._replace(expert=expert_of(task))) for task in tasks]

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileweave.mhc.autograd import boundary
+from tileweave.mhc.autograd import boundary, gradients
 from tileweave.mhc.checks import check_grads, checked_inputs, checked_settings
-from tileweave.mhc.run import Settings, run_backward
+from tileweave.mhc.run import Settings
 from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
 
 _NUM_PER_TOKEN = 5
@@ -156,15 +156,9 @@ class MegaMhcGrad:
             inputs = checked_inputs(inputs)
             check_grads(grads, residual)
             _check_cache(cache, inputs)
-            new_residual, pre_mix = _fold(cache[:2], residual)
-            grad_inputs = run_backward(
-                MhcOutputs(*_fold(grads, residual)),
-                MhcInputs(*_fold(inputs, residual)),
-                new_residual,
-                pre_mix,
-                cache.statistics,
-                cache.settings,
-            )
+            kept = (*_fold((cache.new_residual, cache.pre_mix), residual), cache.statistics)
+            folded = MhcOutputs(*_fold(grads, residual)), MhcInputs(*_fold(inputs, residual))
+            grad_inputs = gradients(*folded, kept, cache.settings)
         return _unfold(grad_inputs, residual)
 
 

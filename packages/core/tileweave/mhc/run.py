@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from tileweave.backends import select_backend
+from tileweave.machinery import dense
 from tileweave_kernels.mhc_interface import (
     MhcInputs,
     MhcKernels,
@@ -25,6 +26,10 @@ class Settings(NamedTuple):
     backend: str
     kernels: MhcKernels | None = None
     """Runs the passes in place of `backend`, on whatever device."""
+
+    def flat(self) -> tuple[object, ...]:
+        """As the operators take them."""
+        return *self.options, self.token_tile, self.backend
 
 
 def run_forward(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tensor | None]:
@@ -55,7 +60,7 @@ def run_backward(
         grads = grads._replace(block_input=torch.zeros_like(inputs.residual[:, 0]))
     kept = _contiguous(MhcOutputs(new_residual, pre_mix, None, None, None))
     grad_inputs = MhcInputs._make([None if x is None else torch.empty_like(x) for x in inputs])
-    saved = saved_of(inputs, kept, statistics)
+    saved = saved_of(inputs, kept, dense(statistics, "the statistics"))
     kernels.backward(plan, settings.options, inputs, saved, _contiguous(grads), grad_inputs)
     return grad_inputs
 
@@ -70,4 +75,4 @@ def _planned(
 
 
 def _contiguous[Tensors: (MhcInputs, MhcOutputs)](tensors: Tensors) -> Tensors:
-    return type(tensors)._make([None if x is None else x.contiguous() for x in tensors])
+    return type(tensors)._make(map(dense, tensors, tensors._fields))

@@ -1,15 +1,17 @@
 """`mega_moe`: the routed expert FFN as one call."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave.moe.autograd import local_moe
-from tileweave.moe.call import MoeCall, MoeOptions, check_options, make_call
-from tileweave.transports.autograd import parallel_moe
-from tileweave.transports.options import GroupOptions, check_group_options, seconds_to_wait
+from tileweave.machinery import refuse_transforms
+from tileweave.moe.autograd import moe
+from tileweave.moe.checks import MoeCall, MoeOptions, check_options, make_call
+from tileweave.moe.group import parallel_moe
+from tileweave.transports.agreement import Label
+from tileweave.transports.options import GroupOptions, check_group_options
 
 
 def mega_moe(
@@ -28,6 +30,7 @@ def mega_moe(
     main_grads: Sequence[Tensor] | None = None,
     capacity: int | None = None,
     timeout: float | None = None,
+    layer: str | None = None,
 ) -> Tensor:
     """y[t] = sum over k of topk_weights[t, k] * W2[e] · swiglu(W1[e] · x[t]), e = topk_ids[t, k].
 
@@ -49,22 +52,35 @@ def mega_moe(
             every rank. With it, push and pull on Triton read nothing back from the device.
         timeout: Seconds to wait for another rank before raising `PeerError`. The default is
             `TILEWEAVE_TIMEOUT` from the environment, or 600.
+        layer: A name for this layer. Ranks that give different names have got out of step.
     """
-    check_group_options(ep_group, capacity, timeout)
 
     def check() -> MoeCall:
         check_options(swiglu_limit, backend, layout=layout, transport=transport, launch=launch)
-        limit = None if swiglu_limit is None else float(swiglu_limit)
-        options = MoeOptions(layout, limit, backend, launch)
+        options = MoeOptions.of(layout, swiglu_limit, backend, launch)
         weights = (gate_up_weight, down_weight)
         return make_call(x, topk_ids, topk_weights, *weights, main_grads, options)
 
-    if ep_group is None or ep_group.size() == 1:
-        y = local_moe(check())
+    group = GroupOptions(ep_group, transport, capacity, timeout)
+    label = None if layer is None else Label("name", str(layer))
+    return run_call(check, group, label, x, down_weight)
+
+
+def run_call(
+    check: Callable[[], MoeCall], group: GroupOptions, label: Label | None, x: Tensor, down: Tensor
+) -> Tensor:
+    """Every check of the arguments is inside `check`, so that all ranks learn of its errors."""
+
+    def checked() -> MoeCall:
+        refuse_transforms("mega_moe")
+        check_group_options(group.group, group.capacity, group.timeout)
+        return check()
+
+    if not isinstance(group.group, dist.ProcessGroup) or group.group.size() == 1:
+        y = moe(checked())
     else:
         # The ranks talk on the host in each pass, which a compiled graph cannot hold.
-        run = (
-            torch.compiler.disable(parallel_moe) if torch.compiler.is_compiling() else parallel_moe
-        )
-        y = run(x, check, GroupOptions(ep_group, transport, capacity, seconds_to_wait(timeout)))
+        compiling = torch.compiler.is_compiling()
+        run = torch.compiler.disable(parallel_moe) if compiling else parallel_moe
+        y = run(checked, group, label, (x, down))
     return y if x.dim() == 2 else y.view(x.shape)

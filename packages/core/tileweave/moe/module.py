@@ -2,19 +2,25 @@
 
 from copy import deepcopy
 from typing import Any, Self
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from tileweave.backends import load_backend
-from tileweave.moe.call import ACTIVATION_DTYPES, check_options
-from tileweave.moe.functional import mega_moe
-from tileweave.transports.options import check_group_options
+from tileweave.moe.checks import ACTIVATION_DTYPES, MoeCall, MoeOptions, check_options, make_call
+from tileweave.moe.functional import run_call
+from tileweave.transports.agreement import Label
+from tileweave.transports.options import GroupOptions, check_group_options
+
+_num_built: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
 
 
 class MegaMoe(nn.Module):
     """Routed SwiGLU experts, split evenly over `ep_group`. The keywords are `mega_moe`'s."""
+
+    _number: tuple[int, list[int]] | None = None
 
     def __init__(
         self,
@@ -60,6 +66,10 @@ class MegaMoe(nn.Module):
         self.layout, self.swiglu_limit, self.ep_group = layout, swiglu_limit, ep_group
         self.backend, self.transport, self.launch = backend, transport, launch
         self.capacity, self.timeout = capacity, timeout
+        if ep_group is not None:
+            num_built = _num_built.setdefault(ep_group, [0])
+            self._number = (num_built[0], num_built)
+            num_built[0] += 1
 
         def stacked(outputs: int, inputs: int) -> nn.Parameter:
             matrix = (outputs, inputs) if layout == "EOI" else (inputs, outputs)
@@ -88,26 +98,33 @@ class MegaMoe(nn.Module):
                 weight[expert].uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        if isinstance(topk_ids, Tensor) and topk_ids.shape[-1:] != (self.top_k,):
-            raise ValueError(
-                f"topk_ids has shape {tuple(topk_ids.shape)}; its last axis must be "
-                f"top_k={self.top_k}, with -1 in the slots that have no route"
+        gate_up, down = self.gate_up_weight, self.down_weight
+
+        def check() -> MoeCall:
+            if isinstance(topk_ids, Tensor) and topk_ids.shape[-1:] != (self.top_k,):
+                raise ValueError(
+                    f"topk_ids has shape {tuple(topk_ids.shape)}; its last axis must be "
+                    f"top_k={self.top_k}, with -1 in the slots that have no route"
+                )
+            limit, backend, layout, launch = (
+                self.swiglu_limit,
+                self.backend,
+                self.layout,
+                self.launch,
             )
-        return mega_moe(
-            x,
-            topk_ids,
-            topk_weights,
-            self.gate_up_weight,
-            self.down_weight,
-            layout=self.layout,
-            swiglu_limit=self.swiglu_limit,
-            ep_group=self.ep_group,
-            backend=self.backend,
-            transport=self.transport,
-            launch=self.launch,
-            capacity=self.capacity,
-            timeout=self.timeout,
-        )
+            check_options(limit, backend, layout=layout, transport=self.transport, launch=launch)
+            options = MoeOptions.of(layout, limit, backend, launch)
+            return make_call(x, topk_ids, topk_weights, gate_up, down, None, options)
+
+        group = GroupOptions(self.ep_group, self.transport, self.capacity, self.timeout)
+        return run_call(check, group, self._label(), x, down)
+
+    def _label(self) -> Label | None:
+        """Ranks that have built as many modules for a group have numbered them alike."""
+        if self._number is None:
+            return None
+        number, num_built = self._number
+        return Label(f"one of {num_built[0]} modules", f"MegaMoe number {number}")
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         """A copy shares the process group, which cannot itself be copied."""

@@ -1,4 +1,4 @@
-"""Moves routed rows between the ranks of an expert-parallel group."""
+"""Moves rows and signals between the ranks of a group."""
 
 from tileweave.transports.choice import unavailable
 

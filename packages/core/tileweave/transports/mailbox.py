@@ -13,9 +13,8 @@ import torch
 import torch.distributed as dist
 
 from tileweave.transports.shared_memory import Address, attach
-from tileweave_kernels.ep_interface import Poll
 from tileweave_kernels.fence import fence
-from tileweave_kernels.peer_error import Wait, name_ranks, peer_error, timed_out
+from tileweave_kernels.peer_error import Poll, Wait, name_ranks, peer_error, timed_out
 
 _SLOT_BYTES = 2048
 _LENGTH = struct.Struct("<I")
@@ -56,7 +55,7 @@ class Mailbox(ABC):
 
     def all_gather(self, message: bytes, op: str, timeout: float) -> list[bytes]:
         """Every rank's message. Their lengths may differ. It is also a barrier."""
-        wait = Wait(self.rank, op, "any", "all ranks here", self.size)
+        wait = Wait(self.rank, op, "all ranks here", self.size)
         data = _LENGTH.pack(len(message)) + message
         received = self._round(data[:_SLOT_BYTES], wait, timeout)
         ends = [_LENGTH.size + _LENGTH.unpack_from(slot)[0] for slot in received]
@@ -69,6 +68,10 @@ class Mailbox(ABC):
     def _round(self, data: bytes, wait: Wait, timeout: float) -> list[bytes]:
         """Exchanges one slot."""
 
+    @abstractmethod
+    def give_up(self, waited_for: Sequence[int]) -> None:
+        """Tells the others not to wait for this rank, and whom it had waited for itself."""
+
 
 class GroupMailbox(Mailbox):
     """Over the process group itself, so across hosts too."""
@@ -77,7 +80,8 @@ class GroupMailbox(Mailbox):
         super().__init__(group.rank(), group.size())
         self._group = weakref.ref(group)
         self._backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
-        self._device = torch.device("cpu") if "cpu" in self._backends else device
+        devices = (torch.device("cpu"), device, torch.accelerator.current_accelerator(True))
+        self._device = next((d for d in devices if d and d.type in self._backends), device)
         if self._device.type not in self._backends:
             raise ValueError(
                 f"x is on {device}, and ep_group only carries {sorted(self._backends)} tensors; "
@@ -85,6 +89,8 @@ class GroupMailbox(Mailbox):
             )
         self._store = dist.PrefixStore("tileweave", group.get_group_store())
         self._num_waits = 0
+        # A group that is closed and opened again starts afresh.
+        self._gave_up = f"gave up in opening {self._store.add(f'openings of {self.rank}', 1)}"
         self._answer_roll_call()
 
     def _round(self, data: bytes, wait: Wait, timeout: float) -> list[bytes]:
@@ -109,19 +115,26 @@ class GroupMailbox(Mailbox):
         gloo = self._backends.get(device.type) == "gloo"
         completes = _completes_blocking if gloo else _completes_polling
         self._num_waits += 1
+        deadline, reason = time.monotonic() + timeout, None
         try:
-            if completes(work, min(timeout / 2, _ROLL_CALL_SECONDS / 2)):
-                return
-            self._answer_roll_call()
-            if completes(work, max(timeout / 2, timeout - _ROLL_CALL_SECONDS / 2)):
-                return
-            reason = timed_out(timeout)
+            while reason is None:
+                if completes(work, min(timeout / 2, _ROLL_CALL_SECONDS / 2)):
+                    return
+                self._answer_roll_call()
+                if self._store.check([self._gave_up]):
+                    reason = f"Rank {self._store.get(self._gave_up).decode()} failed in a call"
+                elif time.monotonic() > deadline:
+                    reason = timed_out(timeout)
         except RuntimeError as error:
             reason = f"The process group reported: {error}"
         absent = self._roll_call()
         raise peer_error(
             wait._replace(threshold=self.size), self.size - len(absent), absent, reason
         )
+
+    def give_up(self, waited_for: Sequence[int]) -> None:
+        if not waited_for:  # Otherwise the others are waiting for the same ranks.
+            self._store.set(self._gave_up, str(self.rank))
 
     def _answer_roll_call(self) -> None:
         self._store.set(str(self.rank), str(self._num_waits))
@@ -181,7 +194,6 @@ class SharedMailbox(Mailbox):
         fence()
 
     def give_up(self, waited_for: Sequence[int]) -> None:
-        """Tells the others not to wait for this rank, and whom it had waited for itself."""
         self._words[self.rank][self._GAVE_UP] = 1 + (*waited_for, self.rank)[0]
 
     def _departures(self, ranks: Sequence[int]) -> str:

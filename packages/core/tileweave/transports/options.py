@@ -1,4 +1,4 @@
-"""The arguments of `mega_moe` that concern several ranks."""
+"""The arguments of a call that concern several ranks."""
 
 import math
 import os
@@ -8,14 +8,16 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 _TIMEOUT_VARIABLE = "TILEWEAVE_TIMEOUT"
-_DEFAULT_TIMEOUT = 600.0
+DEFAULT_TIMEOUT = 600.0
 
 
 class GroupOptions(NamedTuple):
-    group: dist.ProcessGroup
+    """As the caller gave them."""
+
+    group: Any
     transport: str
     capacity: int | None
-    timeout: float
+    timeout: float | None
 
 
 def check_group_options(ep_group: Any, capacity: Any, timeout: Any) -> None:
@@ -29,18 +31,19 @@ def check_group_options(ep_group: Any, capacity: Any, timeout: Any) -> None:
         if capacity < 1:
             raise ValueError(f"capacity={capacity} must be at least 1 row, or None to grow")
     if timeout is not None:
+        seconds_to_wait(timeout)
+
+
+def seconds_to_wait(timeout: Any = None) -> float:
+    if timeout is not None:
         if isinstance(timeout, bool) or not isinstance(timeout, Real):
             raise TypeError(f"timeout={timeout!r} must be a number of seconds")
         if not 0 < float(timeout) < math.inf:
             raise ValueError(f"timeout={timeout!r} must be a positive, finite number of seconds")
-
-
-def seconds_to_wait(timeout: float | None = None) -> float:
-    if timeout is not None:
         return float(timeout)
     text = os.environ.get(_TIMEOUT_VARIABLE)
     try:
-        seconds = float(text or _DEFAULT_TIMEOUT)
+        seconds = float(text or DEFAULT_TIMEOUT)
     except ValueError:
         seconds = math.nan
     if not 0 < seconds < math.inf:

@@ -1,22 +1,26 @@
-"""What a process keeps for each expert-parallel group."""
+"""What a process keeps for each group."""
 
 import atexit
 import json
 import weakref
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.weak import WeakTensorKeyDictionary
 
-from tileweave.transports.agreement import Disagreement
+from tileweave.transports.agreement import Disagreement, Label, agree, refuse
+from tileweave.transports.buffers import Buffers
 from tileweave.transports.mailbox import GroupMailbox, Mailbox, SharedMailbox
 from tileweave.transports.shared_memory import Address, Segment
 from tileweave_kernels.peer_error import PeerError
 
-if TYPE_CHECKING:
-    from tileweave.transports.buffers import Buffers
+
+class _RefusedType(TypeError, ValueError):
+    """The other ranks get a `ValueError`, so one handler keeps them all in step."""
 
 
 class Session:
@@ -31,6 +35,9 @@ class Session:
         self.num_calls = 0
         self.failure: str | None = None
         self.segment: Segment | None = None
+        self.labels = WeakTensorKeyDictionary()
+        """Of parameters whose layers have no other."""
+        self._awaited = False
         self.why_unshared = self._share_mailbox(timeout)
 
     def all_gather(self, value: Any, op: str, timeout: float) -> list[Any]:
@@ -56,12 +63,47 @@ class Session:
         try:
             yield
         except Disagreement as disagreement:
+            disagreement.args[0].known_to_all_ranks = True
             raise disagreement.args[0] from None
         except BaseException as error:
             self.failure = f"{type(error).__name__}: {error}"
-            if isinstance(self.mailbox, SharedMailbox):
-                self.mailbox.give_up(error.ranks if isinstance(error, PeerError) else ())
+            with suppress(RuntimeError):  # The device or the store may be what has failed.
+                for mailbox in dict.fromkeys([self.mailbox, self.over_group]):
+                    mailbox.give_up(error.ranks if isinstance(error, PeerError) else ())
+                for buffers in self.buffers.values():
+                    buffers.abandon()
             raise
+
+    @contextmanager
+    def turn(self, timeout: float) -> Iterator[None]:
+        """Around a pass. An error before its `agree` reaches all ranks, and the group goes on."""
+        with self.in_step():
+            self.reopen()
+            try:
+                yield
+            except Exception as error:
+                if hasattr(error, "known_to_all_ranks"):  # From a forward that was run again.
+                    raise Disagreement(error) from None
+                if isinstance(error, Disagreement | PeerError) or not self._awaited:
+                    raise
+                refuse(self.mailbox, error, timeout)
+                shared = _RefusedType(*error.args) if type(error) is TypeError else error
+                raise Disagreement(shared.with_traceback(error.__traceback__)) from None
+
+    def reopen(self) -> None:
+        """Says that the other ranks are going to wait for this one in `agree`."""
+        self._awaited = True
+
+    def agree(
+        self,
+        step: str,
+        terms: Mapping[str, Any],
+        numbers: Sequence[int],
+        timeout: float,
+        label: Label | None = None,
+    ) -> np.ndarray:
+        self._awaited = False
+        return agree(self.mailbox, step, terms, numbers, timeout, label)
 
     def close(self) -> None:
         for buffers in self.buffers.values():

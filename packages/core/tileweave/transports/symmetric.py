@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tileweave.transports.agreement import Disagreement
 from tileweave.transports.session import Session
 from tileweave.transports.shared_memory import Address, Segment, attach
 
@@ -15,6 +16,15 @@ def allocate(
     if device.type == "cpu":
         return _on_host(session, size, timeout)
     return _on_cuda(session, group, device, size, timeout)
+
+
+def allocate_or_raise(
+    session: Session, group: dist.ProcessGroup, device: torch.device, size: int, timeout: float
+) -> list[Tensor]:
+    memories, problem = allocate(session, group, device, size, timeout)
+    if memories is None:
+        raise Disagreement(MemoryError(f"cannot grow buffers to {size} bytes: {problem}"))
+    return memories
 
 
 def _on_host(session: Session, size: int, timeout: float) -> tuple[list[Tensor] | None, str | None]:

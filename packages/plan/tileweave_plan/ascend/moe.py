@@ -11,13 +11,15 @@ token's repeated routes are merged first. Routing weights are applied outside th
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
-from functools import lru_cache
+from dataclasses import dataclass, fields, replace
+from functools import cached_property, lru_cache
 from itertools import chain
 
 from tileweave_plan.ascend.cores import DEFAULT_CUBE_CORES, DEFAULT_SPLIT, TARGET, core_queues
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.model import Direction, Event, Op, Plan, Task, Tile, check_direction
+from tileweave_plan.moe.graph import AXES, Layout, fuse, layouts
+from tileweave_plan.moe.spec import MoeSpec
 
 MOST_TASKS = 2**22
 """In one plan, and in all the plans that `plan_ascend_group` builds."""
@@ -25,24 +27,22 @@ MOST_TASKS = 2**22
 # The tiling records hold 2I in 32 bits, and stand once for each core.
 _LARGEST = {"hidden_size": 2**31 - 1, "intermediate_size": 2**31 - 1, "num_cube_cores": 2**10}
 
+
+def _ops(direction: Direction, steps: str, result: str) -> tuple[Op, ...]:
+    """No step is fused. The forward keeps received x and a, and routing weights stay outside."""
+    outside = dict.fromkeys(("row_weights", "dweight_parts", "returned_dweights"))
+    groups = {step: (step,) for step in steps.split()}
+    ops = fuse(direction, groups, outside | {"weighted_a": "a"}, {"returned": result})
+    # Both weight gradients name the matmul's input first.
+    ops = tuple(replace(op, reads=op.reads[::-1]) if op.name == "w2_grad" else op for op in ops)
+    weight_grads = sorted(b for op in ops for b in op.writes if AXES[b] == "experts")
+    return (*ops, Op("terminate", "vector", (result, *weight_grads), ()))
+
+
 OPS: dict[Direction, tuple[Op, ...]] = {
-    "forward": (
-        Op("dispatch", "link", ("x",), ("x_rows",)),
-        Op("up_proj", "cube", ("x_rows", "w1"), ("z",)),
-        Op("swiglu", "vector", ("z",), ("a",)),
-        Op("down_proj", "cube", ("a", "w2"), ("y_rows",)),
-        Op("combine", "link", ("y_rows",), ("y",)),
-        Op("terminate", "vector", ("y",), ()),
-    ),
-    "backward": (
-        Op("dispatch", "link", ("dy",), ("dy_rows",)),
-        Op("act_grad", "cube", ("dy_rows", "w2"), ("da",)),
-        Op("w2_grad", "cube", ("a", "dy_rows"), ("dw2",)),
-        Op("swiglu_grad", "vector", ("da", "z"), ("dz",)),
-        Op("gate_grad", "cube", ("dz", "w1"), ("dx_rows",)),
-        Op("combine", "link", ("dx_rows",), ("dx",)),
-        Op("w1_grad", "cube", ("x_rows", "dz"), ("dw1",)),
-        Op("terminate", "vector", ("dx", "dw1", "dw2"), ()),
+    "forward": _ops("forward", "dispatch up_proj swiglu down_proj combine", "y"),
+    "backward": _ops(
+        "backward", "dispatch act_grad w2_grad swiglu_grad gate_grad combine w1_grad", "dx"
     ),
 }
 
@@ -89,11 +89,15 @@ class AscendMoe:
     def num_local_experts(self) -> int:
         return self.num_experts // self.ep
 
+    @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        sizes = (self.hidden_size, self.intermediate_size, self.num_local_experts, self.top_k)
+        return layouts(MoeSpec(self.num_tokens, *sizes))
+
     def width(self, buffer: str) -> int:
         """Values in a row of `buffer`. A weight's rows are its inputs."""
-        if buffer in ("z", "dz", "w1", "dw1"):
-            return 2 * self.intermediate_size
-        return self.intermediate_size if buffer in ("a", "da") else self.hidden_size
+        layout = self.layouts[buffer]
+        return layout.halves * (layout.height if layout.axis == "experts" else layout.width)
 
     def core_columns(self, buffer: str, core: int) -> tuple[int, int]:
         """The columns of `buffer` that one cube core writes. Narrow buffers leave some idle."""

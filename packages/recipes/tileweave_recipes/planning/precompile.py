@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from tileweave.mhc.compile import precompile_mhc
-from tileweave.transports.choice import exchange_kernels
-from tileweave.transports.precompile import rehearse_parallel
+from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_plan import token_bucket
-from tileweave_plan.moe import MoeSpec
-from tileweave_plan.moe_chunks import ChunkedMoe
+from tileweave_plan.moe import Activation, MoeSpec
+from tileweave_plan.moe.chunks import ChunkedMoe
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import KernelUse, load_framework
 
@@ -27,7 +27,9 @@ def rehearsals(config: Config, arch: int) -> Iterator[tuple[str, Callable[[], No
     num_tokens = token_bucket(train.micro_batch_size * train.seq_length)
     if model.num_dense_layers < model.num_layers:
         sizes = (model.hidden_size, model.expert_size // layout.tp, model.num_experts // layout.ep)
-        moe = _Moe(config, use, MoeSpec(num_tokens, *sizes, model.top_k, train.dtype), arch)
+        activation = Activation(limit=model.swiglu_limit)
+        spec = MoeSpec(num_tokens, *sizes, model.top_k, train.dtype, activation)
+        moe = _Moe(config, use, spec, arch)
         transport = config.kernels.transport
         if layout.ep == 1:
             yield "MoE", moe.on_one_rank
@@ -60,8 +62,7 @@ class _Moe:
 
     def one_sided(self) -> None:
         config, pulls = self.config, self.config.kernels.transport == "pull"
-        weights = (*self._weights(self.spec.num_experts), config.model.swiglu_limit)
-        rehearse_parallel(self.spec, config.layout.ep, "pull" if pulls else "push", *weights)
+        self._rehearse(self.spec, Place(0, config.layout.ep, 1, "pull" if pulls else "push"))
 
     def collective(self) -> None:
         """A chunk's rows are tokens with one route. It may receive none, or every rank's."""
@@ -73,11 +74,11 @@ class _Moe:
         rows = _empty(spec.top_k, spec.hidden_size, dtype=self.dtype)
         route_row = _empty(1, spec.top_k, dtype=torch.int64)
         for weights in (route_row.float(), None):
-            exchange_kernels("triton").sum_routes(rows, route_row, weights)
+            TritonMoe().sum_routes(rows, route_row, weights)
 
-    def _rehearse(self, spec: MoeSpec) -> None:
+    def _rehearse(self, spec: MoeSpec, place: Place | None = None) -> None:
         weights = self._weights(spec.num_experts)
-        rehearse(spec, tiling_for(spec, self.arch), *weights, self.config.model.swiglu_limit)
+        rehearse(spec, tiling_for(spec, self.arch), *weights, place=place)
 
     def _weights(self, num_experts: int) -> tuple[Experts, WeightGrads]:
         hidden, width, use = self.spec.hidden_size, self.spec.intermediate_size, self.use

@@ -11,8 +11,15 @@ from tileweave_plan.ascend.moe import MOST_TASKS
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.mhc import mhc_ops, plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
-from tileweave_plan.moe import MoeSpec, MoeSplit, SplitMoe, cpu_split, plan_moe
-from tileweave_plan.moe_ep import ParallelMoe, plan_parallel_moe
+from tileweave_plan.moe import (
+    MoeSpec,
+    MoeSplit,
+    ParallelMoe,
+    SplitMoe,
+    cpu_split,
+    plan_moe,
+    plan_parallel_moe,
+)
 
 MOST_TASKS_TIMES_EVENTS = 2**35
 """Happens-before keeps up to a bit for each pair of a task and an event."""

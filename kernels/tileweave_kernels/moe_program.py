@@ -1,0 +1,162 @@
+"""Both MoE passes, alone or over a link, up to the point where a backend runs the plan's tasks."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tileweave_kernels import observe
+from tileweave_kernels.ep_interface import Link, Place
+from tileweave_kernels.moe_interface import Experts, MoeInputs, MoeKernels, WeightGrads
+from tileweave_kernels.workspace import allocate
+from tileweave_plan import Direction, Plan
+from tileweave_plan.moe import Activation, MoeSpec, MoeSplit, ParallelMoe, SplitMoe
+from tileweave_plan.moe.graph import AXES, Layout, layouts_of
+from tileweave_plan.moe.schedule import plan_parallel_moe
+from tileweave_plan.moe.spec import Problem
+
+
+class Pass(NamedTuple):
+    """A plan, bound to one call's tensors."""
+
+    plan: Plan[Problem]
+    buffers: dict[str, Tensor]
+    """By the plan's names, all but the weights. z is missing if no backward follows."""
+    routing: Tensor
+    """Of this rank's own routes."""
+    experts: Experts
+    activation: Activation
+    weight_grads: WeightGrads | None
+    link: Link | None
+
+
+class Program(ABC):
+    """A `MoeProgram`. With a `place` it pushes or pulls, and each pass needs a link.
+
+    Its defaults suit a backend whose rows are not padded, and whose routing table is
+    `tileweave_kernels.torch.moe.routing`'s.
+    """
+
+    def __init__(self, spec: MoeSpec, split: MoeSplit, place: Place | None = None) -> None:
+        self.spec, self.split, self.place = spec, split, place
+        self.rank, self.num_ranks = (place.rank, place.num_ranks) if place else (0, 1)
+        self._plans: dict[tuple[Direction, bool], tuple[Plan[Problem], dict[str, Layout]]] = {}
+
+    @abstractmethod
+    def route(self, topk_ids: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def run(self, job: Pass) -> Tensor | None:
+        """Runs the tasks. Returns their `observe.new_times`, if anybody is watching."""
+
+    def connect(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
+        """The routing, then the link's tables. `counts` is [P, E], and vouches for the ids."""
+        return self.route(topk_ids), torch.tensor(counts, dtype=torch.int32, device="cpu")
+
+    def forward(self, inputs: MoeInputs, z: Tensor | None, link: Link | None = None) -> Tensor:
+        x = inputs.x
+        if z is None and observe.reads_buffers():
+            z = x.new_empty((_num_rows(inputs, link), 2 * self.spec.intermediate_size))
+        y = torch.empty_like(x)
+        self._start("forward", inputs, {"y": y} if z is None else {"y": y, "z": z}, None, link)
+        return y
+
+    def backward(
+        self,
+        inputs: MoeInputs,
+        z: Tensor,
+        dy: Tensor,
+        weight_grads: WeightGrads | None,
+        link: Link | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        dx, dweights = torch.empty_like(inputs.x), torch.empty_like(inputs.weights)
+        buffers = {"z": z, "dy": dy, "dx": dx, "dweights": dweights}
+        self._start("backward", inputs, buffers, weight_grads, link)
+        return dx, dweights
+
+    def plan(self, direction: Direction, frozen: bool = False) -> Plan[Problem]:
+        spec, split, place = self.spec, self.split, self.place
+        if place:
+            problem = ParallelMoe(spec, split, place.num_ranks, place.num_rows, place.transport)
+            return plan_parallel_moe(problem, direction, place.rank)
+        if frozen:  # Only w1_grad reads that copy.
+            split = replace(split, copies=split.copies - {"x_rows_again"})
+        return plan_parallel_moe(SplitMoe(spec, split), direction, 0)
+
+    def rows_shape(self, layout: Layout, num_rows: int) -> tuple[int, ...]:
+        return num_rows, layout.halves * layout.width
+
+    def rows_per_expert(self, job: Pass) -> Tensor:
+        if job.link is None:
+            return job.routing[-self.spec.num_experts :]
+        (counts,) = job.link.tables
+        return counts.view(self.num_ranks, self.num_ranks, -1)[:, self.rank].sum(0)
+
+    def unpadded(self, job: Pass) -> dict[str, Tensor]:
+        """The buffers as `observe.PassRecord` wants them."""
+        return job.buffers | {"row_token": job.routing // self.spec.top_k}
+
+    def _start(
+        self,
+        direction: Direction,
+        inputs: MoeInputs,
+        buffers: dict[str, Tensor],
+        weight_grads: WeightGrads | None,
+        link: Link | None,
+    ) -> None:
+        x, num_rows = inputs.x, _num_rows(inputs, link)
+        if link is None and not num_rows:
+            if weight_grads is not None and not weight_grads.accumulate:
+                for grad in (*weight_grads.into.gate_up, weight_grads.into.down):
+                    grad.zero_()
+            return
+        if (key := (direction, weight_grads is None)) not in self._plans:
+            plan = self.plan(*key)
+            written = {name for op in plan.ops for name in op.writes}.difference(["z"])
+            rows = layouts_of(plan.spec).items()
+            self._plans[key] = plan, {n: v for n, v in rows if v.axis == "rows" and n in written}
+        plan, layouts = self._plans[key]
+        if link is not None:
+            buffers |= link.windows[self.rank]
+        shapes = {n: self.rows_shape(v, num_rows) for n, v in layouts.items() if n not in buffers}
+        buffers |= allocate(plan, shapes, x, wide=("dweight_parts",))
+        buffers["x"], buffers["weights"] = x, inputs.weights
+        activation = self.spec.activation
+        if inputs.swiglu_limit != activation.limit:
+            activation = replace(activation, limit=inputs.swiglu_limit)
+        job = Pass(plan, buffers, inputs.routing, inputs.experts, activation, weight_grads, link)
+        if (times := self.run(job)) is not None:
+            observe.report(plan, times, self.rows_per_expert(job), partial(self._observed, job))
+
+    def _observed(self, job: Pass) -> dict[str, Tensor]:
+        named = self.unpadded(job)
+        if job.link is not None:
+            named = {n: v for n, v in named.items() if AXES.get(n) in ("tokens", "rows")}
+            named = {n: v for n, v in named.items() if not n.startswith("published")}
+        grads = job.weight_grads.into if job.weight_grads else None
+        for prefix, stacks in (("", job.experts), ("d", grads)):
+            if stacks:
+                named |= {f"{prefix}w1": torch.cat(stacks.gate_up, 1), f"{prefix}w2": stacks.down}
+        return named
+
+
+def _num_rows(inputs: MoeInputs, link: Link | None) -> int:
+    return inputs.weights.numel() if link is None else link.num_rows
+
+
+class LinkedKernels(MoeKernels, Protocol):
+    """`MoeKernels` that can also push and pull."""
+
+    counts_on_device: bool
+    """Whether `Program.connect` can do without `counts`, so that the host reads nothing."""
+
+    def linked_program(self, spec: MoeSpec, device: torch.device, place: Place) -> Program: ...
+
+    def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
+        """The arithmetic of the programs' reduce, for rows that came by all-to-all. `route_row`
+        is [T, K], with -1 for no route."""

@@ -1,0 +1,1 @@
+"""The mHC boundary on the `ascend910b` plans."""

@@ -1,0 +1,1 @@
+"""The expert FFN on the `ascend910b` plans."""

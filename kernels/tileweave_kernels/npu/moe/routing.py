@@ -1,0 +1,60 @@
+"""Merges a token's repeated routes, and tells each rank how many rows it will receive.
+
+A source's rows go by local expert, owner and token; an owner's by local expert, source and token.
+"""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class Routes(NamedTuple):
+    row_token: Tensor
+    """[rows]"""
+    route_row: Tensor
+    """[T, K]. -1 for a slot with no route."""
+    expert_counts: Tensor
+    """[L] int64: the rows that each local expert receives."""
+
+
+class Traffic(NamedTuple):
+    """On the host: where the rows of local expert e and rank p start, at index e·P + p."""
+
+    sent: list[int]
+    received: list[int]
+    num_ranks: int
+
+    def rows_of(self, experts: range) -> slice:
+        first, last = experts.start * self.num_ranks, experts.stop * self.num_ranks
+        return slice(self.received[first], self.received[last])
+
+    def segments(self, op: str, expert: int) -> tuple[list[int], list[int]]:
+        """The P + 1 bounds of an expert's rows in what a link op reads, and in what it writes."""
+        peers = slice(expert * self.num_ranks, (expert + 1) * self.num_ranks + 1)
+        sent, received = self.sent[peers], self.received[peers]
+        return (sent, received) if op == "dispatch" else (received, sent)
+
+
+def find_routes(
+    ids: Tensor, num_local_experts: int, group: dist.ProcessGroup | None
+) -> tuple[Routes, Traffic]:
+    """Marks each token's experts in a matrix, which sorts and merges the routes in one go."""
+    num_ranks = 1 if group is None else group.size()
+    num_experts, ids = num_local_experts * num_ranks, ids.long()
+    place = (ids % num_local_experts) * num_ranks + ids // num_local_experts
+    place = place.masked_fill(ids < 0, num_experts).T
+    marks = ids.new_zeros((num_experts + 1, len(ids)), dtype=torch.int32).scatter_(0, place, 1)
+    marks[-1] = 0
+    rows_before = marks.flatten().cumsum(0).view_as(marks) - marks
+    sent = received = marks[:-1].sum(1).view(num_local_experts, num_ranks)
+    if group is not None:
+        by_source = sent.new_empty((num_ranks, num_local_experts))
+        dist.all_to_all_single(by_source, sent.T.contiguous(), group=group)
+        received = by_source.T
+    counts = torch.stack([sent.flatten(), received.flatten()]).tolist()
+    route_row = rows_before.gather(0, place).T.masked_fill(ids < 0, -1).contiguous()
+    routes = Routes(marks.nonzero()[:, 1], route_row, received.sum(1))
+    return routes, Traffic([0, *accumulate(counts[0])], [0, *accumulate(counts[1])], num_ranks)

@@ -1,0 +1,58 @@
+"""A pass's buffers, and the rows that the routing gives each block."""
+
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+
+from torch import Tensor
+
+from tileweave_kernels.moe_program import Pass
+from tileweave_plan import Op, Tile
+from tileweave_plan.moe.graph import AXES
+
+type TaskFunction = Callable[[State, Op, Tile], None]
+
+
+class State:
+    def __init__(self, job: Pass, rows_per_expert: list[int]) -> None:
+        self.job, self.buffers = job, job.buffers
+        self.shape, self.split = job.plan.spec.shape, job.plan.spec.split
+        self.ops = {op.name: op for op in job.plan.ops}
+        num_routes = job.buffers["weights"].numel()
+        self.row_route = job.routing[:num_routes]
+        self.route_row = job.routing[num_routes : 2 * num_routes].view(-1, self.shape.top_k)
+        bounds = [*accumulate(rows_per_expert, initial=0)]
+        self.expert_rows = [slice(*pair) for pair in pairwise(bounds)]
+        self._blocks = [*enumerate(self.expert_rows)]
+        if height := self.split.block_rows:
+            self._blocks = [
+                (expert, slice(start, min(start + height, rows.stop)))
+                for expert, rows in self._blocks
+                for start in range(rows.start, rows.stop, height)
+            ]
+        if job.plan.direction == "forward" and "z" in job.buffers:
+            job.buffers["z"][bounds[-1] :] = 0
+
+    def block(self, index: int) -> tuple[int, slice]:
+        """Its expert and its rows."""
+        return self._blocks[index] if index < len(self._blocks) else (0, slice(0, 0))
+
+    def read(self, name: str, rows: slice) -> Tensor:
+        """A copy of some rows, gathered if the buffer is by token.
+
+        An FP32 BLAS picks its order of summation by its operands' alignment, and a copy's does not
+        depend on where its rows lay.
+        """
+        if AXES[name] == "rows":
+            return self.buffers[name][rows].clone()
+        return gather(self.buffers[name], name, self.row_route[rows], self.shape.top_k)
+
+
+def gather(values: Tensor, name: str, routes: Tensor, top_k: int) -> Tensor:
+    """What a buffer by token holds for each of `routes`."""
+    if name.endswith("weights"):
+        return values.view(-1, 1).index_select(0, routes)
+    return values.index_select(0, routes // top_k)
+
+
+def part(index: int, size: int) -> slice:
+    return slice(index * size, (index + 1) * size)

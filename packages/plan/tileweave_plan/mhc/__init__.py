@@ -1,0 +1,5 @@
+"""The mHC boundary's plans. Its graph is `tileweave_plan.mhc_graph`."""
+
+from tileweave_plan.mhc.schedule import mhc_ops, plan_mhc, schedule_mhc
+
+__all__ = ["mhc_ops", "plan_mhc", "schedule_mhc"]

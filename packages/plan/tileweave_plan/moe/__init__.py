@@ -1,0 +1,26 @@
+"""The routed expert FFN: its graph, and its plans for the `sm90` and `cpu` targets."""
+
+from tileweave_plan.moe.schedule import plan_moe, plan_parallel_moe
+from tileweave_plan.moe.spec import (
+    Activation,
+    Extent,
+    MoeSpec,
+    MoeSplit,
+    ParallelMoe,
+    SplitMoe,
+    cpu_split,
+    max_blocks,
+)
+
+__all__ = [
+    "Activation",
+    "Extent",
+    "MoeSpec",
+    "MoeSplit",
+    "ParallelMoe",
+    "SplitMoe",
+    "cpu_split",
+    "max_blocks",
+    "plan_moe",
+    "plan_parallel_moe",
+]

@@ -1,0 +1,124 @@
+"""Footprints and costs of the `sm90` and `cpu` MoE plans.
+
+Rows are counted in segments: with P ranks, row b·P + p of an owner's buffer is what source p put in
+block b, and of a source's buffer, what block b of owner p sent back. Gate and up share a column,
+since no task parts them.
+"""
+
+import math
+from typing import Any
+
+from tileweave_plan.cache import ceil_div
+from tileweave_plan.footprints import Buffer, Geometry, Interval, Region, Work, length, part
+from tileweave_plan.model import Plan, Task
+from tileweave_plan.moe.graph import ROW_MATMULS, SENDS, WEIGHT_GRADS, layouts_of
+from tileweave_plan.moe.schedule import plan_parallel_moe
+from tileweave_plan.moe.spec import Problem
+
+
+class MoeGeometry(Geometry):
+    def __init__(self, plan: Plan[Problem]) -> None:
+        super().__init__(plan)
+        self.problem = problem = plan.spec
+        self.shape, self.split = shape, split = problem.shape, problem.split
+        self.layouts, self.pulls = layouts_of(problem), problem.transport == "pull"
+        self.value_bytes = 4 if shape.dtype == "float32" else 2
+        num_routes, num_blocks = shape.num_tokens * shape.top_k, problem.owner.num_blocks
+        self.expert_rows = num_routes / shape.num_experts
+        entries = {
+            "tokens": shape.num_tokens,
+            "routes": num_routes,
+            "rows": num_blocks * split.block_rows if split.block_rows else problem.num_rows,
+            "experts": shape.num_experts,
+        }
+        self.buffers = {}
+        for name, layout in self.layouts.items():
+            count = entries[layout.axis]
+            num_rows = count * layout.halves * layout.height
+            if layout.axis in ("routes", "rows"):
+                num_rows = num_blocks * problem.num_ranks
+            # The parts of the routing weights' gradient are cut as the columns that they sum.
+            width = shape.intermediate_size if name == "dweight_parts" else layout.width
+            self.buffers[name] = Buffer(layout.axis, num_rows, width, count * layout.entry_bytes)
+        self.transient = frozenset(
+            name for name, layout in self.layouts.items() if layout.axis == "rows" and name != "z"
+        )
+        self.segment_ops = (*SENDS, "combine") if problem.transport else SENDS
+
+    def plan_of(self, rank: int) -> Plan[Any]:
+        return plan_parallel_moe.__wrapped__(self.problem, self.plan.direction, rank)
+
+    def region(self, task: Task, buffer: str, writing: bool) -> Region:
+        rank, rows, columns = self.whole(buffer)
+        op, tile, num_ranks = task.op, task.tile, self.problem.num_ranks
+        if op in SENDS and not writing:
+            return tile.peer, rows, columns
+        if op in self.segment_ops:
+            remote = writing and (op == "combine" or not self.pulls)
+            holder, other = (tile.peer, rank) if remote else (rank, tile.peer)
+            return holder, part(other, 1, num_ranks, tile.row * num_ranks), columns
+        if op in ROW_MATMULS:
+            rows = part(tile.row, num_ranks, rows[1])
+            if writing:
+                columns = part(tile.column, getattr(self.split, op), columns[1])
+        elif op in WEIGHT_GRADS and writing:
+            rows, columns = self._weight_tile(task)
+        elif op in WEIGHT_GRADS and self.split.block_rows is None:
+            rows = part(tile.expert, num_ranks, rows[1])
+        elif op in ("publish", "combine", "reduce") and writing:
+            rows = part(tile.row, self.split.combine, rows[1])
+        return rank, rows, columns
+
+    def _weight_tile(self, task: Task) -> tuple[Interval, Interval]:
+        layout, tile = self.layouts[self.ops[task.op].writes[0]], task.tile
+        extent = getattr(self.split, task.op)
+        half, row = divmod(tile.row, ceil_div(layout.height, extent.rows))
+        first = (tile.expert * layout.halves + half) * layout.height
+        rows = part(row, extent.rows, layout.height, first)
+        return rows, part(tile.column, extent.columns, layout.width)
+
+    def work(self, task: Task) -> Work:
+        hidden, size = self.shape.hidden_size, self.value_bytes
+        if task.op in WEIGHT_GRADS:
+            outputs, inputs = self._weight_tile(task)
+            key, column_bytes = (task.op, task.tile.expert), self.expert_rows * size
+            reads = (
+                ((*key, "outputs", outputs), length(outputs) * column_bytes),
+                ((*key, "inputs", inputs), length(inputs) * column_bytes),
+            )
+            values = length(outputs) * length(inputs)
+            return Work(2 * self.expert_rows * values, reads, values * size)
+        if task.op in ROW_MATMULS:
+            return self._block_work(task)
+        if task.op in self.segment_ops:
+            moved = self._rows_of_block(task.tile.row)[1] / self.problem.num_ranks * hidden
+            sent = moved * size * (-1 if self.pulls and task.op in SENDS else 1)
+            return Work(moved, ((task, moved * size),), moved * size, sent) if moved else Work()
+        if self.ops[task.op].unit == "link":
+            return Work()
+        values = length(part(task.tile.row, self.split.combine, self.shape.num_tokens)) * hidden
+        read = values * (1 if task.op == "publish" else self.shape.top_k)
+        return Work(2 * read, ((task, read * size),), values * size)
+
+    def _rows_of_block(self, block: int) -> tuple[int, float]:
+        """A block's expert and its number of rows, when all experts get equally many."""
+        block_rows = self.split.block_rows or self.expert_rows
+        expert, index = divmod(block, math.ceil(self.expert_rows / block_rows))
+        rows = min(self.expert_rows - index * block_rows, block_rows)
+        return expert, rows if expert < self.shape.num_experts else 0
+
+    def _block_work(self, task: Task) -> Work:
+        (expert, rows), size = self._rows_of_block(task.tile.row), self.value_bytes
+        if not rows:
+            return Work()
+        op = self.ops[task.op]
+        left, result = self.layouts[op.reads[0]], self.layouts[op.writes[0]]
+        inner = left.halves * left.width
+        # For each column: the products, and the other values moved.
+        products, moved = {"up_proj": (2, 3), "act_grad": (1, 5)}.get(task.op, (1, 1))
+        columns = length(part(task.tile.column, getattr(self.split, task.op), result.width))
+        reads = (
+            ((task.op, task.tile.row), rows * inner * size),
+            ((task.op, expert, task.tile.column), inner * columns * products * size),
+        )
+        return Work(2 * rows * inner * columns * products, reads, rows * columns * moved * size)

@@ -1,0 +1,129 @@
+"""What a MoE plan is made for: a shape, what its experts compute, and how ops are cut into tasks.
+
+Rows are routes sorted by expert, and a block is a run of rows of one expert. Routing is data: it
+says which expert and rows a block has, and never changes the tasks or their events.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+OneSided = Literal["push", "pull"]
+
+
+@dataclass(frozen=True)
+class Activation:
+    """What an expert computes between its two matmuls."""
+
+    name: Literal["swiglu"] = "swiglu"
+    limit: float | None = None
+    """Clamps the gate from above, and the up projection from both sides."""
+
+
+@dataclass(frozen=True)
+class MoeSpec:
+    """The shape that a plan serves. `num_tokens` is a bucket, and the experts are one rank's."""
+
+    num_tokens: int
+    hidden_size: int
+    intermediate_size: int
+    num_experts: int
+    top_k: int
+    dtype: str = "bfloat16"
+    activation: Activation = field(default=Activation(), metadata={"since_version": 2})
+
+
+class Extent(NamedTuple):
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class MoeSplit:
+    """How ops are cut into tasks. A field named after an op is the size of that op's tile."""
+
+    block_rows: int | None
+    """The most rows in a block. With None, block b is all the rows of expert b."""
+    up_proj: int
+    down_proj: int
+    act_grad: int
+    gate_grad: int
+    w1_grad: Extent
+    w2_grad: Extent
+    combine: int
+    lag: int = 0
+    """How many blocks an op runs behind its producer, so that it seldom has to wait."""
+    copies: frozenset[str] = frozenset()
+    """Which of `x_rows`, `dy_rows` and `x_rows_again` one rank writes out, by tasks of their own.
+    The matmuls gather the others as they read."""
+    group: int = 1
+    """How many rows of tiles go through the columns together, and so share operands in L2."""
+
+
+class SplitMoe(NamedTuple):
+    """The `spec` of one rank's plan. It answers as a `ParallelMoe` of one rank would."""
+
+    shape: MoeSpec
+    split: MoeSplit
+
+    @property
+    def num_ranks(self) -> int:
+        return 1
+
+    @property
+    def num_rows(self) -> int:
+        return self.shape.num_tokens * self.shape.top_k
+
+    @property
+    def transport(self) -> None:
+        return None
+
+    @property
+    def owner(self) -> "SplitMoe":
+        return self
+
+    @property
+    def num_blocks(self) -> int:
+        """The most blocks that any routing fills."""
+        if self.split.block_rows is None:
+            return self.shape.num_experts
+        return max_blocks(self.num_rows, self.shape.num_experts, self.split.block_rows)
+
+
+class ParallelMoe(NamedTuple):
+    """The `spec` of a push or pull plan."""
+
+    shape: MoeSpec
+    """The bucket of the group's largest token count, and one rank's experts."""
+    split: MoeSplit
+    num_ranks: int
+    num_rows: int
+    """The most rows that a rank receives."""
+    transport: OneSided
+
+    @property
+    def owner(self) -> SplitMoe:
+        """The experts' side of the work: each row received is a token with one route."""
+        return SplitMoe(replace(self.shape, num_tokens=self.num_rows, top_k=1), self.split)
+
+
+type Problem = SplitMoe | ParallelMoe
+
+
+def max_blocks(num_routes: int, num_experts: int, block_rows: int) -> int:
+    """Each expert that has rows ends in at most one block that is not full."""
+    return num_routes // block_rows + min(num_experts, num_routes)
+
+
+def cpu_split(spec: MoeSpec) -> MoeSplit:
+    """One task per expert and op: the BLAS library does its own tiling."""
+    hidden, width = spec.hidden_size, spec.intermediate_size
+    return MoeSplit(
+        block_rows=None,
+        up_proj=width,
+        down_proj=hidden,
+        act_grad=width,
+        gate_grad=hidden,
+        w1_grad=Extent(width, hidden),
+        w2_grad=Extent(hidden, width),
+        combine=spec.num_tokens,
+    )
