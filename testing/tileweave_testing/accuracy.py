@@ -5,7 +5,7 @@ import torch
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-BACKENDS = ["torch", "triton"]
+BACKENDS = ["torch", "triton", *["native"] * (DEVICE.type == "cpu")]
 """Those that run on `DEVICE`."""
 """Where Triton kernels run in tests: the GPU, or the CPU under the interpreter."""
 

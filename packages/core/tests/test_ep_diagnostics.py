@@ -93,8 +93,8 @@ def watch_two_ranks(rank, folder, options):
     ("backend", "transport"),
     [
         ("torch", "push"),
-        ("torch", "pull"),
-        ("torch", "collective"),
+        ("native", "pull"),
+        ("native", "collective"),
         pytest.param("triton", "pull", marks=pytest.mark.full),
     ],
 )

@@ -51,7 +51,7 @@ def match_one_process(rank, size, backend):
 
 
 @pytest.mark.parametrize(
-    ("size", "backend"), [(2, "torch"), (4, "torch"), (3, "torch")]
+    ("size", "backend"), [(2, "native"), (3, "native"), (4, "native"), (3, "torch")]
 )
 def test_every_transport_gives_the_bits_of_one_process(size, backend):
     run_ranks(size, match_one_process, size, backend)

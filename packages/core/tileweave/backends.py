@@ -12,12 +12,13 @@ _GROUP = "tileweave.backends"
 # Ours are no entry points, since a checkout that was never installed has none.
 _BUILT_IN = {
     "torch": "tileweave_kernels.torch:TorchBackend",
+    "native": "tileweave_kernels.native:NativeBackend",
     "triton": "tileweave_kernels.triton:TritonBackend",
     "npu": "tileweave_kernels.npu:NpuBackend",
     "torch-ascend910b": "tileweave_kernels.npu:TorchAscendBackend",
 }
-_PREFERRED = {"cuda": "triton", "npu": "npu"}
-_REACHES_PEERS = {"torch": ("cpu",), "triton": ("cpu", "cuda")}
+_PREFERRED = {"cpu": "native", "cuda": "triton", "npu": "npu"}
+_REACHES_PEERS = {"torch": ("cpu",), "native": ("cpu",), "triton": ("cpu", "cuda")}
 
 _logger = logging.getLogger("tileweave")
 

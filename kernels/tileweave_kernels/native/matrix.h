@@ -1,0 +1,103 @@
+// A view of a matrix in BF16, FP16 or FP32, whose rows are read and written as FP32.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstring>
+
+#include "vectors.h"
+
+namespace tileweave {
+
+struct Matrix {
+  char* data = nullptr;
+  c10::ScalarType dtype = c10::kFloat;
+  Index row_stride = 0;
+  Index column_stride = 1;
+  // If set, row r is the one that holds route routes[r], where each holds `top_k` of them.
+  const int32_t* routes = nullptr;
+  int32_t top_k = 1;
+
+  explicit operator bool() const { return data != nullptr; }
+
+  Index value_bytes() const { return dtype == c10::kFloat ? 4 : 2; }
+
+  template <class T = char>
+  T* at(Index row, Index column = 0) const {
+    const Index stored = routes ? routes[row] / top_k : row;
+    return reinterpret_cast<T*>(data + (stored * row_stride + column * column_stride) * value_bytes());
+  }
+
+  // The part from a row and a column on.
+  Matrix from(Index row, Index column = 0) const {
+    Matrix part = *this;
+    part.data += ((routes ? 0 : row * row_stride) + column * column_stride) * value_bytes();
+    part.routes = routes ? routes + row : nullptr;
+    return part;
+  }
+
+  Matrix gathered(const int32_t* row_route, Index routes_a_row) const {
+    return {data, dtype, row_stride, column_stride, row_route, static_cast<int32_t>(routes_a_row)};
+  }
+
+  Matrix transposed() const { return {data, dtype, column_stride, row_stride}; }
+
+  // Calls `use` with a row's pointer, of the type that it holds.
+  template <class Use>
+  C10_ALWAYS_INLINE void with_row(Index row, Use use) const {
+    if (dtype == c10::kFloat) {
+      use(at<float>(row));
+    } else if (dtype == c10::kBFloat16) {
+      use(at<c10::BFloat16>(row));
+    } else {
+      use(at<c10::Half>(row));
+    }
+  }
+
+  void load(Index row, float* __restrict values, Index count) const {
+    with_row(row, [=, step = column_stride](const auto* source) {
+      Index done = 0;
+      for (; step == 1 && done + kLanes <= count; done += kLanes) {
+        load_vector(source + done).store(values + done);
+      }
+      for (; done < count; ++done) {
+        values[done] = source[done * step];
+      }
+    });
+  }
+
+  void store(Index row, const float* __restrict values, Index count) const {
+    with_row(row, [=, step = column_stride](auto* target) {
+      using T = std::remove_pointer_t<decltype(target)>;
+      Index done = 0;
+      for (; step == 1 && done + 2 * kLanes <= count; done += 2 * kLanes) {
+        const Vec low = load_vector(values + done);
+        const Vec high = load_vector(values + done + kLanes);
+        if constexpr (std::is_same_v<T, float>) {
+          low.store(target + done);
+          high.store(target + done + kLanes);
+        } else {
+          at::vec::convert_from_float<T>(low, high).store(target + done);
+        }
+      }
+      for (; done < count; ++done) {
+        target[done * step] = values[done];
+      }
+    });
+  }
+
+  // Also leaves in `values` what the matrix now holds.
+  void store_rounded(Index row, float* values, Index count) const {
+    store(row, values, count);
+    if (dtype != c10::kFloat) {
+      load(row, values, count);
+    }
+  }
+
+  // From a matrix of the same dtype. The rows of both are dense.
+  void copy(Index row, const Matrix& source, Index source_row, Index count) const {
+    std::memcpy(at(row), source.at(source_row), count * value_bytes());
+  }
+};
+
+}  // namespace tileweave

@@ -1,0 +1,1 @@
+"""The mHC boundary's steps in C++."""

@@ -1,0 +1,1 @@
+"""The MoE's tasks in C++."""

@@ -1,0 +1,99 @@
+// Copies a piece of a matmul's factor into the layout of the micro-kernel.
+//
+// What is packed is 32-bit words along the summed axis. A word is one FP32 value or, where the
+// processor multiplies them, a pair of BF16 values.
+#pragma once
+
+#include "matrix.h"
+
+namespace tileweave {
+
+// One side of a matmul. Its outer axis is the one that is not summed over.
+struct Factor {
+  Matrix matrix;
+  bool sums_rows = false;
+
+  // The same factor, turned so that it is read along the axis on which its values are adjacent.
+  Factor as_stored() const {
+    const bool turn = matrix.column_stride != 1 && matrix.row_stride == 1;
+    return turn ? Factor{matrix.transposed(), !sums_rows} : *this;
+  }
+
+  Factor from(Index outer, Index depth) const {
+    return {sums_rows ? matrix.from(depth, outer) : matrix.from(outer, depth), sums_rows};
+  }
+};
+
+inline Factor summing_rows(const Matrix& matrix) { return Factor{matrix, true}.as_stored(); }
+
+inline Factor summing_columns(const Matrix& matrix) { return Factor{matrix, false}.as_stored(); }
+
+constexpr Index kLongestLine = 256;
+
+struct Packing {
+  bool pairs;
+  Index depth;      // The values along the summed axis.
+  Index num_words;  // The words that hold them, and then zeros.
+
+  // With `outer_first`, target[outer * stride + word], and otherwise target[word * stride + outer].
+  // What lies past `num_outer` may be written too, up to a whole vector.
+  void pack(const Factor& factor, Index num_outer, bool outer_first, float* target,
+            Index stride) const {
+    const Index num_lines = factor.sums_rows ? num_words : num_outer;
+    const Index length = factor.sums_rows ? num_outer : num_words;
+    if (factor.sums_rows != outer_first) {
+      for (Index line = 0; line < num_lines; ++line) {
+        read_line(factor, line, length, target + line * stride);
+      }
+      return;
+    }
+    constexpr Index kStride = kLongestLine + 16;
+    alignas(64) float strip[kLanes * kStride];  // NOLINT: only what is read matters.
+    for (Index first = 0; first < num_lines; first += kLanes) {
+      for (Index line = first; line < std::min(first + kLanes, num_lines); ++line) {
+        read_line(factor, line, length, strip + (line - first) * kStride);
+      }
+      for (Index at = 0; at < length; at += kLanes) {
+        at::vec::transpose_mxn<float, kLanes, kLanes>(strip + at, kStride, target + at * stride + first, stride);
+      }
+    }
+  }
+
+ private:
+  // The words of one row of the matrix, or of two if pairs run down its columns.
+  void read_line(const Factor& factor, Index line, Index length, float* words) const {
+    const Matrix& matrix = factor.matrix;
+    const Index first_row = factor.sums_rows && pairs ? 2 * line : line;
+    // Lines are too short and too far apart for the hardware to see the next one coming.
+    const Index bytes = matrix.routes ? 0 : (factor.sums_rows ? length : depth) * matrix.value_bytes();
+    for (Index at = 0; at < bytes; at += 64) {
+      __builtin_prefetch(matrix.at(first_row + 4) + at);
+    }
+    if (factor.sums_rows && first_row >= depth) {
+      std::fill_n(words, length, 0.0F);
+    } else if (!pairs) {
+      const Index count = factor.sums_rows ? length : depth;
+      matrix.load(line, words, count);
+      std::fill(words + count, words + length, 0.0F);
+    } else if (factor.sums_rows) {
+      interleave(matrix, first_row, length, words);
+    } else {
+      std::fill(words + depth / 2, words + length, 0.0F);
+      std::memcpy(words, matrix.at(line), 2 * depth);
+    }
+  }
+
+  void interleave(const Matrix& matrix, Index row, Index count, float* words) const {
+    using Word [[gnu::may_alias]] = uint32_t;
+    const bool has_second = row + 1 < depth;
+    const uint16_t* __restrict low = matrix.at<uint16_t>(row);
+    const uint16_t* __restrict high = matrix.at<uint16_t>(has_second ? row + 1 : row);
+    const uint32_t mask = has_second ? 0xFFFFFFFFU : 0xFFFFU;
+    Word* __restrict pairs_of = reinterpret_cast<Word*>(words);
+    for (Index at = 0; at < count; ++at) {
+      pairs_of[at] = (low[at] | uint32_t{high[at]} << 16U) & mask;
+    }
+  }
+};
+
+}  // namespace tileweave
