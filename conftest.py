@@ -22,6 +22,9 @@ def pytest_configure(config):
     # Child processes find the packages of a checkout that was never installed.
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    # Jobs whose other caches are temporary still share one build of the native kernels.
+    library = import_module("tileweave_kernels.native.build").library_path()
+    os.environ["TILEWEAVE_CACHE"] = str(library.parent)
     import_module("tileweave_testing.interpreter").speed_up_interpreter()
 
 

@@ -18,7 +18,8 @@ PIP = (sys.executable, "-m", "pip", "--quiet")
 
 
 def run(*words, cwd, code=0):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    environment = dict(os.environ)
+    del environment["PYTHONPATH"], environment["TILEWEAVE_CACHE"]
     environment["XDG_CACHE_HOME"] = str(cwd / "cache")
     result = subprocess.run(words, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == code, result.stdout + result.stderr
@@ -68,6 +69,7 @@ def test_one_extra_trains_and_the_other_says_what_to_install(tmp_path, source, e
 
     train = (programs / "tileweave", "train", "train.device=cpu", "train.steps=3")
     run(*train, f"framework={extra}", "hydra.run.dir=job", cwd=tmp_path)
+    assert len(list(tmp_path.glob("cache/tileweave/native-*.so"))) == 1
     assert len(read_metrics(tmp_path / "job")) == 3
     run(programs / "tileweave", "report", "job", cwd=tmp_path)
     refusal = run(*train, f"framework={other}", cwd=tmp_path, code=1)

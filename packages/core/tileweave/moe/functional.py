@@ -43,7 +43,7 @@ def mega_moe(
         down_weight: [L, H, I] for "EOI", [L, I, H] for "EIO".
         swiglu_limit: Clamps the gate from above, and the up projection from both sides.
         ep_group: The ranks that share the experts. Rank r holds experts [r·L, (r+1)·L).
-        backend: "auto", "triton", "torch", "npu", or one that another package registered.
+        backend: "auto", "native", "triton", "torch", "npu", or one that another package registered.
         transport: How rows travel in `ep_group`: "auto", "collective", "push" or "pull".
         launch: On Triton, "megakernel" for one launch a pass or "staged" for one an op.
         main_grads: One FP32 tensor for each weight tensor, in the same order and shape. The
