@@ -20,6 +20,7 @@ from tileweave_kernels.triton.moe.tiling import Tiling
 from tileweave_kernels.triton.offline import compile_only
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import MoeSpec
+from tileweave_plan.table import launch_order
 from tileweave_recipes.bench.moe_problems import SHAPES, MoeProblem, make_problem
 
 Times = dict[str, float]
@@ -108,7 +109,7 @@ def _check_and_time(program: TritonMoeProgram, trial: Trial) -> Times:
             raise RuntimeError("its results differ from the torch backend's")
     times: Times = {}
     for direction, run in passes.items():
-        ops = [op.name for op in program.plan(direction).ops] if trial.launch == "staged" else []
+        ops = launch_order(program.plan(direction)) if trial.launch == "staged" else []
         samples = zip(*_launch_ms(run), strict=True)
         medians = list(map(statistics.median, samples))
         times |= dict(zip(ops, medians, strict=False)) | {direction: sum(medians)}

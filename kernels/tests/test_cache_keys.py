@@ -69,7 +69,7 @@ def in_subprocess(function, *arguments, **variables):
 def test_keys_follow_neither_the_order_of_launches_nor_the_hash_seed():
     order = ["staged", "megakernel", "push", "mhc"]
     keys = in_subprocess(source_keys, *order, PYTHONHASHSEED="1")
-    assert {"stage_kernel", "megakernel", "parallel_megakernel", "streams_kernel"} < keys.keys()
+    assert {"stage_kernel", "megakernel", "open_forward", "streams_kernel"} < keys.keys()
     assert in_subprocess(source_keys, *order[::-1], PYTHONHASHSEED="2") == keys
 
 

@@ -6,10 +6,11 @@ import pytest
 import torch
 
 import tileweave
-from tileweave_kernels.triton.moe import binding, modes, stages
 from tileweave_kernels.triton.moe import launch as launcher
+from tileweave_kernels.triton.moe import stages
 from tileweave_kernels.triton.moe.routing import build_routing
 from tileweave_kernels.triton.moe.tiling import COPIES, KINDS, MATMULS, OpTile, built_in_table
+from tileweave_plan.table import TASK
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.memory import empty_is_nan
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
@@ -100,24 +101,26 @@ def test_every_shipped_tiling_matches(use_tiling, kind, scale):
 @pytest.mark.parametrize("num_workers", [1, 3])
 def test_completes_with_fewer_workers_than_planned(use_tiling, monkeypatch, num_workers):
     use_tiling(replace(TINY, lag=0))
-    gpu = modes.gpu_of(DEVICE)._replace(num_sms=num_workers)
-    monkeypatch.setattr(modes, "gpu_of", lambda _: gpu)
-    monkeypatch.setattr(binding, "WORKERS_AN_SM", 1)
+    gpu = launcher.gpu_of(DEVICE)._replace(num_sms=num_workers)
+    monkeypatch.setattr(launcher, "gpu_of", lambda _: gpu)
+    monkeypatch.setattr(launcher, "WORKERS_AN_SM", 1)
     case = moe_case(12, 32, 16, 2, device=DEVICE)
     case.check(run(case, "megakernel"))
 
 
 def test_a_wait_that_cannot_end_times_out(use_tiling, monkeypatch):
     use_tiling(TINY)
-    build = modes.build_task_table
+    build = launcher.build_task_table
 
     def damaged(*arguments):
         table = build(*arguments)
-        table.tasks[table.tasks[:, 5] > 0, 6] += 1
+        records = table.tasks.cpu().numpy().view(TASK)
+        records["waits"]["threshold"] += 1
+        table.tasks.copy_(torch.from_numpy(records.view("i4")))
         return table
 
-    monkeypatch.setattr(modes, "build_task_table", damaged)
-    monkeypatch.setattr(modes, "MAX_POLLS", 1000 if ON_GPU else 3)
+    monkeypatch.setattr(launcher, "build_task_table", damaged)
+    monkeypatch.setattr(launcher, "MAX_POLLS", 1000 if ON_GPU else 3)
 
     def forward():
         moe_case(12, 32, 16, 2, device=DEVICE).start(backend="triton", launch="megakernel")

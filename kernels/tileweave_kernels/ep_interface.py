@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from tileweave_kernels.peer_error import Poll, Wait
-from tileweave_kernels.triton.moe.tiling import BLOCK_ROWS
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import layouts
-from tileweave_plan.moe.spec import OneSided
+from tileweave_plan.moe.spec import BLOCK_ROWS, OneSided
 
 _EVENTS_PER_BLOCK = 5
 

@@ -53,7 +53,7 @@ def test_kernels_compile_once_and_fit(arch, transport, sizes):
     assert done.returncode == 0, done.stderr[-3000:]
     first, *later = json.loads(done.stdout)
     assert not any(later)
-    megakernels = [kernel for kernel in first if kernel["name"] == "parallel_megakernel"]
+    megakernels = [kernel for kernel in first if kernel["name"] == "megakernel"]
     assert len(megakernels) == 2
     for kernel in megakernels:
         assert kernel["shared_bytes"] <= SHARED_MEMORY[arch]

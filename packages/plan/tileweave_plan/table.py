@@ -65,6 +65,15 @@ def ops_before(plan: Plan[Any]) -> dict[str, set[str]] | None:
     return {op.name: set(names[row].tolist()) for op, row in zip(plan.ops, reach, strict=True)}
 
 
+def launch_order(plan: Plan[Any]) -> list[str]:
+    """The ops in an order in which one launch for each satisfies every event."""
+    task_table(plan)
+    before, names = ops_before(plan) or {}, [op.name for op in plan.ops]
+    earliest_first = sorted(names, key=lambda op: len(before[op]))
+    needed = (op for last in names for op in earliest_first if op == last or op in before[last])
+    return [*dict.fromkeys(needed)]
+
+
 class Run(NamedTuple):
     """Tasks of one op, with an entry for each in every array."""
 
@@ -136,6 +145,12 @@ _PATTERNS = 32
 def words_of(table: np.ndarray) -> np.ndarray:
     """The same memory as a matrix of int32."""
     return table.view(np.int32).reshape(len(table), TASK.itemsize // 4)
+
+
+def word_of(name: str) -> int:
+    """The column of `words_of` that holds a field of a task, or of its first wait."""
+    (record,) = np.arange(TASK.itemsize // 4, dtype=np.int32).view(TASK)
+    return int((record["waits"] if name in (WAIT.names or ()) else record)[name].flat[0])
 
 
 def _counters(records: Any) -> dict[str, np.ndarray]:

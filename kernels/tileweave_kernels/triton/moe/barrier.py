@@ -13,7 +13,7 @@ from tileweave_kernels.triton.moe.routing import read_expert
 from tileweave_kernels.triton.moe.signals import is_broken, on_rank, poll
 
 _STEP = tl.constexpr(1024)
-_LABEL = tl.constexpr(failures.label("barrier", "all ranks here"))
+_LABEL = tl.constexpr(failures.BARRIER)
 _BROKEN, _BAD_ID = tl.constexpr(failures.BROKEN), tl.constexpr(failures.BAD_ID)
 _OVERFLOW, _OTHER_TILES = tl.constexpr(failures.OVERFLOW), tl.constexpr(failures.OTHER_TILES)
 

@@ -1,6 +1,6 @@
 """Turns a call's tensors into kernel arguments, for one rank's kernels and for several ranks'."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -11,9 +11,7 @@ from tileweave_kernels.moe_interface import Experts
 from tileweave_kernels.moe_program import Pass
 from tileweave_kernels.triton.moe.operands import bind, is_aligned
 from tileweave_kernels.triton.moe.stages import GATHERED_FROM, OPERANDS, Stage, Storage, Variant
-from tileweave_kernels.triton.moe.tiling import Tiling
-
-WORKERS_AN_SM = 4  # Those that do not fit start late, find no ticket and leave.
+from tileweave_plan.moe.graph import AXES
 
 _captured: dict[int, Tensor] = {}
 """Tables that a CUDA graph reads, which must outlive their cache."""
@@ -128,22 +126,11 @@ def variant_of(buffers: Buffers, job: Pass) -> Variant:
 
 
 def operands_of(stage: Stage, buffers: Buffers) -> list[Any]:
-    views = (stage.left, stage.right, stage.out)
-    names = OPERANDS[stage.op]
+    """The left, right and output operand. An op that is no matmul has none."""
+    if stage.op not in OPERANDS:
+        return [None] * 3
+    views, names = (stage.left, stage.right, stage.out), OPERANDS[stage.op]
     return [bind(view, buffers[name]) for view, name in zip(views, names, strict=True) if view]
-
-
-def megakernel_operands(matmuls: Sequence[Stage], buffers: Buffers) -> list[Any]:
-    """Three arguments for each of four matmuls."""
-    operands = [operand for stage in matmuls for operand in operands_of(stage, buffers)]
-    return operands + [None] * (12 - len(operands))
-
-
-def megakernel_options(matmuls: Sequence[Stage], tiling: Tiling) -> dict[str, int]:
-    return {
-        "num_warps": max(stage.warps for stage in matmuls),
-        "num_stages": min(tiling.w1_grad.stages, tiling.w2_grad.stages),
-    }
 
 
 def hold(*tables: Tensor) -> None:
@@ -156,3 +143,19 @@ def hold(*tables: Tensor) -> None:
         stream = torch.cuda.current_stream(tables[0].device.index)
         for table in tables:
             table.record_stream(stream)
+
+
+def without_padding(job: Pass, counts: Tensor) -> dict[str, Tensor]:
+    """The buffers, with each stack of blocks as plain rows. `counts` are the experts' rows."""
+    counts, height = counts.cpu().long(), job.plan.spec.split.block_rows
+    assert height is not None
+    gaps = -counts % height
+    rows = torch.arange(int(counts.sum())) + (gaps.cumsum(0) - gaps).repeat_interleave(counts)
+
+    def packed(blocks: Tensor) -> Tensor:
+        halves = blocks.unflatten(1, (-1, height)).transpose(1, 2)
+        return halves.flatten(0, 1).flatten(1)[rows.to(blocks.device)]
+
+    return {
+        name: packed(t) if t.dim() == 3 and name in AXES else t for name, t in job.buffers.items()
+    }

@@ -1,31 +1,55 @@
 """The errors that these kernels can report after their launch has returned."""
 
 from collections.abc import Sequence
+from itertools import count
+from weakref import WeakValueDictionary
 
 from tileweave_kernels.ep_interface import overflow
 from tileweave_kernels.moe_interface import bad_expert_id
 from tileweave_kernels.peer_error import PeerError, Wait, peer_error, timed_out
 from tileweave_kernels.status import DeferredError
+from tileweave_plan import Plan
 
+NO_SIGNAL, TILES_CHANGED = range(2)
 BROKEN, BAD_ID, OVERFLOW, OTHER_TILES = range(4)
+BARRIER = 0
+"""The label of the wait that opens a pass."""
 
-_numbers: dict[tuple[str, str], int] = {}
+_plans: WeakValueDictionary[int, Plan] = WeakValueDictionary()
+_numbers = count(1)
 
 
-def label(op: str, event: str) -> int:
-    """The number by which a kernel names a wait."""
-    return _numbers.setdefault((op, event), len(_numbers))
+def label(plan: Plan) -> int:
+    """A kernel names a wait by this number times 2³², plus twice its task's index and its place."""
+    _plans[number := next(_numbers)] = plan
+    return number
+
+
+def _describe_failure(details: Sequence[int]) -> Exception:
+    kind, task, event, count, threshold, *_ = details
+    if kind == TILES_CHANGED:
+        return RuntimeError(
+            "the tile table changed between a MoE forward and its backward, so that backward "
+            "computed nothing; call use_tile_table between steps"
+        )
+    return RuntimeError(
+        f"task {task} of a MoE plan timed out waiting for event {event}, which had {count} of its "
+        f"{threshold} signals; the results of that call are not valid"
+    )
 
 
 def _describe_timeout(details: Sequence[int]) -> Exception:
-    rank, number, expert, count, threshold, late_rank, timeout_ms = details
-    op, event = list(_numbers)[number]
+    rank, named, expert, count, threshold, late_rank, timeout_ms = details
+    op, event = ("barrier", "all ranks here") if named == BARRIER else ("unknown", "unknown")
+    if plan := _plans.get(named >> 32):
+        index, place = divmod(named % 2**32, 2)
+        op, event = plan.tasks[index].op, plan.events[plan.tasks[index].waits[place]].name
     wait = Wait(rank, op, event, threshold, "any" if expert < 0 else str(expert))
     return peer_error(wait, count, [late_rank], timed_out(timeout_ms / 1000))
 
 
 def _describe_refusal(details: Sequence[int]) -> Exception:
-    kind, rank, value, limit = details[:4]
+    kind, rank, value, limit, *_ = details
     if kind == BAD_ID:
         return ValueError(f"on rank {rank} of ep_group, {bad_expert_id(value, limit)}")
     if kind == OVERFLOW:
@@ -35,8 +59,9 @@ def _describe_refusal(details: Sequence[int]) -> Exception:
             f"rank {rank} of ep_group has other tile sizes than this rank; call use_tile_table "
             "with the same table on all of them, and use one kind of GPU"
         )
-    return PeerError("ep_group is unusable after a wait that timed out in an earlier call")
+    return PeerError("ep_group is unusable after a failure on one of its ranks")
 
 
+FAILED = DeferredError(_describe_failure)
 TIMED_OUT = DeferredError(_describe_timeout)
 REFUSED = DeferredError(_describe_refusal)

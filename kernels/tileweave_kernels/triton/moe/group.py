@@ -1,9 +1,9 @@
 """Opens a push or pull pass: the group's barrier, and the tables that bind the plan to a call."""
 
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -59,6 +59,12 @@ class Tables(NamedTuple):
 
 def group_of(plan: Plan) -> Group:
     return Group(plan.num_ranks, plan.spec.shape.num_experts, plan.spec.split.block_rows)
+
+
+def constants_of(plan: Plan) -> Any:
+    """The megakernel's."""
+    pulls, backward = plan.spec.transport == "pull", plan.direction == "backward"
+    return as_constants(replace(group_of(plan), pulls=pulls, backward=backward))
 
 
 def peers_of(link: Link, rank: int, tables: Tables) -> Peers:

@@ -1,4 +1,4 @@
-"""How a kernel reaches another rank's window, signals it, and waits for it.
+"""How a kernel waits for an event, and how it reaches and signals another rank's window.
 
 `peers` is a `group.Peers`, and `G` a `group.Group`. A wait that runs out marks the window as
 broken for good: a signal that came late could otherwise be counted in the next pass.
@@ -8,9 +8,22 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton.clock import nap, now
+from tileweave_kernels.triton.device import report
+from tileweave_kernels.triton.moe.task_table import read_wait
 
 _PAGE = tl.constexpr(256)
 """Windows lie a multiple of this many bytes apart, which lets copies use wide accesses."""
+
+
+@triton.jit
+def wait_here(counter: tl.tensor, threshold: tl.tensor, max_polls: tl.tensor) -> tl.tensor:
+    """Polls until the counter reaches `threshold`, or `max_polls` times. Returns the last count."""
+    count = tl.atomic_add(counter, 0, sem="acquire")
+    polls = 0
+    while (count < threshold) & (polls < max_polls):
+        count = tl.atomic_add(counter, 0, sem="acquire")
+        polls += 1
+    return count
 
 
 @triton.jit
@@ -42,8 +55,12 @@ def signal_peer(
 
 
 @triton.jit
-def total_of(peers: tl.tuple, counter: tl.tensor, G: tl.constexpr) -> tl.tensor:
-    return peers.counters + counter * (G.num_ranks + 1) + G.num_ranks
+def total_of(counters: tl.tensor, counter: tl.tensor, G: tl.constexpr) -> tl.tensor:
+    """In a group it follows a column for each rank."""
+    if G is None:
+        return counters + counter
+    else:
+        return counters + counter * (G.num_ranks + 1) + G.num_ranks
 
 
 @triton.jit
@@ -65,3 +82,56 @@ def poll(
             expired = (now() > deadline) & (short > 0)
             stop = tl.atomic_or(_health(peers, G), expired.to(tl.int32), sem="relaxed")
     return short
+
+
+@triton.jit
+def may_run(peers: tl.tuple, G: tl.constexpr) -> tl.tensor:
+    """Whether the pass's barrier let it start."""
+    stopped = tl.load(peers.agreed_counts + G.num_ranks * G.num_ranks * G.num_experts)
+    return (stopped | is_broken(peers, G)) == 0
+
+
+@triton.jit
+def wait_for_peers(
+    peers: tl.tuple,
+    task: tl.tensor,
+    num_left: tl.tensor,
+    ready: tl.tensor,
+    timeout_ms: tl.tensor,
+    G: tl.constexpr,
+) -> tl.tensor:
+    """Whether the task's events have fired. It is `num_left` tasks from the end of the queue."""
+    for place in range(2):
+        counter, threshold = read_wait(task, place, 0)
+        if ready & (counter > 0):
+            ready = poll(peers, total_of(peers.counters, counter, G), threshold, timeout_ms, G) <= 0
+            if ready == 0:
+                tl.atomic_max(peers.counters + 1, 2 * num_left - place)
+    return ready
+
+
+@triton.jit
+def earliest_failure(peers: tl.tuple, num_tasks: tl.tensor) -> tl.tensor:
+    """Twice the index of the first task whose wait failed, plus that wait's place."""
+    return 2 * num_tasks - tl.atomic_or(peers.counters + 1, 0)
+
+
+@triton.jit
+def report_wait(
+    peers: tl.tuple,
+    task: tl.tensor,
+    place: tl.tensor,
+    label: tl.tensor,
+    expert: tl.tensor,
+    rank: tl.tensor,
+    timeout_ms: tl.tensor,
+    G: tl.constexpr,
+) -> None:
+    counter, threshold = read_wait(task, place, 0)
+    sources = tl.arange(0, triton.next_power_of_2(G.num_ranks))
+    columns = peers.counters + counter * (G.num_ranks + 1) + sources
+    shares = tl.load(columns, sources < G.num_ranks, 0, volatile=True)
+    fewest = tl.argmin(tl.where(sources < G.num_ranks, shares, threshold), 0)
+    late = tl.where(tl.sum(shares) > 0, fewest, rank)  # Only peer signals fill the columns.
+    count = tl.load(total_of(peers.counters, counter, G), volatile=True)
+    report(peers.timed_out, (rank, label, expert, count, threshold, late, timeout_ms))

@@ -1,78 +1,72 @@
-"""A plan as the int32 rows that workers read.
-
-    0        op: its position among the kernel's stages
-    1        the block that the task works on, or -1
-    2, 3, 4  the tile's row, column and expert
-    5        the counter to wait on, or 0
-    6, 7     its threshold: a constant, plus a multiple of the number of blocks in use
-    8, 9     the counters to signal, or 0
-
-Counter 0 hands out tickets, and counter e + 1 is event e. Tasks on blocks that the routing leaves
-empty do not run, so an event that all blocks signal has its threshold scaled to those in use.
-"""
+"""The plan's packed table on the device, and how a kernel reads its records."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import triton
+import triton.language as tl
 from torch import Tensor
 
 from tileweave_plan import Plan
-from tileweave_plan.moe import SplitMoe
-from tileweave_plan.moe.graph import ROW_MATMULS, SENDS
+from tileweave_plan.moe.empty_blocks import skipping_empty_blocks
+from tileweave_plan.table import TASK, WAIT, task_table, word_of, words_of
 
-TASK_SIZE = 10
+
+def _words(names: str) -> list[tl.constexpr]:
+    return [tl.constexpr(word_of(name)) for name in names.split()]
+
+
+OP, ROW, COLUMN, EXPERT, PEER, BLOCK = _words("op row column expert peer block")
+SIGNALS, PEER_SIGNAL = _words("signals peer_signals")
+_COUNTER, _THRESHOLD, _SHARE = _words("counter threshold per_block")
+_TASK_WORDS, _WAIT_WORDS = tl.constexpr(TASK.itemsize // 4), tl.constexpr(WAIT.itemsize // 4)
 
 
 class TaskTable(NamedTuple):
     tasks: Tensor
     """In queue order for the megakernel, and op after op for staged launches."""
-    by_op: dict[str, Tensor]
+    by_op: Sequence[Tensor]
     """For staged launches, each op's part of `tasks`."""
     cuts: Tensor
     """With b blocks in use, no task from `cuts[b]` up to `tail` has work, and workers skip them."""
     tail: int
-    num_counters: int
     order: np.ndarray
     """The index in the plan of each of `tasks`."""
 
 
 def build_task_table(
-    plan: Plan[SplitMoe], ops: Sequence[str], staged: bool, device: torch.device
+    plan: Plan, ops: Sequence[str], staged: bool, device: torch.device
 ) -> TaskTable:
-    """Leaves out the tasks of other ops than `ops`. Nothing may wait for those."""
-    rows = _encode(plan, ops)
-    on_blocks = np.flatnonzero(rows[:, 1] >= 0)
-    cuts = np.zeros(plan.spec.num_blocks + 1, np.int32)
-    np.maximum.at(cuts, rows[on_blocks, 1] + 1, on_blocks + 1)
+    """A task's op becomes its position in `ops`. That of any other op only signals, if it does."""
+    linked = plan.spec.transport is not None
+    table = task_table(plan).copy() if linked else skipping_empty_blocks(plan)
+    codes = np.array([ops.index(op.name) if op.name in ops else -1 for op in plan.ops])
+    table["op"] = codes[table["op"]]
+    order = np.flatnonzero((table["op"] >= 0) | table["signals"].any(1) | linked)
+    blocks = table["block"][order]
+    on_blocks = np.flatnonzero(blocks >= 0)
+    cuts = np.zeros(plan.spec.owner.num_blocks + 1, np.int32)
+    np.maximum.at(cuts, blocks[on_blocks] + 1, on_blocks + 1)
     cuts = np.maximum.accumulate(cuts)
     assert cuts[-1] == len(on_blocks), "the tasks on blocks come first"
-    order = np.flatnonzero([task.op in ops for task in plan.tasks])
     if staged:
-        by_stage = rows[:, 0].argsort(kind="stable")
-        rows, order = rows[by_stage], order[by_stage]
-    tasks = torch.from_numpy(rows).to(device)
-    parts = tasks.split(np.bincount(rows[:, 0]).tolist()) if staged else ()
-    by_op = dict(zip(ops, parts, strict=False))
-    cut_table = torch.from_numpy(cuts).to(device)
-    return TaskTable(tasks, by_op, cut_table, len(on_blocks), len(plan.events) + 1, order)
+        order = order[table["op"][order].argsort(kind="stable")]
+    tasks = torch.from_numpy(words_of(table)[order]).to(device)
+    by_op = tasks.split(np.bincount(table["op"][order]).tolist()) if staged else ()
+    return TaskTable(tasks, by_op, torch.from_numpy(cuts).to(device), len(on_blocks), order)
 
 
-def _encode(plan: Plan[SplitMoe], ops: Sequence[str]) -> np.ndarray:
-    codes = {op: code for code, op in enumerate(ops)}
-    rows = []
-    for op, tile, waits, signals, _ in plan.tasks:
-        if op not in codes:
-            continue
-        assert len(waits) <= 1
-        on_block = op in ROW_MATMULS + SENDS
-        awaited = (0, 0, 0)
-        if waits:
-            threshold = plan.events[waits[0]].threshold
-            shares = (threshold, 0) if on_block else (0, threshold // plan.spec.num_blocks)
-            awaited = (waits[0] + 1, *shares)
-        first, second = (*signals, *(-1,) * (2 - len(signals)))
-        block = tile.row if on_block else -1
-        rows.append((codes[op], block, *tile[:3], *awaited, first + 1, second + 1))
-    return np.array(rows, np.int32)
+@triton.jit
+def task_at(tasks: tl.tensor, index: tl.tensor) -> tl.tensor:
+    return tasks + index.to(tl.int64) * _TASK_WORDS
+
+
+@triton.jit
+def read_wait(task: tl.tensor, place: tl.tensor, num_blocks: tl.tensor) -> tuple:
+    """The counter, or 0, and the count that ends the wait."""
+    wait = task + place * _WAIT_WORDS
+    return tl.load(wait + _COUNTER), tl.load(wait + _THRESHOLD) + tl.load(
+        wait + _SHARE
+    ) * num_blocks

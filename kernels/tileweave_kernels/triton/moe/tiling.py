@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import MATMULS
+from tileweave_plan.moe.spec import BLOCK_ROWS
 
 FORMAT_VERSION = 1
 BUILT_IN_TABLE = Path(__file__).with_name("tiles.json")
 KINDS = ("wide", "narrow", "fine", "small", "portable", "float32")
-BLOCK_ROWS = (16, 32, 64, 128)
 COPIES = ("x_rows", "dy_rows", "x_rows_again")
 
 

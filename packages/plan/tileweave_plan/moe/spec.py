@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 OneSided = Literal["push", "pull"]
+BLOCK_ROWS = (16, 32, 64, 128)
+"""The heights that the `sm90` target's blocks may have."""
 
 
 @dataclass(frozen=True)

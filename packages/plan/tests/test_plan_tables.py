@@ -1,0 +1,69 @@
+"""The packed table says what the plan says, and the shortcuts that workers take keep its events."""
+
+import pickle
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from tileweave_plan.mhc import plan_mhc
+from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.moe import plan_moe
+from tileweave_plan.moe.empty_blocks import skipping_empty_blocks
+from tileweave_plan.table import launch_order, task_table
+from tileweave_plan.verify import verify
+from tileweave_testing.plan_cases import BLOCKS, COPIES, DIRECTIONS, SHAPE, every_kind
+
+directions = pytest.mark.parametrize("direction", DIRECTIONS)
+copying = pytest.mark.parametrize("copies", [frozenset(), frozenset({"dy_rows"}), COPIES])
+
+
+@directions
+@pytest.mark.parametrize("kind", ["cpu moe", "sm90 moe", "cpu pull", "sm90 push", "native mhc"])
+def test_a_table_is_the_same_from_the_schedule_and_from_the_tasks(kind, direction):
+    plan = every_kind(direction)[kind][-1]
+    copied = pickle.loads(pickle.dumps(plan))
+    assert copied.tasks == plan.tasks
+    assert np.array_equal(task_table(copied), task_table(plan))
+
+
+@directions
+@copying
+def test_without_the_empty_blocks_every_wait_is_for_all_that_signal(direction, copies):
+    plan = plan_moe(SHAPE, replace(BLOCKS, copies=copies), direction)
+    table = skipping_empty_blocks(plan)
+    for in_use in range(plan.spec.num_blocks + 1):
+        running = table[table["block"] < in_use]
+        signals = Counter(running["signals"].ravel().tolist())
+        for counter, threshold, per_block in running["waits"].ravel().tolist():
+            assert not counter or signals[counter] == threshold + per_block * in_use
+
+
+def assert_satisfies_every_event(plan, order):
+    counts = Counter()
+    assert sorted(order) == sorted(op.name for op in plan.ops)
+    for op in order:
+        tasks = [task for task in plan.tasks if task.op == op]
+        assert all(counts[e] == plan.events[e].threshold for task in tasks for e in task.waits)
+        counts.update(event for task in tasks for event in task.signals)
+
+
+@directions
+@copying
+def test_one_launch_for_each_moe_op_satisfies_every_event(direction, copies):
+    plan = plan_moe(SHAPE, replace(BLOCKS, copies=copies), direction)
+    assert_satisfies_every_event(plan, launch_order(plan))
+
+
+@directions
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("shifted", [False, True])
+@pytest.mark.parametrize(
+    "form", [{}, {"opens": True}, {"norm": False}, {"closes": True, "norm": False}]
+)
+def test_one_launch_for_each_mhc_op_satisfies_every_event(direction, dtype, shifted, form):
+    spec = MhcSpec(512, 600, shifted=shifted, dtype=dtype, **form)
+    plan = plan_mhc(spec, direction, "sm90")
+    assert_satisfies_every_event(plan, [op.name for op in plan.ops])
+    verify(plan_mhc(spec, direction, "native"))
