@@ -16,7 +16,7 @@ help:
 	@echo "make test       run the tests"
 	@echo "make test-full  add the layout matrices, the soak and the packaging tests"
 	@echo "make test-gpu   run the tests with compiled kernels on a CUDA GPU"
-	@echo "make lint       run ruff, mypy and import-linter"
+	@echo "make lint       run ruff, mypy, import-linter, clang-format and clang-tidy"
 	@echo "make setup      only build .venv, which the others do when it is missing"
 
 setup: $(READY)
@@ -43,3 +43,4 @@ lint: $(READY)
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	$(BIN)/python tools/lint_native.py

@@ -1,6 +1,7 @@
 """`tileweave compile` covers what real trainers go on to launch."""
 
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -40,6 +41,12 @@ def test_it_fills_the_cache_without_a_gpu(tmp_path, monkeypatch):
     output = run_command(tmp_path, "compile", "--arch=80", *words)
     assert f" {len(list(tmp_path.glob('kernels/*/*.cubin')))} kernels in" in output
     assert all(".target sm_80" in ptx.read_text() for ptx in tmp_path.glob("kernels/*/*.ptx"))
+
+
+@pytest.mark.parametrize("words", ["kernels=native", "train.device=cpu"])
+def test_a_job_on_the_cpu_gets_the_native_kernels(capsys, words):
+    assert cli.main(["compile", words]) == 0
+    assert Path(capsys.readouterr().out.removeprefix("native kernels: ").strip()).is_file()
 
 
 @pytest.mark.parametrize(

@@ -83,3 +83,6 @@ log=$(PYTHONDONTWRITEBYTECODE='' .venv/bin/python -c "
 import deepspeed, hydra, matplotlib.figure, megatron.core, torch.distributed.run
 import torch.utils.tensorboard, transformers.modeling_utils" 2>&1) ||
     fail "$log" "The installed packages do not import. Move .venv away and try again."
+
+# Without a compiler this says why, and CPU tensors then use the torch backend.
+.venv/bin/python -m tileweave_kernels.native.build || true

@@ -1,2 +1,2 @@
-# Triton on a CUDA device, the npu backend on Ascend, and torch elsewhere.
+# Triton on a CUDA device, native on a CPU, npu on Ascend, and torch elsewhere.
 backend: auto

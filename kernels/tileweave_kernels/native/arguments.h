@@ -82,8 +82,9 @@ struct Arguments {
  private:
   static Matrix view(const at::Tensor& tensor, std::string_view name, Index rows, Index columns) {
     const c10::ScalarType dtype = tensor.scalar_type();
-    TORCH_CHECK(tensor.is_cpu() && (dtype == c10::kFloat || dtype == c10::kBFloat16 || dtype == c10::kHalf),
-                name, " is a ", tensor.toString(), ", which the native kernels cannot read");
+    TORCH_CHECK(
+        tensor.is_cpu() && (dtype == c10::kFloat || dtype == c10::kBFloat16 || dtype == c10::kHalf),
+        name, " is a ", tensor.toString(), ", which the native kernels cannot read");
     // Not the mutable pointer, which would copy a tensor that is shared until written.
     return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), dtype, rows, columns};
   }

@@ -36,15 +36,19 @@ def compiler_flags() -> list[str]:
         *(f"-DCPU_CAPABILITY={vectors}", f"-DCPU_CAPABILITY_{vectors}", "-DNDEBUG"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *shlex.split(os.environ.get("CXXFLAGS", "")),
+        *("-isystem", str(_TORCH / "include")),
     ]
+
+
+def sources() -> list[Path]:
+    return sorted(path for path in SOURCES.rglob("*") if path.suffix in (".cpp", ".h"))
 
 
 def library_path() -> Path:
     """Machines that share a home folder may differ in their processor and their C library."""
-    sources = sorted(path for path in SOURCES.rglob("*") if path.suffix in (".cpp", ".h"))
     versions = (torch.__version__, torch.version.git_version, *platform.libc_ver())
     key = hashlib.sha256(repr((versions, platform.machine(), compiler_flags())).encode())
-    for path in sources:
+    for path in sources():
         key.update(path.read_bytes())
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     folder = os.environ.get("TILEWEAVE_CACHE") or Path(caches, "tileweave")
@@ -84,7 +88,7 @@ def _build(path: Path) -> None:
     partial = path.with_suffix(f".{platform.node()}-{os.getpid()}")
     command: list[str | Path] = [
         *(*compiler, *compiler_flags(), "-shared", "-fPIC", "-fvisibility=hidden"),
-        *("-isystem", _TORCH / "include", SOURCES / "library.cpp", "-o", partial),
+        *(SOURCES / "library.cpp", "-o", partial),
         *("-L", _TORCH / "lib", "-ltorch_cpu", "-lc10"),
     ]
     with FileLock(path.with_suffix(".lock"), _LONGEST_BUILD_SECONDS):

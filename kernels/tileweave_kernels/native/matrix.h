@@ -25,7 +25,8 @@ struct Matrix {
   template <class T = char>
   T* at(Index row, Index column = 0) const {
     const Index stored = routes ? routes[row] / top_k : row;
-    return reinterpret_cast<T*>(data + (stored * row_stride + column * column_stride) * value_bytes());
+    return reinterpret_cast<T*>(data +
+                                (stored * row_stride + column * column_stride) * value_bytes());
   }
 
   // The part from a row and a column on.

@@ -44,7 +44,8 @@ class Multiplier {
         by_dots(terms[0], rows, num_columns);
       } else {
         for (const Term& term : terms) {
-          by_blocks(term, top, rows, num_columns, allow_pairs && has_pairs(term), &term != terms.data());
+          by_blocks(term, top, rows, num_columns, allow_pairs && has_pairs(term),
+                    &term != terms.data());
         }
       }
       for (Index row = 0; row < rows; ++row) {
@@ -66,9 +67,10 @@ class Multiplier {
 #endif
 
   static bool has_dense_lines(const Term& term) {
-    return !term.left.sums_rows && std::all_of(term.rights.begin(), term.rights.end(), [](const Factor& right) {
-      return !right.sums_rows && right.matrix.column_stride == 1;
-    });
+    return !term.left.sums_rows &&
+           std::all_of(term.rights.begin(), term.rights.end(), [](const Factor& right) {
+             return !right.sums_rows && right.matrix.column_stride == 1;
+           });
   }
 
   static bool has_pairs(const Term& term) {
@@ -107,11 +109,12 @@ class Multiplier {
     const float* right = &right_[column];
     float* sums = &sums_[row * kWideStride + column];
     if (packing.pairs) {
-      blas::brgemm(rows, kPanel, 2 * packing.num_words, 2 * kLeftStride, kWideStride, kWideStride, add,
-                   reinterpret_cast<const c10::BFloat16*>(left),
+      blas::brgemm(rows, kPanel, 2 * packing.num_words, 2 * kLeftStride, kWideStride, kWideStride,
+                   add, reinterpret_cast<const c10::BFloat16*>(left),
                    reinterpret_cast<const c10::BFloat16*>(right), sums, true);
     } else {
-      blas::brgemm(rows, kPanel, packing.num_words, kLeftStride, kWideStride, kWideStride, add, left, right, sums);
+      blas::brgemm(rows, kPanel, packing.num_words, kLeftStride, kWideStride, kWideStride, add,
+                   left, right, sums);
     }
   }
 

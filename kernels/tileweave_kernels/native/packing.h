@@ -54,7 +54,8 @@ struct Packing {
         read_line(factor, line, length, strip + (line - first) * kStride);
       }
       for (Index at = 0; at < length; at += kLanes) {
-        at::vec::transpose_mxn<float, kLanes, kLanes>(strip + at, kStride, target + at * stride + first, stride);
+        at::vec::transpose_mxn<float, kLanes, kLanes>(strip + at, kStride,
+                                                      target + at * stride + first, stride);
       }
     }
   }
@@ -65,7 +66,8 @@ struct Packing {
     const Matrix& matrix = factor.matrix;
     const Index first_row = factor.sums_rows && pairs ? 2 * line : line;
     // Lines are too short and too far apart for the hardware to see the next one coming.
-    const Index bytes = matrix.routes ? 0 : (factor.sums_rows ? length : depth) * matrix.value_bytes();
+    const Index bytes =
+        matrix.routes ? 0 : (factor.sums_rows ? length : depth) * matrix.value_bytes();
     for (Index at = 0; at < bytes; at += 64) {
       __builtin_prefetch(matrix.at(first_row + 4) + at);
     }

@@ -49,13 +49,9 @@ C10_ALWAYS_INLINE Vec load_vector(const T* values, Index lanes = kLanes) {
   }
 }
 
-inline float sum_of(Vec values) {
-  return at::vec::vec_reduce_all<float>(std::plus<>(), values);
-}
+inline float sum_of(Vec values) { return at::vec::vec_reduce_all<float>(std::plus<>(), values); }
 
-inline Vec sigmoid(Vec values) {
-  return Vec(1) / (Vec(1) + values.neg().exp());
-}
+inline Vec sigmoid(Vec values) { return Vec(1) / (Vec(1) + values.neg().exp()); }
 
 // total += factor * values
 template <class T>

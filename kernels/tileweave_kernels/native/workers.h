@@ -26,7 +26,8 @@ struct Task {
 };
 
 template <class State>
-using TaskFunctions = std::initializer_list<std::pair<std::string_view, void (*)(const State&, const Task&)>>;
+using TaskFunctions =
+    std::initializer_list<std::pair<std::string_view, void (*)(const State&, const Task&)>>;
 
 // The queue is in topological order, so what a task waits for has been drawn by a running worker.
 //
@@ -74,7 +75,7 @@ class Workers {
     // These and their twins in `work` repeat the pool's own ordering, for the thread sanitizer.
     ticket_.store(0, std::memory_order_release);
     torch_parallel_for(0, std::min(num_tasks_, arguments.whole("num_threads")), 1, work, this);
-    const std::lock_guard<std::mutex> lock(leaving_);
+    const std::scoped_lock lock(leaving_);
     if (error_) {
       std::rethrow_exception(error_);
     }
@@ -97,7 +98,7 @@ class Workers {
       error = std::current_exception();
       stopped_ = true;
     }
-    const std::lock_guard<std::mutex> lock(leaving_);
+    const std::scoped_lock lock(leaving_);
     error_ = error_ ? error_ : error;
   }
 

@@ -21,7 +21,8 @@ inline void post_mix(const State& s, const Tile& tile, Index token, float* strea
 }
 
 // v, the weighted sum of a token's streams. It leaves the weights in `tile.coefficients`.
-inline void input_mix(const State& s, const Tile& tile, Index token, const float* streams, float* v) {
+inline void input_mix(const State& s, const Tile& tile, Index token, const float* streams,
+                      float* v) {
   s.pre.load(token, tile.coefficients, s.n);
   mix(tile.coefficients, {streams, s.n, s.hidden}, s.hidden, v, 1, s.hidden);
 }

@@ -8,8 +8,13 @@ namespace tileweave::mhc {
 class Mapping {
  public:
   explicit Mapping(const State& s)
-      : s_(s), n_(s.n), normalised_(s.num_logits), values_(s.num_logits), grads_(s.num_logits),
-        history_(2 * s.num_iters * n_ * (n_ + 1)), line_(s.num_logits + 1) {}
+      : s_(s),
+        n_(s.n),
+        normalised_(s.num_logits),
+        values_(s.num_logits),
+        grads_(s.num_logits),
+        history_(2 * s.num_iters * n_ * (n_ + 1)),
+        line_(s.num_logits + 1) {}
 
   // Writes the three mixes of `count` tokens, at most a vector's worth.
   void forward(Index first, Index count) {
@@ -117,7 +122,8 @@ class Mapping {
     }
   }
 
-  // The factor that normalises the projection, and its logarithm's slope by a stream value, over it.
+  // The factor that normalises the projection, and its logarithm's slope by a stream value, over
+  // it.
   void find_scale(Vec square_sum) {
     const Vec width(static_cast<float>(s_.flat));
     const Vec eps(s_.projection_eps);
@@ -135,7 +141,8 @@ class Mapping {
     Vec largest = row[0];
     Vec sum(0);
     std::for_each(row, row + n_, [&](Vec value) { largest = at::vec::maximum(largest, value); });
-    std::for_each(row, row + n_, [&](Vec& value) { sum = sum + (value = (value - largest).exp()); });
+    std::for_each(row, row + n_,
+                  [&](Vec& value) { sum = sum + (value = (value - largest).exp()); });
     std::for_each(row, row + n_, [&](Vec& value) { value = value / sum; });
   }
 
@@ -168,7 +175,8 @@ class Mapping {
         }
         for (Index along = 0; along < n_; ++along) {
           const Index at = entry(step, line, along);
-          grad[at] = step ? (grad[at] - sum) / result[n_ * n_ + line] : (grad[at] - sum) * result[at];
+          grad[at] =
+              step ? (grad[at] - sum) / result[n_ * n_ + line] : (grad[at] - sum) * result[at];
         }
       }
     }

@@ -77,16 +77,22 @@ struct Tile {
     tile.stride = round_up(s.flat, 32) + 16;
     const Index previous = s.flat + s.hidden;
     const std::initializer_list<std::pair<float**, Index>> parts{
-        {&tile.streams, kTile * tile.stride}, {&tile.grad_streams, kTile * tile.stride},
-        {&tile.previous, previous},           {&tile.mixed, previous},
-        {&tile.grad_logits, 2 * kTile * s.num_logits}, {&tile.pre_sums, kTile * s.n},
-        {&tile.gains, kTile},                 {&tile.coefficients, 2 * s.n * (s.n + 1)}};
+        {&tile.streams, kTile * tile.stride},
+        {&tile.grad_streams, kTile * tile.stride},
+        {&tile.previous, previous},
+        {&tile.mixed, previous},
+        {&tile.grad_logits, 2 * kTile * s.num_logits},
+        {&tile.pre_sums, kTile * s.n},
+        {&tile.gains, kTile},
+        {&tile.coefficients, 2 * s.n * (s.n + 1)}};
     Index size = 16;
     for (const auto& part : parts) {
       size += round_up(part.second, 16);
     }
     memory.resize(std::max<size_t>(memory.size(), size));
-    float* next = memory.data() + (-reinterpret_cast<uintptr_t>(memory.data()) % 64) / sizeof(float);
+    void* start = memory.data();
+    size_t room = size * sizeof(float);
+    auto* next = static_cast<float*>(std::align(64, 1, start, room));
     for (const auto& [place, length] : parts) {
       *place = next;
       next += round_up(length, 16);

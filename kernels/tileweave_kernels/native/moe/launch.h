@@ -31,8 +31,8 @@ inline bool run(const Arguments& arguments) {
 inline void sum_all_routes(const std::vector<std::string>& names, at::TensorList tensors) {
   const Arguments in{{}, names, tensors, c10::Dict<std::string, double>()};
   const at::Tensor& routes = *in.find("route_row");
-  sum_routes(in.matrix("returned"), routes.data_ptr<int32_t>(), in.matrix("weights"), routes.size(1),
-             {0, routes.size(0)}, in.matrix("y"));
+  sum_routes(in.matrix("returned"), routes.data_ptr<int32_t>(), in.matrix("weights"),
+             routes.size(1), {0, routes.size(0)}, in.matrix("y"));
 }
 
 }  // namespace tileweave::moe

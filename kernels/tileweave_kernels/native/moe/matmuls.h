@@ -61,7 +61,8 @@ inline void act_grad(const State& s, const Task& task) {
     s.z.from(0, s.width + columns.first).load(row, up.data(), columns.count);
     Vec products(0);
     each_vector(columns.count, [&](Index at, Index lanes) {
-      const auto a = s.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
+      const auto a =
+          s.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
       const Vec da = load_vector(values + at, lanes);
       products = at::vec::fmadd(da, a.value, products);
       (da * weight * a.gate).store(&gate[at]);
@@ -80,8 +81,9 @@ inline void gate_grad(const State& s, const Task& task) {
   const Span columns = part(task.column, s.split.columns, s.hidden);
   const Factor gate = summing_rows(s.w1[0][task.row].from(0, columns.first));
   const Factor up = summing_rows(s.w1[1][task.row].from(0, columns.first));
-  const std::array<Term, 2> terms{Term{summing_columns(s.dz.from(rows.first)), gate, s.width},
-                                  Term{summing_columns(s.dz.from(rows.first, s.width)), up, s.width}};
+  const std::array<Term, 2> terms{
+      Term{summing_columns(s.dz.from(rows.first)), gate, s.width},
+      Term{summing_columns(s.dz.from(rows.first, s.width)), up, s.width}};
   const Matrix dx = s.out_rows.from(rows.first, columns.first);
   multiply(s, terms, rows.count, columns.count,
            [&](Index row, float* values) { dx.store(row, values, columns.count); });

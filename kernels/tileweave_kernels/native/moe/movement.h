@@ -18,7 +18,8 @@ inline void sum_routes(const Matrix& rows, const int32_t* route_row, const Matri
     for (Index slot = 0; slot < top_k; ++slot) {
       if (const Index row = route_row[token * top_k + slot]; row >= 0) {
         const float weight = weights ? *weights.at<float>(token, slot) : 1;
-        rows.with_row(row, [&](const auto* values) { add_scaled(total.data(), weight, values, hidden); });
+        rows.with_row(
+            row, [&](const auto* values) { add_scaled(total.data(), weight, values, hidden); });
       }
     }
     out.store(token, total.data(), hidden);

@@ -21,7 +21,8 @@ struct State {
 
   Index hidden = in.whole("hidden_size"), width = in.whole("intermediate_size");
   Index num_experts = in.whole("num_experts"), top_k = in.whole("top_k");
-  Index num_tokens = in.find("x")->size(0), num_ranks = in.whole("num_ranks"), rank = in.whole("rank");
+  Index num_tokens = in.find("x")->size(0), num_ranks = in.whole("num_ranks"),
+        rank = in.whole("rank");
   bool backward = in.find("dy"), pulls = in.whole("pulls"), sends_x = in.whole("sends_x");
   bool accumulate = in.whole("accumulate"), pairs = in.whole("pairs");
   Activation activation{in.real("limit")};

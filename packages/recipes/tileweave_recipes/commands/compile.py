@@ -1,4 +1,4 @@
-"""`tileweave compile`: fills Triton's cache with the kernels of a training job."""
+"""`tileweave compile`: compiles the kernels of a training job ahead of it."""
 
 import argparse
 import sys
@@ -14,8 +14,9 @@ from tileweave_recipes.config import Config
 def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="tileweave compile",
-        description="Compile the Triton kernels that `tileweave train` would launch with the same "
-        "settings, into Triton's cache (TRITON_CACHE_DIR). It needs no GPU and allocates no model.",
+        description="Compile the kernels that `tileweave train` would run with the same settings: "
+        "Triton's into TRITON_CACHE_DIR, and the CPU's into TILEWEAVE_CACHE. It needs no GPU and "
+        "allocates no model.",
     )
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as for tileweave train")
     parser.add_argument(
@@ -24,7 +25,17 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--config-dir", type=Path, help="your own config folder")
     arguments = parser.parse_intermixed_args(argv)
     try:
-        _compile(_load(arguments.overrides, arguments.config_dir), arguments.arch)
+        config = _load(arguments.overrides, arguments.config_dir)
+        backend, device = config.kernels.backend, config.train.device
+        if backend == "native" or (backend, device) == ("auto", "cpu"):
+            _compile_native(required=True)
+        elif backend in ("auto", "triton") and device == "cuda":
+            _compile(config, arguments.arch)
+        else:
+            raise ValueError(
+                f"kernels={backend} on train.device={device} launches no Triton kernel of "
+                "Tileweave's, and no native one; use kernels=auto"
+            )
     except (ValueError, HydraException) as error:
         print(f"tileweave compile: {error}", file=sys.stderr)
         return 1
@@ -38,14 +49,15 @@ def _load(overrides: list[str], folder: Path | None) -> Config:
         if not folder.is_dir():
             raise ValueError(f"--config-dir {folder} is not a folder")
         overrides = [*overrides, f"hydra.searchpath=[{quote(f'file://{folder.absolute()}')}]"]
-    config = prepare(compose(overrides), Machine(here=False))
-    backend, device = config.kernels.backend, config.train.device
-    if backend not in ("auto", "triton") or device != "cuda":
-        raise ValueError(
-            f"kernels={backend} on train.device={device} launches no Triton kernel of Tileweave's; "
-            "use kernels=triton and train.device=cuda"
-        )
-    return config
+    return prepare(compose(overrides), Machine(here=False))
+
+
+def _compile_native(required: bool) -> None:
+    from tileweave_kernels.native import build
+
+    if (problem := build.load()) and required:
+        raise ValueError(f"the native kernels cannot be built: {problem}")
+    print(f"native kernels: {problem or build.library_path()}")
 
 
 def _compile(config: Config, arch: int | None) -> None:
@@ -77,3 +89,5 @@ def _compile(config: Config, arch: int | None) -> None:
         seconds = time.perf_counter() - began
         print(f"  {name:<18}{len(kernels):>3} kernels in {seconds:.1f} s", flush=True)
     print(f"cache: {knobs.cache.dir}")
+    if present is None and config.kernels.backend == "auto":
+        _compile_native(required=False)  # On this machine the job would run on the CPU.
