@@ -40,7 +40,7 @@ def source_keys(*order):
     keys = {}
 
     def note(function, *_):
-        keys[function.__name__] = function.cache_key
+        keys.setdefault(function.__name__, {})[len(function.params)] = function.cache_key
 
     with patch.object(JITFunction, "_do_compile", note):
         compile_ahead(*order)
