@@ -11,7 +11,7 @@ import tileweave_transformers
 from tileweave_deepspeed import replace_autoep
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_testing.accuracy import assert_matches
-from tileweave_testing.adapters import watch_log
+from tileweave_testing.adapters import assert_a_skipped_layer_is_noticed, watch_log
 from tileweave_testing.deepspeed_cases import make_engine, sgd, start_deepspeed
 from tileweave_testing.ranks import run_ranks
 from tileweave_testing.transformers_cases import tiny_model, token_batch
@@ -139,6 +139,17 @@ def _folded(rank):
 
 def test_autoep_folded_with_autotp():
     run_ranks(2, _folded)
+
+
+def _skips_a_layer(rank):
+    start_deepspeed()
+    model = replace_autoep(engine_for(tiny_model("mixtral"), 0, 2)).module
+    layers, x = model.model.layers, torch.randn(1, 4, model.config.hidden_size)
+    assert_a_skipped_layer_is_noticed(rank, [layer.mlp for layer in layers], x)
+
+
+def test_a_rank_that_skips_a_layer_stops_every_rank():
+    run_ranks(2, _skips_a_layer)
 
 
 def _refusals(rank):

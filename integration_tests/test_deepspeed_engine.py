@@ -15,6 +15,7 @@ from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
 from tileweave_recipes.trainers.deepspeed.layers import SwiGlu
 from tileweave_testing.accuracy import assert_matches
+from tileweave_testing.adapters import assert_a_skipped_layer_is_noticed
 from tileweave_testing.deepspeed_cases import (
     HIDDEN,
     WIDTH,
@@ -245,3 +246,14 @@ def test_tensor_parallel_groups_with_whole_and_sharded_experts():
 @pytest.mark.full
 def test_tensor_parallel_groups_on_four_ranks():
     run_ranks(4, _tensor_parallel, 4, [(2, None), (4, None), (2, 1), (2, 2), (1, 2)])
+
+
+def _skips_a_layer(rank):
+    start()
+    for model in (Net(2, moe=MoE), replace_moe(Net(2))):
+        make_engine(model, 2)
+        assert_a_skipped_layer_is_noticed(rank, model.layers, batch(0, rank))
+
+
+def test_a_rank_that_skips_a_layer_stops_every_rank():
+    run_ranks(2, _skips_a_layer)

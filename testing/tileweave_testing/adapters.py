@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
+import pytest
+
 import tileweave
 
 
@@ -33,3 +35,12 @@ def watch_log():
     logger.addHandler(handler)
     with patch.multiple("tileweave_adapters.report", _logger=logger, _announced=set()):
         yield lines
+
+
+def assert_a_skipped_layer_is_noticed(rank, layers, x):
+    """Rank 1 leaves out the first of two layers of one shape. In step, both then run."""
+    with pytest.raises(tileweave.PeerError, match="different layers") as caught:
+        layers[rank](x)
+    assert caught.value.ranks == (1 - rank,)
+    for layer in layers:
+        layer(x)

@@ -69,6 +69,7 @@ def replace_autoep[Engine: nn.Module](
         reason = adopt("experts", layer.experts, GroupedExperts, MegaGroupedExperts)
         reason = agreement.on_any_rank(reason or _why_stock(layer.experts), layer.ep_group_name)
         layer.__class__, layer.keywords, layer.runs_stock = MegaAutoEPLayer, keywords, bool(reason)
+        layer.label = name
         if reason:
             report.leave(name, reason)
         else:
@@ -152,6 +153,7 @@ class MegaAutoEPLayer(AutoEPMoELayer):
 
     keywords: MoeKeywords
     runs_stock: bool
+    label: str
 
     def _needs_stock(self) -> bool:
         """A rank that shares the layer with others cannot change its choice by itself."""
@@ -175,7 +177,8 @@ class MegaAutoEPLayer(AutoEPMoELayer):
         with torch.no_grad():
             self.tokens_per_expert.add_(counts)
         ep_group = self.ep_group if self.ep_size > 1 else None
-        experts = partial(self.experts, mega_moe={"ep_group": ep_group, **self.keywords.for_moe()})
+        keywords = {"ep_group": ep_group, "layer": self.label, **self.keywords.for_moe()}
+        experts = partial(self.experts, mega_moe=keywords)
         if self.folding_group_handles is None:
             output = experts(x, ids, weights)
         else:

@@ -1,7 +1,8 @@
 """DeepSpeed's MoE layer, with MegaMoe in place of its dispatch, experts and combine."""
 
-from itertools import zip_longest
+from itertools import count, zip_longest
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from deepspeed.moe import layer as stock
 from deepspeed.moe.sharded_moe import MOE_TIMER, MOELayer
@@ -15,6 +16,9 @@ from tileweave_deepspeed import agreement, stacking, tensor_parallel
 from tileweave_deepspeed.experts import SwiGlu, recognise, why_wrapped
 
 _RUNS_STOCK = "its layer runs DeepSpeed's own forward"
+
+_numbers: WeakKeyDictionary[Any, count] = WeakKeyDictionary()
+"""By expert group, whose ranks set their layers up together, and so in one order."""
 
 
 class MoE(stock.MoE):
@@ -40,6 +44,7 @@ class MoE(stock.MoE):
         """The engine calls this on every rank, once the weights have their dtype and device."""
         super().set_deepspeed_parallelism(use_data_before_expert_parallel_)
         routed = self.deepspeed_moe
+        routed.label = f"MoE layer number {next(_numbers.setdefault(routed.ep_group, count()))}"
         if not isinstance(routed, MegaMoELayer):
             agreement.on_any_rank("it was left stock", self.expert_group_name)
             return
@@ -150,6 +155,7 @@ class MegaMoELayer(MOELayer):
     kinds: list[type]
     """The class of each module among the experts, when they were found to compute `form`."""
     runs_stock = False
+    label: str | None = None
 
     def _set_ep_group(self, ep_group: Any) -> None:
         # The gate gets no group: it would only use it to agree on a size to pad to.
@@ -225,5 +231,6 @@ class MegaMoELayer(MOELayer):
             stacked[self.form.down],
             swiglu_limit=self.form.limit,
             ep_group=self.ep_group if self.ep_size > 1 else None,
+            layer=self.label,
             **self.keywords.for_moe(),
         )

@@ -15,7 +15,7 @@ from tileweave_megatron import cpu, specs, with_tileweave
 from tileweave_megatron.hybrid import TileweaveHybridStack
 from tileweave_recipes.trainers.megatron.layers import stock_layer_spec
 from tileweave_testing import megatron_job
-from tileweave_testing.adapters import watch_calls, watch_log
+from tileweave_testing.adapters import assert_a_skipped_layer_is_noticed, watch_calls, watch_log
 from tileweave_testing.megatron_cases import case, run_ranks
 from tileweave_testing.megatron_job import Job, transformer_config
 from tileweave_testing.megatron_specs import SPECS
@@ -171,6 +171,18 @@ def step_with_a_capacity(rank):
 
 def test_capacity_and_timeout_reach_mega_moe():
     assert run_ranks(2, step_with_a_capacity) == [(64, 30)] * 2
+
+
+def skip_a_layer(rank):
+    model = Job(case(ep=2, spec="megatron", mhc=False, mtp_num_layers=1), swapped=True).models[0]
+    first, second, prediction = (m for m in model.modules() if hasattr(m, "router"))
+    assert first.layer_number == prediction.layer_number
+    for other in (second, prediction):
+        assert_a_skipped_layer_is_noticed(rank, [first, other], torch.randn(8, 2, 32))
+
+
+def test_a_rank_that_skips_a_layer_stops_every_rank():
+    run_ranks(2, skip_a_layer)
 
 
 def test_one_line_says_what_was_swapped_and_what_was_left():

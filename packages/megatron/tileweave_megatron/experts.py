@@ -41,7 +41,8 @@ class RoutedExperts(StackedExperts):
         name: str | None = None,
     ) -> None:
         super().__init__(num_local_experts, config, pg_collection, grouped_names)
-        self.options = options
+        self.options, self.name = options, name
+        self.layer_number: int | None = None
         hidden = config.hidden_size
         width = divide(config.moe_ffn_hidden_size, self.tp_group.size())
         self.gate_up_weight = self._stack(2 * width, hidden, split_axis=1, stride=2)
@@ -143,6 +144,8 @@ class RoutedExperts(StackedExperts):
             swiglu_limit=self.config.activation_func_clamp_value,
             ep_group=self.ep_group if self.ep_group.size() > 1 else None,
             main_grads=main_grads,
+            # Prediction layers count from one again, and differ by name.
+            layer=f"{self.name or 'the experts'} of layer {self.layer_number}",
             **self.options.for_moe(),
         )
 

@@ -35,6 +35,11 @@ class TileweaveMoELayer(MoELayer):
         )
         self.token_dispatcher = None
         self.skips_padding = _dispatcher_skips_padding(config)
+        self.experts.layer_number = self.layer_number
+
+    def set_layer_number(self, layer_number: int) -> None:
+        super().set_layer_number(layer_number)
+        self.experts.layer_number = layer_number
 
     def forward(
         self,
