@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption("--part", metavar="I/N", help="run the I-th of N shares of the chosen files")
 
 
 def pytest_configure(config):
@@ -28,10 +29,15 @@ def pytest_configure(config):
     import_module("tileweave_testing.interpreter").speed_up_interpreter()
 
 
+@pytest.hookimpl(trylast=True)  # After -m and -k have chosen.
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    if config.getoption("--part"):
+        part, num_parts = map(int, config.getoption("--part").split("/"))
+        files = sorted({item.path for item in items})[part - 1 :: num_parts]
+        items[:] = [item for item in items if item.path in files]
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):

@@ -59,6 +59,15 @@ def test_a_fused_boundary(peer, shifted, monkeypatch):
     assert max(errors.values()) < PEER_SLACK * TOLERANCE[DTYPE]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shifted", [False, True])
+def test_transformer_engines_boundary(shifted):
+    pytest.importorskip("transformer_engine.pytorch.triton.mhc")
+    inputs = mhc.random_inputs((64, 4, 128), shifted, DTYPE, DEVICE)
+    errors = MhcCheck(inputs).errors(mhc_peers.transformer_engine(inputs))
+    assert max(errors.values()) < PEER_SLACK * TOLERANCE[DTYPE]
+
+
 class GroupedLinear(torch.nn.Module):
     def __init__(self, num_gemms, in_features, out_features, *, bias, params_dtype):
         super().__init__()

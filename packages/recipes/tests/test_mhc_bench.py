@@ -39,7 +39,7 @@ def test_a_small_run(tmp_path, capsys):
 
 
 def test_a_peer_that_is_left_out_keeps_its_target_from_being_met(tmp_path, monkeypatch):
-    monkeypatch.setitem(mhc._SHAPES, "cpu", [(8, 32)])
+    monkeypatch.setitem(mhc.SHAPES, "cpu", [(8, 32)])
     monkeypatch.setitem(mhc.PEERS, "liger", mhc_peers.tileweave)
     times = {"floor": 1.0, "tileweave": 1.0, "liger": 2.0}
     monkeypatch.setattr(
@@ -73,6 +73,18 @@ def test_a_wrong_result_of_ours_fails_the_command(tmp_path, monkeypatch):
     monkeypatch.setattr(mhc_peers, "tileweave", with_wrong_gradient(0))
     status, report = run(tmp_path, "--peers")
     assert (status, report["results"][-1]["figures"]) == (1, {})
+
+
+def test_a_peer_may_keep_its_streams_last():
+    inputs = mhc.random_inputs((8, 4, 32), False, torch.float32, CPU)
+    ours = mhc_peers.tileweave(inputs)
+
+    def forward():
+        streams, *others = ours.forward()
+        return streams.mT.contiguous(), *others
+
+    errors = MhcCheck(inputs).errors(ours._replace(forward=forward, streams_last=True))
+    assert max(errors.values()) < 1e-5
 
 
 def test_a_case_frees_its_inputs():

@@ -187,7 +187,7 @@ def test_a_decoding_shape_is_checked_and_timed_without_a_backward(tmp_path, monk
         assert not torch.is_grad_enabled()
         return 1.1 * grouped_mm_moe(*arguments)
 
-    monkeypatch.setattr(moe_problems, "DECODE_SHAPES", [moe._shape(TINY)])
+    monkeypatch.setattr(moe_problems, "DECODE_SHAPES", [moe.parse_shape(TINY)])
     monkeypatch.setitem(PEERS, "compiled", (lambda: forward_only, None))
     status, report = run(tmp_path, "--peers grouped_mm compiled")
     rows = rows_of(report, "even")

@@ -12,6 +12,10 @@ _COMMANDS = {
     "plan": ("commands.plan:main", "build, verify, simulate and export a plan"),
     "compile": ("commands.compile:main", "compile a config's kernels ahead of time"),
     "doctor": ("commands.doctor:main", "list devices and versions; check backends and transports"),
+    "qualify": (
+        "commands.qualify:main",
+        "run and record the checks and benchmarks for this device",
+    ),
     "bench moe": ("bench.moe:main", "time the expert FFN beside its peers"),
     "bench mhc": ("bench.mhc:main", "time the mHC boundary beside its peers"),
     "bench step": ("bench.step:main", "time whole training steps beside the stock layers"),

@@ -6,9 +6,9 @@ A field that defaults to MISSING is filled in by `preflight.prepare` unless the 
 import math
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import Any
 
-from omegaconf import MISSING
-
+MISSING: Any = "???"  # OmegaConf's mark. `tileweave qualify` needs these classes without OmegaConf.
 BYTES = "bytes"  # The tokenizer that needs no files.
 
 

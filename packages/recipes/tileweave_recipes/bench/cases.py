@@ -30,7 +30,8 @@ def run_cases(
 ) -> int:
     """Returns the exit status: 1 if one of ours has no figures, or the run could not finish."""
     folder.mkdir(parents=True, exist_ok=True)
-    machine, obstacle = describe_machine(device, packages), wrong_setting(device, dtype)
+    machine = describe_machine(device, packages) | {"dtype": str(dtype).removeprefix("torch.")}
+    obstacle = wrong_setting(device, dtype)
     results: list[Result] = []
     report = None
     try:

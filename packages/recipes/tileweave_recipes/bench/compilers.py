@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch._dynamo
@@ -27,7 +26,8 @@ def peer_compilers(device: torch.device) -> Iterator[None]:
         yield
 
 
-def parallel_tuning() -> AbstractContextManager[object]:
+@contextmanager
+def parallel_tuning() -> Iterator[None]:
     """Inside, Triton's autotuner compiles its candidates on all cores before it times them.
 
     It times and picks as it always does. Liger and Megatron try some 200 kernels a shape.
@@ -49,4 +49,8 @@ def parallel_tuning() -> AbstractContextManager[object]:
                 tuner.fn.run(*tuner.nargs.values(), **options)
         return configs
 
-    return patch.object(Autotuner, "prune_configs", prune_and_compile)
+    Autotuner.prune_configs = prune_and_compile
+    try:
+        yield
+    finally:
+        Autotuner.prune_configs = prune

@@ -17,15 +17,16 @@ from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.compilers import peer_compilers
 from tileweave_recipes.bench.mhc_check import MhcCheck
 from tileweave_recipes.bench.mhc_peers import PEERS, Boundary
+from tileweave_recipes.bench.moe_problems import seeded
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.roster import FLOOR, OURS, Roster
 from tileweave_recipes.bench.targets import mhc_targets
 from tileweave_recipes.bench.timing import saved_bytes
 
-_SHAPES = {"cuda": [(8192, 4096), (4096, 7168)], "cpu": [(1024, 512)]}
-_FORMS = ("classic", "shifted")
+SHAPES = {"cuda": [(8192, 4096), (4096, 7168)], "cpu": [(1024, 512)]}
+FORMS = ("classic", "shifted")
 _COPY_BYTES = {"cuda": 1 << 30, "cpu": 1 << 27}
-_PACKAGES = ("megatron-core", "liger-kernel")
+_PACKAGES = ("megatron-core", "liger-kernel", "transformer-engine")
 
 
 def main(argv: list[str]) -> int:
@@ -36,12 +37,12 @@ def main(argv: list[str]) -> int:
     device, dtype = torch.device(options.device), getattr(torch, options.dtype)
     builders = {OURS: mhc_peers.tileweave} | {name: PEERS[name] for name in options.peers}
     cases, problems, needed = [], {}, mhc_peers.needed_peers(device)
-    for size, form in product(options.shape or _SHAPES[device.type], options.forms):
+    for size, form in product(options.shape or SHAPES[device.type], options.forms):
         (num_tokens, hidden_size), shifted = size, form == "shifted"
         name = f"{num_tokens}x{hidden_size} {form}"
         shape = (num_tokens, options.streams, hidden_size)
         problems[name] = partial(random_inputs, shape, shifted, dtype, device)
-        has_targets = size in _SHAPES[device.type] and options.streams == 4
+        has_targets = size in SHAPES[device.type] and options.streams == 4
         targets = mhc_targets(hidden_size, shifted, device, needed) if has_targets else []
         run = partial(_measure_afresh, name, problems[name], builders, options.rounds)
         cases.append(Case(name, run, targets))
@@ -68,11 +69,11 @@ def _allow_tf32(allowed: bool) -> Iterator[None]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("tileweave bench mhc", description=__doc__)
     add = parser.add_argument
-    add("--shape", type=_shape, action="append", metavar="TxH", help="tokens and hidden size")
+    add("--shape", type=parse_shape, action="append", metavar="TxH", help="tokens and hidden size")
     add("--streams", type=count, default=4)
-    add("--forms", nargs="+", choices=_FORMS, default=_FORMS)
+    add("--forms", nargs="+", choices=FORMS, default=FORMS)
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
-    add("--device", choices=_SHAPES, default="cuda" if torch.cuda.is_available() else "cpu")
+    add("--device", choices=SHAPES, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all of them")
     add("--rounds", type=count, default=9, help="samples for each median")
     add("--profile", action="store_true", help="also print the time in each of our kernels")
@@ -80,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _shape(text: str) -> tuple[int, int]:
+def parse_shape(text: str) -> tuple[int, int]:
     if text.count("x") != 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 8192x4096")
     num_tokens, hidden_size = map(count, text.split("x"))
@@ -91,7 +92,7 @@ def random_inputs(
     shape: tuple[int, int, int], shifted: bool, dtype: torch.dtype, device: torch.device
 ) -> MhcInputs:
     num_tokens, n, hidden_size = shape
-    normal = partial(torch.randn, generator=torch.Generator(device).manual_seed(0), device=device)
+    normal = partial(torch.randn, generator=seeded(device, 0), device=device)
     return MhcInputs(
         normal(num_tokens, hidden_size, dtype=dtype),
         normal(shape, dtype=dtype),

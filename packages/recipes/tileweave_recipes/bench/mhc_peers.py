@@ -6,6 +6,8 @@ dtypes and layouts that it prefers.
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +29,8 @@ class Boundary(NamedTuple):
     as_ours: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple
     """From the gradients of `leaves` to those of `mega_mhc`'s arguments."""
     note: str = ""
+    streams_last: bool = False
+    """Whether its new residual is [T, H, n]."""
 
 
 def _leaves(*tensors: Tensor | None) -> list[Any]:
@@ -46,7 +50,7 @@ def _reorder(grads: Sequence[Tensor], transposed: bool) -> list[Tensor]:
 
 
 def _require_cuda(inputs: Any) -> None:
-    if not inputs.residual.is_cuda:
+    if inputs.residual.is_cpu:
         raise Unavailable("needs a CUDA device")
 
 
@@ -139,14 +143,51 @@ def megatron(inputs: Any, fused: bool) -> Boundary:
     return built._replace(as_ours=partial(_reorder, transposed=False), note=note)
 
 
+def transformer_engine(inputs: Any) -> Boundary:
+    """Its five Triton ops with their defaults, on streams that it keeps as [T, H, n]."""
+    _require_cuda(inputs)
+    if not find_spec("transformer_engine"):
+        raise Unavailable("transformer_engine is not installed")
+    ops = import_module("transformer_engine.pytorch.triton.mhc")
+    num_tokens, n, hidden_size = inputs.residual.shape
+
+    def boundary(*leaves: Any) -> tuple[Tensor, ...]:
+        output, residual, previous_pre, previous_post, previous_mix, phi, alpha, bias, weight = (
+            leaves
+        )
+        streams = ops.mhc_fused_expand_combine(
+            output, None, previous_post, residual, previous_mix, n
+        )
+        projected, squares = ops.mhc_fused_projection(streams.view(num_tokens, -1), phi)
+        pre, post, mix = ops.mhc_fused_scale(projected, alpha, bias, squares, n)
+        mix = ops.mhc_fused_sinkhorn(mix.view(-1, 1, n, n), n, iters=_NUM_ITERS)
+        weights = pre[:, None] if previous_pre is None else previous_pre
+        summed = ops.mhc_fused_aggregate(streams, weights, n)
+        return streams, pre, post, mix, rms_norm(summed, weight.shape, weight, _EPS)
+
+    def as_ours(grads: Sequence[Tensor]) -> list[Tensor]:
+        output, residual, *mixes, phi, alpha, bias, weight = grads
+        phi = phi.view(-1, hidden_size, n).mT
+        return [output, residual.mT, *mixes, phi, alpha, bias.flatten(), weight]
+
+    state = inputs._replace(residual=inputs.residual.mT)[:5]
+    phi = inputs.phi.view(-1, n, hidden_size).mT.flatten(1)
+    parameters = (phi, inputs.alpha, inputs.bias[None], inputs.norm_weight)
+    leaves = _leaves(*(x if x is None else x[:, None] for x in state), *parameters)
+    return _boundary(boundary, leaves)._replace(as_ours=as_ours, streams_last=True)
+
+
 PEERS: dict[str, Callable[[Any], Boundary]] = {
     "megatron": partial(megatron, fused=False),
     "megatron-fused": partial(megatron, fused=True),
     "liger": liger,
+    "transformer_engine": transformer_engine,
     "compiled": compiled,
 }
 
 
 def needed_peers(device: torch.device) -> list[str]:
-    """Those that a target is not met without."""
-    return [*PEERS] if device.type == "cuda" else ["megatron", "compiled"]
+    """Those that a target is not met without. Transformer Engine is one where it is installed."""
+    if device.type == "cpu":
+        return ["megatron", "compiled"]
+    return [peer for peer in PEERS if peer != "transformer_engine" or find_spec(peer)]

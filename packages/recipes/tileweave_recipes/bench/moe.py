@@ -34,6 +34,7 @@ from tileweave_recipes.bench.roster import FLOOR, OURS, Roster
 from tileweave_recipes.bench.targets import ep_targets, moe_targets, scaling_targets
 from tileweave_recipes.bench.timing import fastest_matmul_dtype, median_ms, peak_bytes, saved_bytes
 
+LAUNCHES = ("staged", "megakernel")
 _PACKAGES = ("liger-kernel", "sonic-moe", "transformer-engine")
 
 
@@ -58,7 +59,7 @@ def main(argv: list[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="tileweave bench moe", description=__doc__)
     add = parser.add_argument
-    add("--shapes", nargs="+", type=_shape, help=f"{', '.join(SHAPES)}, or T,H,I,E,K")
+    add("--shapes", nargs="+", type=parse_shape, help=f"{', '.join(SHAPES)}, or T,H,I,E,K")
     add("--routings", nargs="+", choices=ROUTINGS, default=ROUTINGS)
     add("--peers", nargs="*", choices=list(PEERS), default=list(PEERS))
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
@@ -71,7 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _shape(text: str) -> MoeShape:
+def parse_shape(text: str) -> MoeShape:
     if text in SHAPES:
         return SHAPES[text]
     if text.count(",") != 4:
@@ -95,7 +96,7 @@ def _cases(
 ) -> Iterator[Case]:
     builders: dict[str, Callable[[], Moe]] = {OURS: partial(_ours, "auto")}
     if device.type == "cuda":
-        builders |= {f"{OURS} {mode}": partial(_ours, mode) for mode in ("megakernel", "staged")}
+        builders |= {f"{OURS} {mode}": partial(_ours, mode) for mode in LAUNCHES}
     # A peer is compiled and tuned once a shape, on the first routing.
     builders |= {peer: cache(PEERS[peer][0]) for peer in args.peers}
     targets = moe_targets(shape, dtype, device, needed_peers(device))

@@ -70,6 +70,11 @@ class MoeProblem(NamedTuple):
         return y.detach(), *torch.autograd.grad(y, leaves or self.leaves, self.dy)
 
 
+def seeded(device: torch.device, seed: int) -> torch.Generator:
+    """Meta tensors have no generator of their own, and take the CPU's."""
+    return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
+
+
 def make_problem(
     shape: MoeShape, routing: str, dtype: torch.dtype, device: torch.device, seed: int = 0
 ) -> MoeProblem:
@@ -77,7 +82,7 @@ def make_problem(
     each slot picks expert e with a chance in proportion to 1 / (e + 1), so a token may repeat one.
     """
     _, tokens, hidden, width, experts, top_k = shape
-    generator = torch.Generator(device).manual_seed(seed)
+    generator = seeded(device, seed)
 
     def normal(*size: int, std: float = 1.0) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(0, std, generator=generator)

@@ -51,11 +51,13 @@ def format_table(results: Sequence[Result]) -> str:
     names = list(dict.fromkeys(name for result in results for name in result.figures))
     rows = [["case", "contender", *names, "note"]]
     for result in results:
-        cells = [_figure(result.figures[name]) if name in result.figures else "" for name in names]
+        cells = [
+            format_figure(result.figures[name]) if name in result.figures else "" for name in names
+        ]
         rows.append([result.case, result.contender, *cells, result.note])
     if not any(result.note for result in results):
         rows = [row[:-1] for row in rows]
-    return _markdown(rows)
+    return markdown(rows)
 
 
 def _format_verdicts(verdicts: Sequence[Verdict]) -> str:
@@ -63,16 +65,16 @@ def _format_verdicts(verdicts: Sequence[Verdict]) -> str:
     for each in verdicts:
         value = "" if each.value is None else f"{each.value:.4g}"
         rows.append([each.case, each.target, value, each.verdict, each.note])
-    return _markdown(rows)
+    return markdown(rows)
 
 
-def _markdown(rows: list[list[str]]) -> str:
+def markdown(rows: list[list[str]]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
-def _figure(value: float) -> str:
+def format_figure(value: float) -> str:
     return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
@@ -95,8 +97,8 @@ class Report:
             "complete": self.complete,
         }
         folder.mkdir(parents=True, exist_ok=True)
-        _replace(folder / f"{self.name}.json", json.dumps(document, indent=1) + "\n")
-        _replace(folder / f"{self.name}.md", self._text())
+        replace_text(folder / f"{self.name}.json", json.dumps(document, indent=1) + "\n")
+        replace_text(folder / f"{self.name}.md", self._text())
         _draw(self.results, charted, self._heading(), folder / f"{self.name}.png")
 
     def show(self, folder: Path) -> None:
@@ -115,7 +117,7 @@ class Report:
         return "\n\n".join(parts) + "\n"
 
 
-def _replace(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str) -> None:
     """A run that is killed meanwhile leaves the earlier text whole."""
     draft = path.with_name(f"{path.name}.part")
     draft.write_text(text)
@@ -136,7 +138,7 @@ def _draw(results: Sequence[Result], charted: str, title: str, path: Path) -> No
         values = [result.figures[charted] for result in rows]
         colours = [f"C{contenders.index(result.contender)}" for result in rows]
         bars = axes.barh([result.contender for result in rows], values, color=colours)
-        axes.bar_label(bars, list(map(_figure, values)), padding=3)
+        axes.bar_label(bars, list(map(format_figure, values)), padding=3)
         axes.set_title(case, loc="left", fontsize="medium")
         axes.margins(x=0.1)
     figure.savefig(path, dpi=110)

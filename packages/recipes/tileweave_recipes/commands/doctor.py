@@ -49,6 +49,7 @@ def main(argv: list[str]) -> int:
     _list("Devices", _devices())
     _list("Frameworks", _frameworks())
     device = devices.claim_device(device_type, 0)
+    _list("Qualification", _qualification(device_type))
     num_failed = _check(f"Backends on {device}, {arguments.dtype}", _backends(device, dtype))
     if not arguments.no_transports:
         enough = devices.count_devices(device_type) >= _NUM_RANKS
@@ -110,6 +111,17 @@ def _frameworks() -> Iterator[tuple[str, str]]:
         except ImportError as error:
             obstacle = str(error)
         yield name, f"unavailable: {obstacle}" if obstacle else "installed"
+
+
+def _qualification(device_type: str) -> Iterator[tuple[str, str]]:
+    from tileweave_recipes.machine.devices import device_name
+    from tileweave_recipes.qualify.session import standing
+
+    yield "device", device_name(device_type)
+    try:
+        yield "kernels", standing(device_type)
+    except Exception as error:  # The checks below say more about kernels that do not compile.
+        yield "kernels", f"unknown: {error}"
 
 
 def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:

@@ -1,0 +1,24 @@
+"""`make qualify` rehearses its GPU items at tiny sizes, so that they cannot rot between runs."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tileweave_recipes.qualify import results
+from tileweave_recipes.qualify.items import ITEMS
+from tileweave_testing.jobs import run_command
+
+SCRIPT = ("sh", Path(__file__).parents[1] / "tools/qualify.sh")
+NAMES = [item.name for item in ITEMS if item.tiny and "cuda" in item.devices]
+FIRST = NAMES[:4]
+"""What the first call on a GPU is for."""
+
+
+@pytest.mark.parametrize("names", [FIRST, pytest.param(NAMES[4:], marks=pytest.mark.full)])
+def test_the_items_pass_and_nothing_is_recorded(tmp_path, monkeypatch, names):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    before = results.FILE.read_bytes()
+    output = run_command(tmp_path, "--rehearse", *names, "--output", tmp_path, program=SCRIPT)
+    assert re.findall(r"^  (\S+) +passed", output, re.MULTILINE) == names
+    assert results.FILE.read_bytes() == before

@@ -1,0 +1,1 @@
+"""`tileweave qualify`: every check and benchmark that needs real hardware, and their record."""
