@@ -9,6 +9,7 @@ import torch
 from tileweave.backends import select_backend
 from tileweave_kernels.npu import NpuBackend
 from tileweave_testing import npu_double
+from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.ep_cases import SplitCase
 from tileweave_testing.mhc_cases import mhc_case
 from tileweave_testing.moe_cases import moe_case
@@ -19,13 +20,14 @@ from tileweave_testing.ranks import run_ranks
 @pytest.mark.parametrize(
     ("keywords", "grouped"),
     [
-        ({"lowest_id": -1, "top_k": 5}, 5),
-        ({"layout": "EIO", "limit": 0.5}, 5),
-        ({"pair": True, "dtype": torch.bfloat16}, 7),
-        ({"dtype": torch.float16, "tokens": 2, "experts": 9}, 5),
+        ({"lowest_id": -1, "top_k": 5}, 7),
+        ({"layout": "EIO", "limit": 0.5}, 7),
+        ({"pair": True, "dtype": torch.bfloat16}, 9),
+        ({"dtype": torch.float16, "tokens": 2, "experts": 9}, 7),
+        ({"tokens": 1, "top_k": 1}, 5),
         ({"tokens": 0}, 0),
         ({"experts": 1}, 0),
-        ({"tokens": 900, "experts": 1026, "hidden": 2, "width": 1, "top_k": 4}, 10),
+        ({"tokens": 900, "experts": 1026, "hidden": 2, "width": 1, "top_k": 4}, 14),
         ({"tokens": 3, "experts": 2, "hidden": 65536, "width": 1}, 0),
     ],
     ids=str,
@@ -38,12 +40,25 @@ def test_moe_on_one_rank(keywords, grouped):
     assert {plan.queues[0].num_workers for plan in plans} == {npu_double.CUBE_CORES}
 
 
+def test_weight_gradients_add_to_main_grads_with_or_without_the_grouped_call(monkeypatch):
+    case = moe_case(pair=True, layout="EIO").with_ids([0, 3] * 8)
+    expected = list(case.reference().values())[3:]
+    for device, grouped in (("Ascend910_9392", 9), ("Ascend310P3", 7)):
+        monkeypatch.setattr(npu_double, "DEVICE_NAME", device)
+        main_grads = [torch.ones_like(weight) for weight in case.experts]
+        with npu_on_cpu():
+            case.start(backend="npu", main_grads=main_grads)[0].backward(case.dy)
+        assert calls["npu_grouped_matmul"] == grouped
+        for grad, added in zip(main_grads, expected, strict=True):
+            assert_matches(grad, added + 1)
+
+
 def across_ranks(rank, size):
     tokens = [21, 0, 6][:size]
     for case in (
         SplitCase(tokens, experts=7 * size, top_k=4, lowest_id=-1, limit=0.7),
         SplitCase(tokens[::-1], experts=2 * size, pair=True, layout="EIO"),
-        SplitCase(tokens, experts=8 * size, dtype=torch.bfloat16),
+        SplitCase(tokens, experts=32 * size, dtype=torch.bfloat16),
         SplitCase([4] * size, [[0, 1]] * 4 * size, experts=8 * size),
     ):
         with npu_on_cpu():
@@ -52,6 +67,7 @@ def across_ranks(rank, size):
         moving = {name for name, stream in streams if stream == "communication"}
         assert ("c10d.alltoall_base_.default", "compute") not in streams
         assert "c10d.alltoall_base_.default" in moving
+        assert calls["c10d.alltoall_base_.default", "communication"] <= 16, "4 waves, each way"
         assert not any("mm" in name or "npu" in name for name in moving)
     with npu_on_cpu(), pytest.raises(ValueError, match="transport='push' cannot run"):
         case.run(backend="npu", transport="push")
@@ -70,6 +86,17 @@ def test_the_stand_in_notices_a_missing_wait(dropped):
         pytest.raises(AssertionError, match="races with"),
     ):
         moe_case().run(backend="npu")
+
+
+def test_the_stand_ins_streams_compare_as_torch_npus():
+    current = npu_double.TORCH_NPU.npu.current_stream
+    first, nothing = current(), None
+    assert (first is current(), first == current(), first != current()) == (False, True, False)
+    assert (first == nothing, first != nothing, first != npu_double.Stream()) == (
+        False,
+        False,
+        True,
+    )
 
 
 @pytest.mark.parametrize("shifted", [False, True])

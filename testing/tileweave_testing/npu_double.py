@@ -1,12 +1,14 @@
 """A stand-in for torch_npu on the CPU that refuses what its documentation forbids.
 
-The schemas and limits are those of the torch_npu 2.11.0 wheel. Work runs at once, and vector clocks
-find any two streams that touch the same memory without an event between them.
+The schemas and limits are those of the torch_npu 2.11.0 wheel, and for `group_type=2` those of
+CANN's aclnnGroupedMatmulV5. Work runs at once, and vector clocks find any two streams that touch
+the same memory without an event between them.
 """
 
 import sys
 from collections import Counter, defaultdict
 from contextlib import contextmanager
+from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -34,6 +36,7 @@ SCHEMAS = {
     "npu_rms_norm": "(Tensor self, Tensor gamma, float epsilon=1e-06) -> (Tensor, Tensor)",
 }
 CUBE_CORES = 20
+DEVICE_NAME = "Ascend910B4"
 calls = Counter()
 
 
@@ -51,16 +54,29 @@ def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, group_l
     [left], [right], counts = x, weight, group_list.tolist()
     _check_operands("npu_grouped_matmul", left, right)
     assert split_item in (2, 3)
-    assert (group_type, group_list_type, group_list.dtype) == (0, 1, torch.int64)
-    assert (left.dim(), right.dim(), group_list.dim()) == (2, 3, 1)
-    assert 1 < len(counts) == len(right) <= 1024
+    assert (group_list_type, group_list.dtype, group_list.dim()) == (1, torch.int64, 1)
+    assert 1 < len(counts) <= 1024
     assert min(counts) >= 0
-    assert sum(counts) == len(left)
+    return [{0: _by_rows, 2: _by_summed_axis}[group_type](left, right, counts)]
+
+
+def _by_rows(left, right, counts):
+    assert (left.dim(), right.dim(), len(right), len(left)) == (2, 3, len(counts), sum(counts))
     stored = right if right.is_contiguous() else right.mT
     assert left.is_contiguous(), "x cannot be transposed"
     assert stored.is_contiguous()
     assert max(left.shape[-1], stored.shape[-1]) < 65536
-    return [torch.cat([rows @ w for rows, w in zip(left.split(counts), right, strict=True)])]
+    return torch.cat([rows @ w for rows, w in zip(left.split(counts), right, strict=True)])
+
+
+def _by_summed_axis(left, right, counts):
+    assert not DEVICE_NAME.startswith("Ascend310"), "the inference cards group by rows only"
+    assert (left.dim(), right.dim(), left.shape[1], len(right)) == (2, 2, sum(counts), sum(counts))
+    assert left.T.is_contiguous() > left.is_contiguous(), "x must be transposed"
+    assert right.is_contiguous(), "weight cannot be transposed"
+    assert max(len(left), right.shape[1]) < 65536
+    pairs = zip(left.split(counts, 1), right.split(counts), strict=True)
+    return torch.stack([columns @ rows for columns, rows in pairs])
 
 
 def npu_swiglu(z, dim=-1):
@@ -85,20 +101,29 @@ def npu_rms_norm(x, gamma, epsilon=1e-6):
     return (x * scale * gamma).to(x.dtype), scale
 
 
-_streams = []
+_clocks = defaultdict(Counter)
+"""For a stream's id: how many of each stream's accesses have ended before its next."""
+_stream_ids = count()
 
 
-class Stream:
-    def __init__(self, device=None):
-        self.clock = Counter()
-        """How many of each stream's accesses have ended before this one's next."""
-        _streams.append(self)
+class Stream(torch.Stream):
+    """As torch_npu's, it has its own `==` and torch's `!=`, so it is neither to None."""
+
+    def __new__(cls, device=None, stream_id=None):
+        stream_id = next(_stream_ids) if stream_id is None else stream_id
+        return super().__new__(cls, stream_id=stream_id, device_index=0, device_type=20)
+
+    def __eq__(self, other):
+        return isinstance(other, Stream) and super().__eq__(other)
+
+    def __hash__(self):
+        return self.stream_id
 
     def record_event(self):
-        return self.clock.copy()
+        return _clocks[self.stream_id].copy()
 
     def wait_event(self, event):
-        self.clock |= event
+        _clocks[self.stream_id] |= event
 
     def wait_stream(self, stream):
         self.wait_event(stream.record_event())
@@ -124,25 +149,24 @@ class RaceDetector(TorchDispatchMode):
         super().__init__()
         self.watched = {tensor.untyped_storage().data_ptr() for tensor in tensors}
         self.history = defaultdict(list)
-        for stream in _streams:
-            stream.clock.clear()
+        _clocks.clear()
 
     def touch(self, name, tensor, writing):
         if not tensor.numel() or tensor.untyped_storage().data_ptr() not in self.watched:
             return
         span = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        start, stream = tensor.data_ptr(), _current[-1]
+        start, stream = tensor.data_ptr(), _current[-1].stream_id
         stop = start + (span + 1) * tensor.element_size()
         for other in self.history.keys() - {stream}:
-            for earlier, wrote, first, last in self.history[other][stream.clock[other] :]:
+            for earlier, wrote, first, last in self.history[other][_clocks[stream][other] :]:
                 meet = (wrote or writing) and first < stop and start < last
                 assert not meet, f"{name} races with {earlier}"
         self.history[stream].append((name, writing, start, stop))
-        stream.clock[stream] = len(self.history[stream])
+        _clocks[stream][stream] = len(self.history[stream])
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         name = str(func)
-        calls[name, "compute" if _current[-1] is COMPUTE else "communication"] += 1
+        calls[name, "compute" if _current[-1] == COMPUTE else "communication"] += 1
         values = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
         for argument in () if func.is_view else func._schema.arguments:
             writing = argument.is_write or ("alltoall" in name and argument.name == "output")
@@ -162,7 +186,8 @@ TORCH_NPU = SimpleNamespace(
     npu=SimpleNamespace(
         Stream=Stream,
         stream=_on_stream,
-        current_stream=lambda device=None: _current[-1],
+        current_stream=lambda device=None: Stream(stream_id=_current[-1].stream_id),
+        get_device_name=lambda: DEVICE_NAME,
         current_device=lambda: 0,
         get_device_limit=[{"cube_core_num": CUBE_CORES}].__getitem__,
     ),

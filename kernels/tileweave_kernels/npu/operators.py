@@ -8,6 +8,7 @@ from tileweave_plan.moe import Activation
 
 MOST_GROUPS = 1024
 _INNER_AXIS_LIMIT = 65536
+_BY_ROWS, _BY_SUMMED_AXIS = 0, 2
 
 
 def num_cube_cores(device: torch.device) -> int:
@@ -25,13 +26,25 @@ def can_group(left: Tensor, right: Tensor) -> bool:
 
 def grouped_matmul(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
     """[M, K] by [G, K, N]. `counts`, int64 [G] on the device, deals out all M rows."""
+    return _grouped(left.contiguous(), right, counts, _BY_ROWS)
+
+
+def can_group_sums(left: Tensor, right: Tensor, counts: Tensor) -> bool:
+    """Whether `grouped_sums` takes these. Atlas A2, A3 and Ascend 950 have it, and the inference
+    cards do not. It must find `left` transposed, which an axis of one entry would not show."""
+    sizes = (*left.shape, len(counts))
+    fits = min(sizes) > 1 and max(left.shape[1], right.shape[1]) < _INNER_AXIS_LIMIT
+    return fits and not torch_npu.npu.get_device_name().startswith("Ascend310")
+
+
+def grouped_sums(left: Tensor, right: Tensor, counts: Tensor) -> Tensor:
+    """[G, M, N]: for each group's rows, [K, M] transposed by [K, N]. Zeros for a group of none."""
+    return _grouped(left.contiguous().T, right.contiguous(), counts, _BY_SUMMED_AXIS)
+
+
+def _grouped(left: Tensor, right: Tensor, counts: Tensor, axis: int) -> Tensor:
     return torch_npu.npu_grouped_matmul(
-        [left.contiguous()],
-        [right],
-        group_list=counts,
-        split_item=3,
-        group_type=0,
-        group_list_type=1,
+        [left], [right], group_list=counts, split_item=3, group_type=axis, group_list_type=1
     )[0]
 
 

@@ -2,12 +2,13 @@
 
 from dataclasses import replace
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 import torch_npu
+from torch import Tensor
 
 from tileweave_kernels.host_loop import run_tasks
 from tileweave_kernels.npu import operators
@@ -17,6 +18,7 @@ from tileweave_plan import Op, Task
 from tileweave_plan.ascend import AscendMoe
 from tileweave_plan.ascend.launches import launches_of
 from tileweave_plan.cache import ceil_div
+from tileweave_plan.moe.graph import WEIGHT_GRADS
 
 _NUM_WAVES = 4
 """Between ranks, experts go in this many waves, so that one travels while another computes."""
@@ -56,25 +58,48 @@ class NpuMoe(AscendKernels):
 
 
 def _exchange(state: State, op: Op, experts: range) -> None:
-    """One all-to-all for each expert leaves the rows in the order that the matmuls want."""
-    for expert in experts:
-        read, written = state.traffic.segments(op.name, expert)
-        leaving = state.buffers[op.reads[0]][read[0] : read[-1]]
-        arriving = state.buffers[op.writes[0]][written[0] : written[-1]]
-        if state.group is None:
-            arriving.copy_(leaving)
-        else:
-            ins, outs = ([b - a for a, b in pairwise(ends)] for ends in (written, read))
-            dist.all_to_all_single(arriving, leaving, ins, outs, state.group)
+    """One all-to-all. It wants the rows by peer, and both buffers keep them by expert."""
+    read, written = state.traffic.segments(op.name, experts)
+    leaving = state.buffers[op.reads[0]][read[0] : read[-1]]
+    arriving = state.buffers[op.writes[0]][written[0] : written[-1]]
+    if state.group is None:
+        arriving.copy_(leaving)
+        return
+    outs, ins = (np.diff(bounds).reshape(len(experts), -1) for bounds in (read, written))
+    sizes = (ins.sum(0).tolist(), outs.sum(0).tolist())
+    if len(experts) == 1:
+        dist.all_to_all_single(arriving, leaving, *sizes, state.group)
+        return
+    by_peer = torch.empty_like(arriving)
+    dist.all_to_all_single(by_peer, torch.cat(_transposed(leaving, outs)), *sizes, state.group)
+    torch.cat(_transposed(by_peer, ins.T), out=arriving)
 
 
-def _matmul(state: State, op: Op, experts: range) -> None:
-    columns = (0, state.plan.spec.width(op.writes[0]))
-    if op.name in ("w1_grad", "w2_grad"):
-        # Grouping along the summed axis is not documented for these devices.
+def _transposed(rows: Tensor, lengths: np.ndarray) -> list[Tensor]:
+    """`rows` is a matrix of segments with these lengths. Returns them column after column."""
+    segments = rows.split(lengths.ravel().tolist())
+    return [segments[index] for index in np.arange(lengths.size).reshape(lengths.shape).T.flat]
+
+
+def _weight_grad(state: State, op: Op, experts: range) -> None:
+    rows, wave = state.traffic.rows_of(experts), slice(experts.start, experts.stop)
+    inputs, dout = (state.buffers[name][rows] for name in op.reads)
+    counts, columns = state.expert_counts[wave], (0, dout.shape[1])
+    if not operators.can_group_sums(dout, inputs, counts):
         for expert in experts:
             state.weight_grad(op, expert, columns)
         return
+    assert state.weight_grads is not None
+    result = operators.grouped_sums(dout, inputs, counts)
+    for grad, outputs in state.grads_of(op, columns):
+        (grad[wave].add_ if state.weight_grads.accumulate else grad[wave].copy_)(result[:, outputs])
+
+
+def _matmul(state: State, op: Op, experts: range) -> None:
+    if op.name in WEIGHT_GRADS:
+        _weight_grad(state, op, experts)
+        return
+    columns = (0, state.plan.spec.width(op.writes[0]))
     rows, wave = state.traffic.rows_of(experts), slice(experts.start, experts.stop)
     for product in state.products(op, columns):
         left, right, out = product.left[rows], product.right[wave], product.out[rows]

@@ -59,16 +59,19 @@ class State:
         ):
             yield Product(part, weight[:, :, inputs], out[:, inputs], accumulate=index > 0)
 
+    def grads_of(self, op: Op, columns: tuple[int, int]) -> Iterator[tuple[Tensor, slice]]:
+        """Where `columns` of a weight gradient go."""
+        assert self.weight_grads is not None
+        into = self.weight_grads.into
+        return _outputs(into.gate_up if op.name == "w1_grad" else (into.down,), columns)
+
     def weight_grad(self, op: Op, expert: int, columns: tuple[int, int]) -> None:
         """An expert with no rows gets zeros, without an empty matmul."""
         assert self.weight_grads is not None
-        into, accumulate = self.weight_grads
         rows = self.traffic.rows_of(range(expert, expert + 1))
         inputs, dout = (self.buffers[name][rows] for name in op.reads)
-        for grad, outputs in _outputs(
-            into.gate_up if op.name == "w1_grad" else (into.down,), columns
-        ):
-            weight_grad(dout[:, outputs], inputs, grad[expert], accumulate)
+        for grad, outputs in self.grads_of(op, columns):
+            weight_grad(dout[:, outputs], inputs, grad[expert], self.weight_grads.accumulate)
 
 
 def _outputs(

@@ -61,11 +61,10 @@ class _Worker:
 
     def _ends(self, op: Op, tile: Tile) -> tuple[Tensor, Tensor]:
         """The rows of a link tile that go to its peer, and those that come from it."""
+        segments = self.state.traffic.segments(op.name, range(tile.expert, tile.expert + 1))
         leaving, arriving = (
             self.state.buffers[name][self._run_of(bounds[tile.peer], bounds[tile.peer + 1], tile)]
-            for name, bounds in zip(
-                op.reads + op.writes, self.state.traffic.segments(op.name, tile.expert), strict=True
-            )
+            for name, bounds in zip(op.reads + op.writes, segments, strict=True)
         )
         return leaving, arriving
 

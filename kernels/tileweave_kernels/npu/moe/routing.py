@@ -31,9 +31,9 @@ class Traffic(NamedTuple):
         first, last = experts.start * self.num_ranks, experts.stop * self.num_ranks
         return slice(self.received[first], self.received[last])
 
-    def segments(self, op: str, expert: int) -> tuple[list[int], list[int]]:
-        """The P + 1 bounds of an expert's rows in what a link op reads, and in what it writes."""
-        peers = slice(expert * self.num_ranks, (expert + 1) * self.num_ranks + 1)
+    def segments(self, op: str, experts: range) -> tuple[list[int], list[int]]:
+        """The bounds of each expert's P segments in what a link op reads, and in what it writes."""
+        peers = slice(experts.start * self.num_ranks, experts.stop * self.num_ranks + 1)
         sent, received = self.sent[peers], self.received[peers]
         return (sent, received) if op == "dispatch" else (received, sent)
 
