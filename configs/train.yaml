@@ -5,6 +5,7 @@ defaults:
   - framework: megatron
   - model: tiny
   - attention: null
+  - router: null
   - layout: auto
   - kernels: auto
   - data: pydoc

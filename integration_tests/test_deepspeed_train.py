@@ -13,6 +13,7 @@ from tileweave_recipes.planning.estimate import estimate
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.trainers.deepspeed.trainer import check_sharding
 from tileweave_recipes.training import checkpoints, checksums, loop
+from tileweave_testing.chats import save_chats, save_tokenizer
 from tileweave_testing.jobs import run_command, trace
 from tileweave_testing.ranks import run_ranks
 from tileweave_testing.transformers_cases import tiny_model
@@ -22,6 +23,8 @@ SMALL = """framework=deepspeed train.device=cpu train.tensorboard=false train.st
     checkpoint.at_end=false"""
 NARROW = "model.hidden_size=32 model.head_dim=8 model.num_experts=4 model.sinkhorn_iters=3"
 LATENT = "{query_rank:16,key_value_rank:8,rope_dim:4,value_dim:8}"
+SIGMOID = """model.num_experts=8 model.top_k=4 model.mhc=none
+    model.sigmoid_router={num_groups:4,groups_per_token:2,scale:2.5,bias_rate:0.02}"""
 
 
 def job(root, words):
@@ -79,6 +82,39 @@ def test_other_models_agree_with_stock(tmp_path):
         "model.mhc=shifted model.top_k=3 model.swiglu_limit=0.1 train.recompute=true "
         "framework.zero_stage=2 train.micro_batch_size=1",
     )
+
+
+@pytest.mark.parametrize(
+    "framework", ["deepspeed", pytest.param("megatron", marks=pytest.mark.full)]
+)
+def test_answers_weigh_the_same_however_a_batch_is_split(tmp_path, framework):
+    """Some sequences hold no answer at all. The questions are random, and cannot be learnt."""
+    words = f"{NARROW} framework={framework} model.mhc=none model.num_layers=1 train.lr=0.03"
+    words += f" data.path={save_chats(tmp_path / 'chats.jsonl')} train.steps=15"
+    words += f" data.tokenizer={save_tokenizer(tmp_path / 'tokenizer')} train.global_batch_size=8"
+    rows = train(
+        tmp_path,
+        whole=f"{words} layout.ep=1 layout.tp=2",
+        split=f"{words} train.micro_batch_size=1",
+    )
+    assert_agree(rows["split"], rows["whole"], "split", tolerance=1e-3)
+    assert rows["split"][-1]["validation_loss"] < 0.5
+
+
+def test_the_sigmoid_router_agrees_with_autoeps_own(tmp_path):
+    words = f"{NARROW} {SIGMOID}"
+    rows = train(tmp_path, ours=words, autoep=f"{words} framework.autoep=true kernels=stock")
+    assert_agree(rows["ours"], rows["autoep"], "AutoEP")
+
+
+@pytest.mark.full
+def test_the_sigmoid_router_trains_alike_in_every_layout_and_resumes(tmp_path):
+    layouts = ["layout.ep=2", "layout.ep=1 layout.tp=2 train.recompute=true"]
+    layouts += ["framework.autoep=true framework.zero_stage=3"]
+    first, *others = assert_agree_with_stock(tmp_path, *(f"{SIGMOID} {w}" for w in layouts))
+    for rows in others:
+        assert_agree(rows, first, "layouts")
+    assert_resumes(tmp_path, *(f"{SIGMOID} {w} train.dtype=bfloat16" for w in layouts[::2]))
 
 
 @pytest.mark.full
@@ -255,6 +291,7 @@ def test_frozen_weights_count_for_no_optimizer_state(tmp_path):
         ("framework.zero_stage=3", "set framework.autoep=true"),
         ("framework.autoep=true layout.tp=2", "layout.tp=2 does not work"),
         ("layout.tp=2 model.shared_expert_size=3", "shared_expert_size=3"),
+        ("framework.autoep=true model.top_k=3 model.sigmoid_router.num_groups=2", "its two best"),
         ("framework.trainable=experts", "set model.pretrained"),
         ("model.pretrained={root}/granitemoe framework.trainable='*'", "not a regular expression"),
         ("model.pretrained={root}/granitemoe framework.trainable=wizard", "matches no weight"),

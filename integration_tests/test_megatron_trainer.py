@@ -17,6 +17,10 @@ LATENT = """
     +model.latent_attention={query_rank:16,key_value_rank:16,rope_dim:8,value_dim:16}
     model.num_dense_layers=1 model.tie_embeddings=true model.swiglu_limit=0.2
 """
+UNEVEN = """
+    model.num_layers=3 model.hidden_size=32 model.sinkhorn_iters=2 train.micro_batch_size=2
+    model.sigmoid_router={num_groups:4,groups_per_token:2,scale:2.5,bias_rate:0.02} model.top_k=4
+"""
 
 
 def train_all(rank, jobs):
@@ -54,7 +58,13 @@ def root(tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(root):
     unsaved = "checkpoint.at_end=false"
-    alone = train(root, 1, ep1="checkpoint.every=5", stock_ep1=f"kernels=stock {unsaved}")
+    alone = train(
+        root,
+        1,
+        ep1="checkpoint.every=5",
+        stock_ep1=f"kernels=stock {unsaved}",
+        sigmoid=f"{UNEVEN} kernels=stock checkpoint.every=5",
+    )
     paired = train(
         root,
         2,
@@ -62,6 +72,7 @@ def runs(root):
         stock_ep2=f"layout.ep=2 kernels=stock {unsaved}",
         tp2=f"layout.tp=2 {unsaved}",
         pp2=f"layout.pp=2 train.micro_batch_size=2 train.recompute=true {unsaved}",
+        uneven=f"{UNEVEN} layout.pp=2 {resuming(root, 'sigmoid')}",
         ep2_again=f"layout.ep=2 {resuming(root, 'ep2')}",
         stock_ep2_after_ep1=f"layout.ep=2 kernels=stock {resuming(root, 'ep1')}",
     )
@@ -88,6 +99,10 @@ def test_a_run_resumes_under_another_layout(runs, name):
     assert_agree(runs[name], runs["ep1"][5:])
 
 
+def test_uneven_stages_carry_on_a_run_and_its_expert_biases(runs):
+    assert_agree(runs["uneven"], runs["sigmoid"][5:])
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("job", "close"),
@@ -107,7 +122,10 @@ def test_other_models_and_dtypes_agree_with_stock_and_resume(tmp_path, job, clos
 @pytest.mark.full
 def test_the_shifted_form_trains_alike_in_a_pipeline(tmp_path):
     job = "model.mhc=shifted train.micro_batch_size=2"
-    runs = train(tmp_path, 2, ep2=f"{job} layout.ep=2", pp2=f"{job} layout.pp=2")
+    job += " model.num_layers=4"
+    runs = train(
+        tmp_path, 2, ep2=f"{job} layout.ep=2", pp2=f"{job} layout.pp=2 layout.stages=[1,3]"
+    )
     assert_agree(runs["pp2"], runs["ep2"])
 
 

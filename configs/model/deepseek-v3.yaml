@@ -1,5 +1,5 @@
-# The published shape of DeepSeek-V3, without its multi-token prediction layer and with the
-# recipes' softmax router. It has no mHC; model.mhc=classic adds it.
+# The published shape of DeepSeek-V3, without its multi-token prediction layer.
+# It has no mHC; model.mhc=classic adds it.
 vocab_size: 129280
 num_layers: 61
 hidden_size: 7168
@@ -19,5 +19,9 @@ num_experts: 256
 top_k: 8
 expert_size: 2048
 shared_expert_size: 2048
+sigmoid_router:
+  num_groups: 8
+  groups_per_token: 4
+  scale: 2.5
 aux_loss_weight: 0.0001
 mhc: none

@@ -38,6 +38,11 @@ def _leave_logging_alone(monkeypatch):
         ("train.dtype=bf16", "train.dtype=bf16 is not one of float32, bfloat16"),
         ("data.validation_fraction=1", "data.validation_fraction=1.0 .* below 1"),
         ("data.encoding=klingon", "data.encoding=klingon"),
+        ("data.path=[]", r"data.path=\[\] is not a path or a list"),
+        ("data.path=[a,b] data.weights=[1]", "a number for each of the 2 path"),
+        ("data.path=[a,b] data.weights=[1,-1]", "not negative"),
+        ("data.path=[a,b] data.weights=[0,0]", "not all zero"),
+        ("data.path=[a,b] data.weights=[1,nan]", "finite"),
         ("kernels=cutlass", "kernels/cutlass"),
         ("kernels.backend=cutlass", "kernels.backend=cutlass is not one of auto, stock"),
         ("kernels.transport=pigeon", "kernels.transport=pigeon"),
@@ -49,7 +54,14 @@ def _leave_logging_alone(monkeypatch):
         ("layout.ep=0", "layout.ep=0"),
         ("layout.ep=3", "layout.ep=3 does not divide model.num_experts=8"),
         ("layout.tp=3", "layout.tp=3 does not divide model.num_heads=4"),
-        ("layout.pp=3", "layout.pp=3 does not divide model.num_layers=2"),
+        ("layout.pp=3", "layout.pp=3 exceeds model.num_layers=2"),
+        ("layout.pp=2 layout.stages=[2,0]", r"layout.stages=\[2, 0\] must be layout.pp=2 positive"),
+        ("layout.stages=[1,1]", "must be layout.pp=1 positive numbers that add up to"),
+        ("layout.stages=[]", "must be layout.pp=1 positive"),
+        ("model.sigmoid_router.num_groups=3", "num_groups=3 does not divide model.num_experts=8"),
+        ("model.sigmoid_router.num_groups=8", "groups_per_token=1 does not suit .* use 2, 8$"),
+        ("model.sigmoid_router.groups_per_token=2", "does not suit .* use 1$"),
+        ("model.sigmoid_router.scale=0", "model.sigmoid_router.scale=0.0 must be"),
         ("layout.ep=4 train.global_batch_size=6", "does not divide train.global_batch_size=6"),
         ("model.top_k=9", "model.top_k=9 exceeds model.num_experts=8"),
         ("model.vocab_size=100", "model.vocab_size=100 is below the 256"),
@@ -78,6 +90,21 @@ def test_presets_have_their_published_sizes(model, total, active):
     sizes = estimate(load_config([f"model={model}", "dry_run=true"]))
     assert sizes.num_parameters / 1e9 == pytest.approx(total, rel=0.002)
     assert sizes.num_active_parameters / 1e9 == pytest.approx(active, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("words", "sizes"),
+    [
+        ("model=deepseek-v3 layout.pp=8", [7, 8, 8, 8, 8, 8, 7, 7]),
+        ("model=deepseek-v3 layout.pp=2", [31, 30]),
+        ("model.num_layers=94 layout.pp=4", [23, 24, 24, 23]),
+        ("model.num_layers=7 layout.pp=2 layout.stages=[2,5]", [2, 5]),
+    ],
+)
+def test_stages_may_be_uneven(words, sizes):
+    stages = load_config([*words.split(), "dry_run=true"]).stages
+    assert list(map(len, stages)) == sizes
+    assert [layer for stage in stages for layer in stage] == list(range(sum(sizes)))
 
 
 def test_the_layout_fits_the_machine(monkeypatch):
@@ -145,6 +172,16 @@ def test_names_can_be_swept():
     [word] = for_hydra([f"data.path={','.join(NAMES[:-1])},'a,b',null"], sweeps=True)
     values = OverridesParser.create().parse_override(word).sweep_iterator()
     assert [value and value.text for value in values] == [*NAMES[:-1], "a,b", None]
+
+
+def test_a_list_of_names_needs_no_quotes_either(tmp_path, monkeypatch):
+    names = [*NAMES[:3], "007", "a,b", "x[1]"]
+    assert compose([f"data.path=[{', '.join(names[:4])},'a,b','x[1]']"]).data.path == names
+    [word] = for_hydra(["data.path=[a,b],[old] a,[c]"], sweeps=True)
+    assert word == "data.path=['a','b'],'[old] a',['c']"
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "[draft]").touch()
+    assert compose(["data.path=[draft]"]).data.path == "[draft]"
 
 
 def test_a_hint_survives_the_shell_and_hydra():

@@ -13,8 +13,11 @@ import pytest
 import torch
 
 from tileweave_recipes.config import DataConfig
-from tileweave_recipes.data.batches import Batches, shuffle
+from tileweave_recipes.data.batches import Batches, Sequences, mix, shuffle
 from tileweave_recipes.data.corpus import open_corpus
+from tileweave_recipes.data.tokenizers import UNSCORED
+from tileweave_recipes.trainers import NO_LABEL
+from tileweave_testing.chats import WORDS, record, save_tokenizer
 from tileweave_testing.jobs import toy_config
 
 LINES = ["First line, plain.", "  Grüße aus Köln, indented", "日本語のテキスト 🙂", "last\u2028one"]
@@ -240,3 +243,93 @@ def test_batches_cover_an_epoch_once_whatever_the_layout(tmp_path):
     assert sorted(t for part in held_out for t in part.tokens[:, 0].tolist()) == [
         *range(97, 113, 2)
     ]
+
+
+@pytest.mark.parametrize("weights", [[3, 1], [0.5, 0.3, 0.2], [0, 2, 0, 5, 0], [7]])
+def test_a_mix_draws_from_each_source_in_order_and_in_proportion(weights):
+    drawn = [mix(place, weights) for place in range(140)]
+    for source, weight in enumerate(weights):
+        own = [index for which, index in drawn if which == source]
+        assert own == list(range(len(own)))
+        assert len(own) == pytest.approx(140 * weight / sum(weights), abs=1.5 * (weight > 0))
+
+
+@pytest.mark.parametrize(("weights", "share"), [(None, 0.25), ([3, 1], 0.75), ([0, 1], 0)])
+def test_a_list_of_paths_is_mixed_and_each_holds_out_its_end(tmp_path, weights, share):
+    (tmp_path / "a.txt").write_text("a" * 64 + "A" * 64)
+    (tmp_path / "b.txt").write_text("b" * 192 + "B" * 192)
+    config = toy_config(tmp_path, seq_length=4, global_batch_size=16)
+    paths = [str(tmp_path / name) for name in ("a.txt", "b.txt")]
+    config.data = replace(config.data, path=paths, weights=weights, validation_fraction=0.5)
+    batches = Batches(config)
+    for parts, letters in (
+        (batches.training(160, 0, CPU), "ab"),
+        (batches.validation(0, 0, CPU), "AB"),
+    ):
+        text = bytes(torch.cat([part.tokens for part in parts]).flatten().tolist()).decode()
+        assert [text.count(letter) for letter in letters] == [64 * share, 64 * (1 - share)]
+
+    (tmp_path / "a.txt").write_text("short")
+    with pytest.raises(ValueError, match=r"a\.txt is too short: it ends after 6 tokens"):
+        Batches(config)
+    config.data.path = ["0.7", *paths]
+    with pytest.raises(ValueError, match=r"weights go in data\.weights"):
+        Batches(config)
+
+
+def test_a_whole_corpus_gives_every_label_once(tmp_path):
+    texts = {"a.txt": "0123456789\n", "b.txt": "xy\n"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    config = toy_config(tmp_path, seq_length=4, global_batch_size=3, micro_batch_size=1)
+    config.data.path = [str(tmp_path / name) for name in texts]
+    data = Sequences(config)
+    parts = [p for n in range(data.num_validation_batches) for p in data.validation(n, 0, CPU)]
+    labels = torch.cat([part.labels for part in parts])
+    assert sorted(labels[labels != NO_LABEL].tolist()) == sorted(b"123456789\ny\n")
+
+
+def scored(ids):
+    """The words, with those that have a loss in capitals."""
+    return " ".join(WORDS[i - UNSCORED] if i >= UNSCORED else WORDS[i].upper() for i in ids)
+
+
+@pytest.mark.parametrize(
+    ("turn", "expected"),
+    [
+        ("{{ m.content }} <done>", "assistant B Ü <DONE> user c <done> assistant D <DONE>"),
+        (
+            "{% if loop.last and m.role == 'assistant' %}hmm {% endif %}{{ m.content }} <done>",
+            "assistant B Ü <DONE> user c <done> assistant HMM D <DONE>",
+        ),
+        (
+            "{% if m.role == 'user' %}{{ m.content }}{% else %}"
+            "{% generation %}{{ m.content }}{% endgeneration %}{% endif %} <done>",
+            "assistant B Ü <done> user c <done> assistant D <done>",
+        ),
+    ],
+    ids=["plain", "another last turn", "marked"],
+)
+def test_only_the_assistants_turns_have_a_loss(read, tmp_path, turn, expected):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", turn)
+    records = record("a", "b ü", "c", "d") + '{"text": "e f", "messages": null}\n'
+    for form, save in SAVED_AS.items():
+        ids = read(f"{form}.txt", save(records), tokenizer=tokenizer)
+        assert scored(ids) == f"user a <done> {expected} E F <END>", form
+
+
+@pytest.mark.parametrize(
+    ("turn", "line", "message"),
+    [
+        (None, record("a", "b"), "has no chat template"),
+        ("{{ raise_exception('no users') }}", record("a", "b"), "chat template of .*: no users"),
+        ("{{ messages | length }}", record("a", "b"), "turns cannot be found"),
+        ("a", record("a"), "no message has the role 'assistant'"),
+        ("a", record("a", None), "the content of message 2 is null"),
+        ("a", '{"messages": [{"from": "gpt"}]}', "a list of messages such as"),
+    ],
+)
+def test_a_bad_conversation_is_named_with_its_line(read, tmp_path, turn, line, message):
+    tokenizer = save_tokenizer(tmp_path / "tokenizer", turn)
+    with pytest.raises(ValueError, match=rf"a\.jsonl, line 2: .*{message}"):
+        read("a.jsonl", f"\n{line}".encode(), tokenizer=tokenizer)

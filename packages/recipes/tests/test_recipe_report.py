@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tileweave_recipes import cli
+from tileweave_recipes.config import SigmoidRouterConfig
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.reports.report import load_jobs
@@ -100,9 +101,15 @@ def test_files_of_version_1_are_still_read(tmp_path):
     assert [row["step"] for row in read_metrics(job)] == [1, 2]
     start = checkpoints.find_start(toy_config(""), job)
     assert checkpoints.read_state(start).position == 32
+    config = toy_config("")
+    config.model.sigmoid_router = SigmoidRouterConfig()
+    with pytest.raises(ValueError, match=r"another model: model\.sigmoid_router was None"):
+        checkpoints.find_start(config, job)
 
 
 def test_files_of_version_2_and_checksums_are_read():
     job = VERSION_1.with_name("job-v2")
     assert JobRecord.read(job).settings_since == 1
     assert checksums.find_damage(job / "checkpoints/step-00000002") is None
+    state = checkpoints.read_state(job.with_name("state-v2"))
+    assert state.config["model"]["sigmoid_router"]["scale"] == 2.5

@@ -1,5 +1,6 @@
 """Where the Hydra configs are, and how they become a typed `Config`."""
 
+import os
 import re
 import warnings
 from collections.abc import Sequence
@@ -23,7 +24,12 @@ FOLDER_RESOLVER = "job_folder"  # From a job's place in a sweep to its folder's 
 _NAME_KEYS = {"data.path", "data.text_field", "data.tokenizer", "data.cache_dir"}
 _NAME_KEYS |= {"model.pretrained", "kernels.tile_table", "checkpoint.dir", "checkpoint.resume"}
 _NAME_KEYS |= {"hydra.run.dir", "hydra.sweep.dir"}
+_OPTIONAL_PARTS = {
+    "model.latent_attention": ("attention", "latent"),
+    "model.sigmoid_router": ("router", "sigmoid"),
+}
 _QUOTED = r"""'[^']*'|"[^"]*\""""
+_LIST = rf"\[(?>{_QUOTED}|[^\]])*\]"
 
 
 def config_dir() -> Path:
@@ -54,9 +60,10 @@ def for_hydra(overrides: Sequence[str], sweeps: bool = False) -> list[str]:
     """Spells overrides that mean one clear thing in the way that Hydra needs."""
     words = [_quote_if_needed(word, sweeps) for word in overrides]
     # Hydra cannot set a key inside a value that is null.
-    sizes_attention = any(word.lstrip("+").startswith("model.latent_attention") for word in words)
-    if sizes_attention and not any(word.startswith("attention=") for word in words):
-        words.append("attention=latent")
+    for key, (group, option) in _OPTIONAL_PARTS.items():
+        is_set = any(word.lstrip("+").startswith(key) for word in words)
+        if is_set and not any(word.startswith(f"{group}=") for word in words):
+            words.append(f"{group}={option}")
     return words
 
 
@@ -76,12 +83,18 @@ def _quote_if_needed(override: str, sweeps: bool) -> str:
     except HydraException:
         if not value or (not is_name and value.startswith(("'", '"', "[", "{"))):
             return override
-    parts = [value]
-    if sweeps and not key.startswith("hydra."):
-        parts = re.findall(f"(?:{_QUOTED})(?=,|$)|[^,]+", value)
-    return f"{key}=" + ",".join(
-        p if re.fullmatch(f"null|{_QUOTED}", p) else quote(p) for p in parts
-    )
+    parts = _split(value) if sweeps and not key.startswith("hydra.") else [value]
+    return f"{key}=" + ",".join(_quote_name(part, key.endswith("data.path")) for part in parts)
+
+
+def _split(value: str) -> list[str]:
+    return re.findall(rf"\s*(?:{_QUOTED}|{_LIST})\s*(?=,|$)|[^,]+", value)
+
+
+def _quote_name(text: str, may_be_list: bool = False) -> str:
+    if may_be_list and re.fullmatch(_LIST, text) and not os.path.exists(text):
+        return f"[{','.join(_quote_name(item.strip()) for item in _split(text[1:-1]))}]"
+    return text if re.fullmatch(f"null|{_QUOTED}", text) else quote(text)
 
 
 def compose(overrides: Sequence[str]) -> DictConfig:

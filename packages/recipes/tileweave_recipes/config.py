@@ -5,6 +5,7 @@ A field that defaults to MISSING is filled in by `preflight.prepare` unless the 
 
 import math
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from operator import attrgetter
 from typing import Any
 
@@ -27,6 +28,16 @@ class LatentAttentionConfig:
     key_value_rank: int = 512
     rope_dim: int = 64
     value_dim: int = 128
+
+
+@dataclass
+class SigmoidRouterConfig:
+    """DeepSeek-V3's router. A bias on each score, which only the choice sees, evens the load."""
+
+    num_groups: int = 1
+    groups_per_token: int = 1  # A group scores the sum of its top_k / groups_per_token best.
+    scale: float = 1.0  # Of the routing weights.
+    bias_rate: float = 1e-3  # How far a step moves each bias.
 
 
 @dataclass
@@ -55,11 +66,20 @@ class ModelConfig:
     expert_size: int = 64
     shared_expert_size: int = 64  # 0 for none.
     swiglu_limit: float | None = None
+    sigmoid_router: SigmoidRouterConfig | None = None  # None is softmax.
     aux_loss_weight: float = 0.01
 
     mhc: str = "classic"  # classic, shifted or none
     num_streams: int = 4
     sinkhorn_iters: int = 20
+
+    @property
+    def scores_per_group(self) -> int | None:
+        """How many of a group's scores are summed to rank it. None where no group is left out."""
+        router = self.sigmoid_router
+        if router is None or router.groups_per_token == router.num_groups:
+            return None
+        return self.top_k // router.groups_per_token
 
 
 @dataclass
@@ -68,6 +88,11 @@ class LayoutConfig:
     tp: int = 1
     pp: int = 1
     dp: int = MISSING  # Copies of the ep x tp x pp grid: 1, or what fills a torchrun job.
+    stages: list[int] | None = None  # Layers in each pipeline stage. None is as even as can be.
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"ep": self.ep, "tp": self.tp, "pp": self.pp, "dp": self.dp}
 
     @property
     def num_ranks(self) -> int:
@@ -92,12 +117,19 @@ class KernelsConfig:
 
 @dataclass
 class DataConfig:
-    path: str | None = None  # A file or folder. None is the text of Python's own help topics.
+    path: Any = None  # A file or folder, or a list. None is the text of Python's own help topics.
+    weights: list[float] | None = None  # Each path's share of the sequences. None is by size.
     text_field: str = "text"  # Of JSON Lines records.
     encoding: str | None = None  # None reads UTF-8, UTF-16 and UTF-32.
     tokenizer: str = BYTES  # Or a Hugging Face name or folder.
-    validation_fraction: float = 0.05  # Held out from the end of the corpus.
+    validation_fraction: float = 0.05  # Held out from the end of each path.
     cache_dir: str | None = None  # For tokenized text. None is the user's cache folder.
+
+    @property
+    def paths(self) -> list[str | None]:
+        """YAML reads a name such as 2024 as a number."""
+        entries = self.path if isinstance(self.path, list) else [self.path]
+        return [None if entry is None else str(entry) for entry in entries]
 
 
 @dataclass
@@ -153,6 +185,15 @@ class Config:
     def num_micro_batches(self) -> int:
         per_round = self.train.micro_batch_size * self.layout.num_data_ranks
         return self.train.global_batch_size // per_round
+
+    @property
+    def stages(self) -> list[range]:
+        """Each pipeline stage's layers. Spare ones avoid the two stages with the vocabulary."""
+        pp = self.layout.pp
+        size, spare = divmod(self.model.num_layers, pp)
+        longer = [*range(1, pp - 1), 0][:spare]
+        sizes = self.layout.stages or [size + (stage in longer) for stage in range(pp)]
+        return [range(*ends) for ends in pairwise(accumulate(sizes, initial=0))]
 
     def require_divides(self, part: str, *wholes: str) -> None:
         """Each argument is a key, such as `layout.tp`. `part` may be a product, `a x b`."""

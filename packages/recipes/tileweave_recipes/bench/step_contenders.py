@@ -86,6 +86,6 @@ def _megatron_variants(config: Config) -> dict[str, list[str]]:
 
 def _describe(config: Config) -> str:
     millions = estimate(config).num_parameters / 1e6
-    sizes = [f"{name} {size}" for name, size in vars(config.layout).items() if size > 1]
+    sizes = [f"{name} {size}" for name, size in config.layout.sizes.items() if size > 1]
     mhc = "no" if config.model.mhc == "none" else config.model.mhc
     return ", ".join([f"{millions:.0f}M", config.train.dtype, *sizes, f"{mhc} mHC"])

@@ -8,9 +8,10 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -22,7 +23,7 @@ from tileweave_recipes.data.indexed import TokenFile, open_indexed
 from tileweave_recipes.machine.files import replace_text
 from tileweave_recipes.reports.outputs import own_names
 
-_CACHE_VERSION = 2  # Raise it when the same files would give other tokens.
+_CACHE_VERSION = 3  # Raise it when the same files would give other tokens.
 _INDEXED_SUFFIXES = (".bin", ".idx")
 # What Windows hides, as others do the names that begin with a dot.
 _HIDDEN = re.compile(r"\..*|thumbs\.db|desktop\.ini|~\$.*|.*:zone\.identifier", re.I | re.S)
@@ -31,11 +32,22 @@ _CACHED = re.compile(r"[0-9a-f]{32}\.(tokens|digest|lock|partial)")
 _logger = logging.getLogger(__name__)
 
 
+class Source(NamedTuple):
+    """Where one entry of `data.path` lies in the corpus."""
+
+    name: str
+    start: int
+    stop: int
+
+
 class Corpus:
-    def __init__(self, name: str, files: list[TokenFile], cache: Path) -> None:
-        self.name = name
-        self._files, self._cache, self._fingerprint = files, cache, ""
-        self._starts = list(accumulate(map(len, files), initial=0))
+    def __init__(self, sources: list[tuple[str, list[TokenFile]]], cache: Path) -> None:
+        self.name = " and ".join(name for name, _ in sources)
+        self._files = [file for _, files in sources for file in files]
+        self._cache, self._fingerprint = cache, ""
+        self._starts = list(accumulate(map(len, self._files), initial=0))
+        ends = pairwise(accumulate((sum(map(len, files)) for _, files in sources), initial=0))
+        self.sources = [Source(name, *span) for (name, _), span in zip(sources, ends, strict=True)]
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -86,19 +98,30 @@ class Corpus:
 def open_corpus(config: DataConfig) -> Corpus:
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     cache = Path(config.cache_dir or user_cache / "tileweave" / "tokens").expanduser().absolute()
-    if config.path is None:
-        return Corpus("Python's help topics", [_tokenize(None, config, cache)], cache)
-    path = Path(config.path).expanduser().absolute()
+    found = [(path, _find_files(path)) for path in config.paths]  # All, before any is tokenized.
+    return Corpus([_open_source(path, files, config, cache) for path, files in found], cache)
+
+
+def _find_files(setting: str | None) -> list[Path] | None:
+    if setting is None:
+        return None
+    path = Path(setting).expanduser().absolute()
     if path.is_file() or path.is_dir():
-        files = _list_files(path)
-    elif Path(f"{path}.idx").is_file():
-        files = [Path(f"{path}.idx")]
-    else:
-        raise ValueError(f"data.path={config.path}: {path} is not a file or a folder")
+        return _list_files(path)
+    if Path(f"{path}.idx").is_file():
+        return [Path(f"{path}.idx")]
+    hint = "; weights go in data.weights" if re.fullmatch(r"(.*:)?[\d.]+\}?", setting) else ""
+    raise ValueError(f"data.path={setting}: {path} is not a file or a folder{hint}")
+
+
+def _open_source(
+    setting: str | None, files: list[Path] | None, config: DataConfig, cache: Path
+) -> tuple[str, list[TokenFile]]:
+    name = "Python's help topics" if setting is None else str(Path(setting).expanduser().absolute())
     # Text beside a Megatron data set is what it was made from, and is left out.
-    if prefixes := {file.with_suffix("") for file in files if file.suffix in _INDEXED_SUFFIXES}:
-        return Corpus(str(path), [open_indexed(prefix) for prefix in sorted(prefixes)], cache)
-    return Corpus(str(path), [_tokenize(files, config, cache)], cache)
+    if prefixes := {f.with_suffix("") for f in files or () if f.suffix in _INDEXED_SUFFIXES}:
+        return name, [open_indexed(prefix) for prefix in sorted(prefixes)]
+    return name, [_tokenize(name, files, config, cache)]
 
 
 def _list_files(path: Path) -> list[Path]:
@@ -116,7 +139,7 @@ def _list_files(path: Path) -> list[Path]:
     ]
 
 
-def _tokenize(files: list[Path] | None, config: DataConfig, cache: Path) -> TokenFile:
+def _tokenize(name: str, files: list[Path] | None, config: DataConfig, cache: Path) -> TokenFile:
     tokenizer = Path(config.tokenizer).absolute()
     is_folder = config.tokenizer != BYTES and tokenizer.is_dir()
     sources = [*(files or ()), *(_list_files(tokenizer) if is_folder else ())]
@@ -127,7 +150,7 @@ def _tokenize(files: list[Path] | None, config: DataConfig, cache: Path) -> Toke
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(target.with_suffix(".lock")), ExitStack() as cleanup:
             if not target.exists():
-                _logger.info("tokenizing %s into %s", config.path or "the default text", target)
+                _logger.info("tokenizing %s into %s", name, target)
                 cleanup.callback(partial.unlink, missing_ok=True)
                 with partial.open("wb") as stream:
                     stream.writelines(tokenizers.encode(_pieces(files, config), config.tokenizer))

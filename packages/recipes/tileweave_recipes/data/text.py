@@ -8,14 +8,23 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
 from tileweave_recipes.config import DataConfig
 
-END_OF_DOCUMENT = None
-Piece = str | None
-"""Some text, or END_OF_DOCUMENT."""
 
+class Chat(NamedTuple):
+    messages: list[dict[str, Any]]
+    tools: Any
+    where: str
+
+
+END_OF_DOCUMENT = None
+Piece = str | Chat | None
+"""Some text, a whole conversation, or END_OF_DOCUMENT."""
+
+_MESSAGES = "messages"
 _PIECE_CHARS = 1 << 16
 _RECORD_CHARS = 1 << 26
 # A part's number may follow: train.jsonl.00, train.json-001, train.jsonl.part-aa.
@@ -32,7 +41,10 @@ def read_file(path: Path, config: DataConfig) -> Iterator[Piece]:
         yield from read_plain(line for _, line in _lines(path, config.encoding, _PIECE_CHARS))
         return
     for number, line in _lines(path, config.encoding, _RECORD_CHARS):
-        if line.strip() and (text := _field(line, config.text_field, f"{path}, line {number}")):
+        text = line.strip() and _field(line, config.text_field, f"{path}, line {number}")
+        if isinstance(text, Chat):
+            yield text
+        elif text.strip():
             yield from (text[i : i + _PIECE_CHARS] for i in range(0, len(text), _PIECE_CHARS))
             yield END_OF_DOCUMENT
 
@@ -62,7 +74,7 @@ def _is_json_lines(path: Path, config: DataConfig) -> bool:
         if not re.match(r'\s*\{\s*"', first):
             return False
     try:
-        return name.endswith(".jl") or config.text_field in json.loads(first)
+        return name.endswith(".jl") or bool({config.text_field, _MESSAGES} & {*json.loads(first)})
     except json.JSONDecodeError:
         return False
 
@@ -88,7 +100,7 @@ def _lines(path: Path, encoding: str | None, limit: int) -> Iterator[tuple[int, 
         raise ValueError(f"{path}, line {number}: cannot read the file: {error}") from error
 
 
-def _field(line: str, field: str, where: str) -> str:
+def _field(line: str, field: str, where: str) -> str | Chat:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
@@ -98,13 +110,32 @@ def _field(line: str, field: str, where: str) -> str:
         ) from error
     if not isinstance(record, dict):
         raise ValueError(f'{where}: expected one object on the line, such as {{"{field}": "..."}}')
+    if record.get(field) is None and isinstance(record.get(_MESSAGES), list):
+        field = _MESSAGES
     if field not in record:
         raise ValueError(
             f"{where}: no field {field!r}, only {list(record)}; set data.text_field to the text's"
         )
-    text = record[field]
+    if not isinstance(messages := record[field], list):
+        return clean(record[field], f"{where}: field {field!r}")
+    if not all(isinstance(one, dict) and isinstance(one.get("role"), str) for one in messages):
+        raise ValueError(
+            f"{where}: field {field!r} is not a string, or a list of messages such as "
+            '{"role": "user", "content": "..."}'
+        )
+    if not any(message["role"] == "assistant" for message in messages):
+        raise ValueError(f"{where}: no message has the role 'assistant', so none would be learnt")
+    # Tables that are saved as JSON give each message every key, and null where it had none.
+    messages = [{key: v for key, v in message.items() if v is not None} for message in messages]
+    for number, message in enumerate(messages, 1):
+        content = message.get("content", "" if "tool_calls" in message else None)
+        message["content"] = clean(content, f"{where}: the content of message {number}")
+    return Chat(messages, record.get("tools"), where)
+
+
+def clean(text: object, what: str) -> str:
     if not isinstance(text, str):
-        raise ValueError(f"{where}: field {field!r} is {json.dumps(text)[:40]}, not a string")
+        raise ValueError(f"{what} is {json.dumps(text)[:40]}, not a string")
     if re.search("[\ud800-\udfff]", text):
-        raise ValueError(f"{where}: field {field!r} holds half of a \\u surrogate pair")
-    return normalize("NFC", re.sub("\r\n?", "\n", text)) if text.strip() else ""
+        raise ValueError(f"{what} holds half of a \\u surrogate pair, or bytes that do not decode")
+    return normalize("NFC", re.sub("\r\n?", "\n", text))

@@ -8,9 +8,13 @@ from typing import Any
 import numpy as np
 
 from tileweave_recipes.config import BYTES
-from tileweave_recipes.data.text import END_OF_DOCUMENT, Piece
+from tileweave_recipes.data.chat import encode_chat
+from tileweave_recipes.data.text import END_OF_DOCUMENT, Chat, Piece
 from tileweave_recipes.machine.files import find_broken_json
 from tileweave_recipes.machine.versions import missing_extra
+
+UNSCORED = 1 << 30
+"""Set in the id of a token that is read, but has no loss."""
 
 
 def vocab_size(tokenizer: str) -> int:
@@ -23,23 +27,39 @@ def token_dtype(tokenizer: str) -> np.dtype:
 
 def encode(pieces: Iterable[Piece], tokenizer: str) -> Iterator[bytes]:
     """Packed ids. A document ends with the end-of-text token, or in bytes with a newline."""
-    if tokenizer == BYTES:
-        last = ""
-        for piece in pieces:
+    last = ""
+    for piece in pieces:
+        if isinstance(piece, Chat):
+            yield _encode_chat(piece, tokenizer).astype(token_dtype(tokenizer)).tobytes()
+        elif tokenizer == BYTES:
             if piece is END_OF_DOCUMENT:
                 piece = "" if last.endswith("\n") else "\n"
             yield (last := piece).encode()
-        return
+        else:
+            yield np.array(_encode_text(piece, tokenizer), token_dtype(tokenizer)).tobytes()
+
+
+def _encode_text(piece: str | None, tokenizer: str) -> list[int]:
     loaded = _load(tokenizer)
-    end = [] if loaded.eos_token_id is None else [loaded.eos_token_id]
-    for piece in pieces:
-        ids = end
-        if piece is not END_OF_DOCUMENT:
-            try:
-                ids = loaded.encode(piece, add_special_tokens=False, verbose=False)
-            except Exception as error:
-                raise ValueError(f"data.tokenizer={tokenizer} cannot encode: {error}") from error
-        yield np.array(ids, token_dtype(tokenizer)).tobytes()
+    if piece is END_OF_DOCUMENT:
+        return [] if loaded.eos_token_id is None else [loaded.eos_token_id]
+    try:
+        return loaded.encode(piece, add_special_tokens=False, verbose=False)
+    except Exception as error:
+        raise ValueError(f"data.tokenizer={tokenizer} cannot encode: {error}") from error
+
+
+def _encode_chat(chat: Chat, tokenizer: str) -> np.ndarray:
+    if tokenizer == BYTES or not _load(tokenizer).chat_template:
+        raise ValueError(
+            f"{chat.where}: this is a conversation, and data.tokenizer={tokenizer} has no chat "
+            "template; name the tokenizer of a chat model"
+        )
+    try:
+        ids, is_answer = encode_chat(chat, _load(tokenizer))
+    except Exception as error:  # A template raises what it likes.
+        raise ValueError(f"{chat.where}: the chat template of {tokenizer}: {error}") from error
+    return np.where(is_answer, ids, ids | UNSCORED)
 
 
 @cache

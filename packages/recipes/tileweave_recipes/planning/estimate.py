@@ -36,7 +36,7 @@ def estimate(config: Config) -> Estimate:
     experts = sum(routed for _, _, routed in layers)
 
     # The last pipeline stage has the output layer and the fewest dense layers.
-    sliced, copied, routed = map(sum, zip(*layers[-len(layers) // layout.pp :], strict=True))
+    sliced, copied, routed = map(sum, zip(*layers[config.stages[-1].start :], strict=True))
     own_dense = (sliced + (ends if layout.pp == 1 else embedding)) / layout.tp + copied
     own_experts = routed / layout.ep
     whole = own_dense + own_experts
@@ -113,7 +113,7 @@ def _activation_bytes(config: Config, width: int) -> int:
     layer = 2 * residual + 4 * model.hidden_size + attention + experts
     layer += 3 * model.shared_expert_size
     # The first pipeline stage holds a micro-batch for each stage after it.
-    held = model.num_layers // layout.pp * min(layout.pp, config.num_micro_batches)
+    held = len(config.stages[0]) * min(layout.pp, config.num_micro_batches)
     values = held * residual + layer if train.recompute else held * layer
     logits = 2 * 4 * model.vocab_size  # In FP32, with their gradient.
     return train.micro_batch_size * train.seq_length * (values * width + logits) // layout.tp

@@ -25,11 +25,15 @@ BUILT_IN = {
 }
 
 
+NO_LABEL = -100
+"""Marks a position that has no loss, as torch's cross-entropy expects."""
+
+
 class Batch(NamedTuple):
     """Both are int64 [micro_batch_size, seq_length] on the rank's device."""
 
     tokens: "torch.Tensor"
-    labels: "torch.Tensor"  # Already shifted: labels[b, s] follows tokens[b, s].
+    labels: "torch.Tensor"  # Already shifted: labels[b, s] follows tokens[b, s]. Or NO_LABEL.
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class StepResult:
     """One rank's view of a step. The training loop combines the ranks."""
 
     loss: float | None
-    """Mean cross-entropy of this rank's batches, without auxiliary terms. None before the last
-    pipeline stage."""
+    """Mean cross-entropy over the labels of this rank's batches, without auxiliary terms. None
+    before the last pipeline stage."""
 
     grad_norm: float | None
     """Of the whole model, before clipping. None if loss scaling skipped the step."""
@@ -66,7 +70,7 @@ class Trainer(Protocol):
     """Which of `layout.num_data_ranks` slices of a batch this rank reads."""
 
     def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
-        """One optimizer step at rate `lr` on the gradient averaged over batches and data ranks."""
+        """One optimizer step at rate `lr` on the mean loss over all data ranks' labels."""
 
     def evaluate(self, batches: Sequence[Batch]) -> float | None:
         """As `StepResult.loss`, for `config.num_micro_batches` batches. Changes no state."""

@@ -28,7 +28,7 @@ from tileweave_recipes.reports.outputs import CHECKPOINTS
 from tileweave_recipes.trainers import Trainer, load_framework
 from tileweave_recipes.training import checksums
 
-_VERSION = 1
+_VERSION = 2  # Version 1's config had no router, stages or list of data.
 _STATE = "state.json"
 
 _logger = logging.getLogger(__name__)
@@ -188,11 +188,13 @@ def _find_named(resume: str) -> Path:
 
 
 def _changes(state: State, config: Config, group: str, only: str | None = None) -> list[str]:
-    saved, current = state.config[group], asdict(getattr(config, group))
+    """A setting that is younger than the checkpoint was at its default."""
+    settings = getattr(config, group)
+    saved, current = asdict(type(settings)()) | state.config[group], asdict(settings)
     return [
         f"{group}.{key} was {saved[key]} and is now {value}"
         for key, value in current.items()
-        if only in (None, key) and saved.get(key, value) != value
+        if only in (None, key) and saved[key] != value
     ]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from omegaconf import DictConfig, OmegaConf
 
-from tileweave_recipes.config import Config
+from tileweave_recipes.config import Config, DataConfig, SigmoidRouterConfig
 from tileweave_recipes.machine.devices import COMMUNICATION
 
 _CHOICES = {
@@ -25,6 +25,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
             "model.num_dense_layers",
             "model.shared_expert_size",
             "model.aux_loss_weight",
+            "model.sigmoid_router.bias_rate",
             "train.lr",
             "train.warmup_steps",
             "train.weight_decay",
@@ -50,7 +51,8 @@ def check_values(draft: DictConfig) -> None:
     for key, choices in _CHOICES.items():
         if (value := OmegaConf.select(draft, key)) not in choices:
             raise ValueError(f"{key}={value} is not one of {', '.join(choices)}")
-    for group in ("model", "model.latent_attention", "layout", "data", "train", "checkpoint"):
+    parts = ("model.latent_attention", "model.sigmoid_router")
+    for group in ("model", *parts, "layout", "data", "train", "checkpoint"):
         for name in OmegaConf.select(draft, group) or ():
             key = f"{group}.{name}"
             if type(value := OmegaConf.select(draft, key)) in (int, float):
@@ -77,8 +79,51 @@ def check_fit(config: Config) -> None:
                 f"model.{part}={getattr(model, part)} exceeds model.{whole}={getattr(model, whole)}"
             )
     config.require_divides("layout.ep", "model.num_experts")
-    config.require_divides("layout.pp", "model.num_layers")
+    _check_stages(config)
+    _check_mix(config.data)
+    if model.sigmoid_router:
+        _check_groups(config, model.sigmoid_router)
     config.require_divides("layout.tp", "model.num_heads")
     config.require_divides("model.num_kv_heads", "model.num_heads")
     per_round = "layout.ep x layout.dp x train.micro_batch_size"
     config.require_divides(per_round, "train.global_batch_size")
+
+
+def _check_stages(config: Config) -> None:
+    pp, stages, num_layers = config.layout.pp, config.layout.stages, config.model.num_layers
+    if pp > num_layers:
+        raise ValueError(f"layout.pp={pp} exceeds model.num_layers={num_layers}")
+    if stages is not None and (len(stages) != pp or sum(stages) != num_layers or min(stages) < 1):
+        raise ValueError(
+            f"layout.stages={stages} must be layout.pp={pp} positive numbers that add up to "
+            f"model.num_layers={num_layers}"
+        )
+
+
+def _check_mix(data: DataConfig) -> None:
+    entries = data.path if isinstance(data.path, list) else [data.path]
+    if not entries or any(isinstance(entry, list | dict) for entry in entries):
+        raise ValueError(
+            f"data.path={data.path} is not a path or a list of paths; for a mix, write "
+            "data.path=[a.txt,b.jsonl] data.weights=[3,1]"
+        )
+    if (weights := data.weights) is not None and not (
+        len(weights) == len(entries) and any(weights) and all(0 <= w < math.inf for w in weights)
+    ):
+        raise ValueError(
+            f"data.weights={weights} must have a number for each of the {len(entries)} path(s) of "
+            "data.path: finite, not negative, and not all zero"
+        )
+
+
+def _check_groups(config: Config, router: SigmoidRouterConfig) -> None:
+    model, chosen = config.model, router.groups_per_token
+    config.require_divides("model.sigmoid_router.num_groups", "model.num_experts")
+    least = math.ceil(model.top_k * router.num_groups / model.num_experts)
+    most = min(router.num_groups, model.top_k)
+    if chosen != router.num_groups and not least <= chosen <= most:
+        raise ValueError(
+            f"model.sigmoid_router.groups_per_token={chosen} does not suit model.top_k="
+            f"{model.top_k} of {model.num_experts} experts in {router.num_groups} group(s); use "
+            f"{', '.join(map(str, sorted({*range(least, most + 1), router.num_groups})))}"
+        )

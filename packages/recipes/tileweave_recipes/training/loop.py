@@ -18,7 +18,7 @@ from tileweave_recipes.machine import signals
 from tileweave_recipes.machine.devices import claim_device, peak_memory
 from tileweave_recipes.reports import metrics
 from tileweave_recipes.trainers import StepResult, Trainer, load_framework
-from tileweave_recipes.training import checkpoints
+from tileweave_recipes.training import checkpoints, losses
 
 _logger = logging.getLogger(__name__)
 
@@ -92,9 +92,8 @@ class _Run:
             while self.step < train.steps:
                 row, stop = self._train_step()
                 last = self.step == train.steps
-                due = train.validate_every and (last or self.step % train.validate_every == 0)
-                if due and self.batches.num_held_out:
-                    row["validation_loss"] = self._validate()
+                if train.validate_every and (last or self.step % train.validate_every == 0):
+                    row |= self._validate()
                 signals.drop_closed_output()
                 if record:
                     record(row)
@@ -117,11 +116,13 @@ class _Run:
         result = self.trainer.train_step(batches, rate)
         tileweave.check()
         stop = self.received[0] if self.received else 0
-        losses, peaks, stops = self._gather(result.loss, peak_memory(self.device), stop)
+        peaks, stops = losses.gather(self.device, peak_memory(self.device), stop)
+        if not (loss := losses.combine(self.config, result.loss, batches)).num_labels:
+            _logger.warning("step %d has no token of the assistant's, so its loss is 0", self.step)
         tokens = train.global_batch_size * train.seq_length
         row = {
             "step": self.step,
-            "loss": self._finite("loss", sum(losses) / len(losses)),
+            "loss": self._finite("loss", loss.mean),
             "grad_norm": result.grad_norm and self._finite("gradient norm", result.grad_norm),
             "tokens_per_second": tokens / (time.perf_counter() - began),
             "lr": rate,
@@ -130,13 +131,11 @@ class _Run:
         }
         return row, int(max(stops))
 
-    def _validate(self) -> float:
-        train, losses = self.config.train, []
-        available = math.ceil(self.batches.num_held_out / train.global_batch_size)
-        for number in range(min(train.validation_batches, available)):
-            batches = self.batches.validation(number, self.trainer.data_rank, self.device)
-            losses += self._gather(self.trainer.evaluate(batches))[0]
-        return self._finite("validation loss", sum(losses) / len(losses))
+    def _validate(self) -> metrics.Row:
+        loss = losses.validate(self.config, self.trainer, self.batches, self.device)
+        if not loss.num_labels:
+            return {}
+        return {"validation_loss": self._finite("validation loss", loss.mean)}
 
     def _save(self) -> None:
         corpus = self.batches.corpus.fingerprint() if dist.get_rank() == 0 else ""
@@ -144,14 +143,6 @@ class _Run:
         root = checkpoints.checkpoint_dir(self.config.checkpoint.dir, self.folder)
         saved = checkpoints.save(root, state, self.trainer, self.config, self.device)
         _logger.info("saved %s", saved)
-
-    def _gather(self, *values: float | None) -> list[list[float]]:
-        """For each value, those of all the ranks that have one."""
-        table = torch.zeros(len(values), dist.get_world_size(), 2)
-        table[:, dist.get_rank()] = torch.tensor([(v or 0.0, v is not None) for v in values])
-        table = table.to(self.device)
-        dist.all_reduce(table)
-        return [[value for value, present in ranks if present] for ranks in table.tolist()]
 
     def _expert_load(self, result: StepResult) -> metrics.Row:
         """Shares of the routes: over all layers, and the worst layer's busiest against even."""

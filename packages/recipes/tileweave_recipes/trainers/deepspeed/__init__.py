@@ -63,6 +63,13 @@ class DeepSpeedFramework(Framework):
                 f"layout.tp={layout.tp} does not work with framework.autoep or model.pretrained; "
                 "use layout.ep and framework.zero_stage to spread the model"
             )
+        if settings.autoep and model.scores_per_group not in (None, 2):
+            raise ValueError(
+                "AutoEP ranks a group of experts by its two best; set framework.autoep=false, or "
+                f"model.sigmoid_router.groups_per_token to half of model.top_k={model.top_k}"
+            )
+        if model.pretrained and model.sigmoid_router:
+            raise ValueError("model.pretrained brings its own router; unset model.sigmoid_router")
         names = ("num_kv_heads", "dense_size", "expert_size", "shared_expert_size")
         config.require_divides("layout.tp", *(f"model.{name}" for name in names))
         self.trained_share(config)

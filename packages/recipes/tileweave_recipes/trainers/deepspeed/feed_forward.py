@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tileweave_recipes.config import Config, ModelConfig
 from tileweave_recipes.trainers.deepspeed import uses_autoep
 from tileweave_recipes.trainers.deepspeed.layers import SwiGlu
+from tileweave_recipes.trainers.deepspeed.router import BIAS, SigmoidGate
 
 Draw = Callable[..., Tensor]
 """`draw(name, *shape)`: the initial value of one of this block's weights."""
@@ -31,12 +32,18 @@ def build_feed_forward(config: Config, index: int) -> "DenseBlock | NativeBlock 
 
 def autoep_settings(model: ModelConfig) -> dict[str, Any]:
     """How AutoEP finds an `AutoEPBlock`, and routes as DeepSpeed's own gate does."""
-    return {
+    settings: dict[str, Any] = {
         "moe_layer_pattern": r"layers\.\d+\.ffn\.routed",
         "top_k": model.top_k,
         "route_norm": model.top_k > 1,
         "expert_activation": "swiglu" if model.swiglu_limit is None else "swiglu_clamped",
     }
+    if router := model.sigmoid_router:
+        settings.update(score_func="sigmoid", route_scale=router.scale)
+        if model.scores_per_group:
+            settings["num_expert_groups"] = router.num_groups
+            settings["num_limited_groups"] = router.groups_per_token
+    return settings
 
 
 def _swiglu(config: Config, width: int) -> SwiGlu:
@@ -59,6 +66,7 @@ class _RoutedBlock(nn.Module):
         super().__init__()
         width = config.model.shared_expert_size
         self.shared = _swiglu(config, width) if width else None
+        self.is_sigmoid = config.model.sigmoid_router is not None
 
     def route(self, x: Tensor) -> Routed:
         raise NotImplementedError
@@ -67,10 +75,13 @@ class _RoutedBlock(nn.Module):
         """The loss is taken over each sequence. DeepSpeed's own, over a rank's whole batch, would
         change with the layout."""
         output, logits, ids = self.route(x)
-        probabilities = logits.float().softmax(-1).view(*x.shape[:2], -1).mean(1)
-        ids = ids.long().reshape(len(x), -1)
-        counts = torch.zeros_like(probabilities).scatter_add_(1, ids, torch.ones_like(ids).float())
-        balancing_loss = (probabilities * counts).mean() * counts.shape[1] ** 2 / ids.shape[1]
+        logits, top_k = logits.float().view(*x.shape[:2], -1), ids.shape[-1]
+        counts = wanted = _count(ids, logits)
+        if self.is_sigmoid:  # Its loss is on the choice that no bias or group has changed.
+            logits = nn.functional.logsigmoid(logits)
+            wanted = _count(logits.topk(top_k).indices, logits)
+        products = logits.softmax(-1).mean(1) * wanted
+        balancing_loss = products.mean() * counts.shape[1] ** 2 / (x.shape[1] * top_k)
         if self.shared is not None:
             output = output + self.shared(x)
         return output, balancing_loss, counts.sum(0)
@@ -94,6 +105,8 @@ class NativeBlock(_RoutedBlock):
             enable_expert_tensor_parallelism=layout.tp > 1,
             top2_2nd_expert_sampling=False,
         )
+        if model.sigmoid_router:
+            self.routed.deepspeed_moe.gate = SigmoidGate(model)
         if layout.tp > 1:
             self.routed.deepspeed_moe.gate.register_forward_hook(partial(_pad_capacity, layout.tp))
 
@@ -126,6 +139,8 @@ class AutoEPBlock(_RoutedBlock):
         self.routed: Any = nn.ModuleDict(
             {"gate": nn.Linear(hidden, count, bias=False), "experts": experts}
         )
+        if model.sigmoid_router:
+            self.routed["gate"].register_buffer(BIAS, torch.zeros(count))
 
     def load_routed(self, draw: Draw, data_rank: int, tp_rank: int) -> None:
         self.routed.gate.weight.data.copy_(draw("router", *self.routed.gate.weight.shape))
@@ -138,6 +153,12 @@ class AutoEPBlock(_RoutedBlock):
         with _outputs_of(router.gate) as logits, _outputs_of(router) as choices:
             output = self.routed(x)
         return output, logits[0], choices[0][1]
+
+
+def _count(ids: Tensor, logits: Tensor) -> Tensor:
+    """[B, E]: each sequence's routes to each expert."""
+    ids = ids.long().reshape(len(logits), -1)
+    return torch.zeros_like(logits[:, 0]).scatter_add_(1, ids, torch.ones_like(ids).float())
 
 
 @contextmanager

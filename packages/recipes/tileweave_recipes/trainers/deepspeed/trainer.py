@@ -1,7 +1,6 @@
 """One rank of a DeepSpeed job."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -23,6 +22,8 @@ from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of
 from tileweave_recipes.trainers.deepspeed.decoder import Decoder
 from tileweave_recipes.trainers.deepspeed.engine import build_engine
 from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
+from tileweave_recipes.trainers.deepspeed.router import move_biases
+from tileweave_recipes.trainers.labels import labels_per_batch, mean_loss
 
 _TAG = "engine"
 _SHARDING = "sharding.json"
@@ -56,21 +57,26 @@ class DeepSpeedTrainer:
         self.engine.train()
         for group in self.engine.optimizer.param_groups:
             group["lr"] = lr
-        losses, loads = [], []
+        losses, loads, divisor = [], [], labels_per_batch(batches)
         for batch in batches:
             loss, balancing_loss, load = self._losses(batch)
-            self.engine.backward(loss + self.config.model.aux_loss_weight * balancing_loss)
+            self.engine.backward(
+                loss / divisor + self.config.model.aux_loss_weight * balancing_loss
+            )
             self.engine.step()
             losses.append(loss.detach())
             loads.append(load)
         is_skipped = self.engine.fp16_enabled() and not self.engine.was_step_applied()
         grad_norm = None if is_skipped else float(self.engine.get_global_grad_norm())
-        return StepResult(torch.stack(losses).mean().item(), grad_norm, torch.stack(loads).sum(0))
+        load = torch.stack(loads).sum(0)
+        if router := self.config.model.sigmoid_router:
+            move_biases(self.engine.module, load, router.bias_rate)
+        return StepResult(mean_loss(losses, batches), grad_norm, load)
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[Batch]) -> float:
+    def evaluate(self, batches: Sequence[Batch]) -> float | None:
         self.engine.eval()
-        return torch.stack([self._losses(batch)[0] for batch in batches]).mean().item()
+        return mean_loss([self._losses(batch)[0] for batch in batches], batches)
 
     def save(self, folder: Path) -> None:
         self.engine.save_checkpoint(str(folder), _TAG)
@@ -102,8 +108,8 @@ class DeepSpeedTrainer:
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         logits, balancing_loss, load = self._forward(batch.tokens)
-        loss = nn.functional.cross_entropy(logits.flatten(0, 1).float(), batch.labels.flatten())
-        return loss, balancing_loss, load
+        logits, labels = logits.flatten(0, 1).float(), batch.labels.flatten()
+        return nn.functional.cross_entropy(logits, labels, reduction="sum"), balancing_loss, load
 
 
 def check_sharding(folder: Path, config: Config) -> None:
@@ -122,7 +128,7 @@ def check_sharding(folder: Path, config: Config) -> None:
 def _sharding(config: Config) -> dict[str, Any]:
     settings = settings_of(config)
     return {
-        **{f"layout.{key}": value for key, value in asdict(config.layout).items()},
+        **{f"layout.{key}": size for key, size in config.layout.sizes.items()},
         "train.dtype": config.train.dtype,
         "framework.zero_stage": settings.zero_stage,
         "framework.autoep": settings.autoep,

@@ -11,11 +11,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factor
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
-from megatron.core.transformer.transformer_block import (
-    TransformerBlockSubmodules,
-    get_num_layers_to_build,
-)
-from megatron.core.transformer.transformer_layer import get_transformer_layer_offset
+from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from tileweave_megatron import with_tileweave
 from tileweave_recipes.config import Config
@@ -72,6 +68,18 @@ def transformer_config(config: Config) -> TransformerConfig:
         "bf16": dtype == torch.bfloat16,
         "fp16": dtype == torch.float16,
     }
+    if layout.pp > 1:
+        stages = "|".join("t" * len(stage) for stage in config.stages)
+        settings["pipeline_model_parallel_layout"] = f"E{stages}L"
+    if router := model.sigmoid_router:
+        settings.update(
+            moe_router_score_function="sigmoid",
+            moe_router_topk_scaling_factor=router.scale,
+            moe_router_enable_expert_bias=True,
+            moe_router_bias_update_rate=router.bias_rate,
+            moe_router_num_groups=model.scores_per_group and router.num_groups,
+            moe_router_group_topk=model.scores_per_group and router.groups_per_token,
+        )
     if config.train.recompute:
         settings.update(
             recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
@@ -92,8 +100,7 @@ def transformer_config(config: Config) -> TransformerConfig:
 
 def build_model(config: Config, device: torch.device) -> GPTModel:
     settings = transformer_config(config)
-    first = get_transformer_layer_offset(settings)
-    layers = range(first, first + get_num_layers_to_build(settings))
+    layers = config.stages[parallel_state.get_pipeline_model_parallel_rank()]
     spec = TransformerBlockSubmodules(
         [stock_layer_spec(settings, layer >= config.model.num_dense_layers) for layer in layers],
         layer_norm=rms_norm,

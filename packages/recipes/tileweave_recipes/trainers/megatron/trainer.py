@@ -3,7 +3,8 @@
 import copy
 import logging
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,8 @@ with warnings.catch_warnings():
 
 import tileweave
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers import Batch, StepResult
+from tileweave_recipes.trainers import NO_LABEL, Batch, StepResult
+from tileweave_recipes.trainers.labels import labels_per_batch, mean_loss
 
 
 class MegatronTrainer:
@@ -78,21 +80,24 @@ class MegatronTrainer:
         self.expert_load = torch.zeros_like(self.expert_load)
         self.parallel_model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        losses = self._run(batches, training=True)
+        sums = self._run(batches, partial(_forward, labels_per_batch(batches)), training=True)
         stepped, grad_norm, _ = self.optimizer.step()
         if not stepped:
             _share_loss_scale(self.optimizer)
-        return StepResult(_mean(losses), float(grad_norm) if stepped else None, self.expert_load)
+        loss = mean_loss(sums, batches)
+        return StepResult(loss, float(grad_norm) if stepped else None, self.expert_load)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[Batch]) -> float | None:
-        return _mean(self._run(batches, training=False))
+        return mean_loss(self._run(batches, partial(_forward, 1), training=False), batches)
 
-    def _run(self, batches: Sequence[Batch], training: bool) -> list[dict[str, Tensor]]:
+    def _run(
+        self, batches: Sequence[Batch], forward: Callable[..., Any], training: bool
+    ) -> list[Tensor]:
         if self.model.training != training:
             self.parallel_model.train(training)
         return get_forward_backward_func()(
-            forward_step_func=_forward,
+            forward_step_func=forward,
             data_iterator=iter(batches),
             model=self.parallel_model,
             num_microbatches=len(batches),
@@ -154,18 +159,14 @@ def _share_loss_scale(optimizer: Any) -> None:
         scaler.load_state_dict(copy.deepcopy(lowest))
 
 
-def _forward(batches: Iterator[Batch], model: torch.nn.Module) -> tuple[Tensor, Any]:
-    batch = next(batches)
-    return model(batch.tokens, None, None, labels=batch.labels), _loss
+def _forward(divisor: Tensor | int, batches: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
+    tokens, labels = next(batches)
 
+    def loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:
+        total = token_losses.float().masked_fill(labels == NO_LABEL, 0).sum()
+        return total / divisor, total.detach()
 
-def _loss(token_losses: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    loss = token_losses.float().mean()
-    return loss, {"loss": loss.detach().clone()}  # Megatron goes on to scale `loss` in place.
-
-
-def _mean(losses: list[dict[str, Tensor]]) -> float | None:
-    return torch.stack([entry["loss"] for entry in losses]).mean().item() if losses else None
+    return model(tokens, None, None, labels=labels.clamp(min=0)), loss
 
 
 def _silence_advice() -> None:

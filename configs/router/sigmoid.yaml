@@ -1,0 +1,3 @@
+# @package model
+# DeepSeek-V3's router, for a model that lacks it. Its settings are model.sigmoid_router.*.
+sigmoid_router: {}
