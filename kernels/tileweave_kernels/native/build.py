@@ -31,7 +31,7 @@ def compiler_flags() -> list[str]:
     vectors = torch.backends.cpu.get_cpu_capability()
     vectors = vectors if vectors in _VECTOR_FLAGS else "DEFAULT"
     return [
-        *("-std=c++20", "-O2", "-ftree-vectorize", "-ffp-contract=off", "-fno-strict-aliasing"),
+        *("-std=c++20", "-O3", "-ffp-contract=off", "-fno-strict-aliasing"),
         *_VECTOR_FLAGS.get(vectors, "").split(),
         *(f"-DCPU_CAPABILITY={vectors}", f"-DCPU_CAPABILITY_{vectors}", "-DNDEBUG"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",

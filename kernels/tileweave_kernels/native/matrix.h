@@ -55,8 +55,8 @@ struct Matrix {
     }
   }
 
-  void load(Index row, float* __restrict values, Index count) const {
-    with_row(row, [=, step = column_stride](const auto* source) {
+  C10_ALWAYS_INLINE void load(Index row, float* __restrict values, Index count) const {
+    with_row(row, [=, step = column_stride](const auto* source) __attribute__((always_inline)) {
       Index done = 0;
       for (; step == 1 && done + kLanes <= count; done += kLanes) {
         load_vector(source + done).store(values + done);

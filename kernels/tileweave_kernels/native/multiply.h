@@ -1,24 +1,57 @@
-// A blocked matmul around torch's micro-kernel, with FP32 sums in a fixed order.
+// A blocked matmul with FP32 sums in a fixed order.
 #pragma once
 
-#include <ATen/native/CPUBlas.h>
 #include <c10/util/ArrayRef.h>
 #include <c10/util/FunctionRef.h>
 
 #include <memory>
 #include <vector>
 
-#include "packing.h"
+#include "micro_kernel.h"
 
 namespace tileweave {
-
-namespace blas = at::native::cpublas;
 
 // `left` times each of `rights`, which lie side by side in the result.
 struct Term {
   Factor left;
   c10::ArrayRef<Factor> rights;
   Index depth;
+};
+
+// Cache lines that are needed soon. They are fetched a few at a time, beside the arithmetic.
+class Lookahead {
+ public:
+  // Share number `share` of `num_shares` of a piece's lines.
+  void add(const Factor& piece, Index num_outer, Index depth, Index share = 0,
+           Index num_shares = 1) {
+    const Index num_lines = piece.sums_rows ? depth : num_outer;
+    const Index bytes = (piece.sums_rows ? num_outer : depth) * piece.matrix.value_bytes();
+    size_t end = end_;
+    const Index stop = (share + 1) * num_lines / num_shares;
+    for (Index line = share * num_lines / num_shares; line < stop; ++line) {
+      const char* start = piece.matrix.at(line);
+      for (Index at = 0; at < bytes && end < lines_.size(); at += 64) {
+        lines_[end++] = start + at;
+      }
+    }
+    end_ = end;
+  }
+
+  // The last of the `num_turns` that are left empties it.
+  void fetch(Index num_turns) {
+    const size_t count = (end_ - next_) / num_turns;
+    for (const char* line : c10::ArrayRef(lines_.data() + next_, count)) {
+      __builtin_prefetch(line, 0, 2);
+    }
+    next_ += count;
+    if (num_turns == 1) {
+      next_ = end_ = 0;
+    }
+  }
+
+ private:
+  std::array<const char*, 2048> lines_{};
+  size_t next_ = 0, end_ = 0;
 };
 
 class Multiplier {
@@ -34,37 +67,31 @@ class Multiplier {
   // Where the values of a term's second right factor begin.
   static Index offset(Index num_columns) { return round_up(num_columns, kPanel); }
 
-  // Hands each row of the terms' sum to `finish`, while it is in the cache.
+  // Hands each row of the terms' sum to `finish`, while it is in the cache. `touched`, if there is
+  // one, has the sum's shape, and `finish` reads or writes it.
   void multiply(c10::ArrayRef<Term> terms, Index num_rows, Index num_columns, bool allow_pairs,
-                Finish finish) {
-    const Index height = round_up(ceil_div(num_rows, ceil_div(num_rows, kMostRows)), kRowStep);
+                const Matrix& touched, Finish finish) {
+    const Index height = round_up(ceil_div(num_rows, ceil_div(num_rows, kMostRows)), kRowsAtOnce);
     for (Index top = 0; top < num_rows; top += height) {
       const Index rows = std::min(height, num_rows - top);
       if (num_rows <= kFewRows && terms.size() == 1 && has_dense_lines(terms[0])) {
         by_dots(terms[0], rows, num_columns);
       } else {
         for (const Term& term : terms) {
-          by_blocks(term, top, rows, num_columns, allow_pairs && has_pairs(term),
-                    &term != terms.data());
+          const Matrix last = touched && &term == &terms.back() ? touched.from(top) : Matrix{};
+          by_blocks({term.left.from(top, 0), term.rights, term.depth}, rows, num_columns,
+                    allow_pairs && has_pairs(term), &term != terms.data(), last);
         }
       }
       for (Index row = 0; row < rows; ++row) {
-        finish(top + row, &sums_[row * kWideStride]);
+        finish(top + row, &sums_[row * kSumsStride]);
       }
     }
   }
 
  private:
-  // The packed pieces and the sums fit a core's L2, and a panel of the right piece its L1.
-  static constexpr Index kMostRows = 240, kWords = 128, kFewRows = 4;
-  static constexpr Index kLeftStride = kWords + 16, kWideStride = kMostColumns + 16;
-  // oneDNN generates code for each shape, so the shapes come in steps.
-  static constexpr Index kRowsAtOnce = 48, kRowStep = 3;
-#ifdef __x86_64__
-  static constexpr Index kPanel = 4 * kLanes;
-#else
-  static constexpr Index kPanel = kMostColumns / 2;  // Elsewhere each call goes to the BLAS.
-#endif
+  // The packed rows and the sums fit a core's L2, and the panel its L1.
+  static constexpr Index kMostRows = 288, kFewRows = 4;
 
   static bool has_dense_lines(const Term& term) {
     return !term.left.sums_rows &&
@@ -80,42 +107,45 @@ class Multiplier {
     return fits(term.left) && std::all_of(term.rights.begin(), term.rights.end(), fits);
   }
 
-  void by_blocks(const Term& term, Index top, Index rows, Index num_columns, bool pairs, bool add) {
+  void by_blocks(const Term& term, Index rows, Index num_columns, bool pairs, bool add,
+                 const Matrix& touched) {
     const Index step = pairs ? 2 * kWords : kWords;
-    const Index width = offset(num_columns);
-    // AMX takes 16 words at a time.
-    const Index word_step = pairs && blas::could_pack(c10::kBFloat16) ? 16 : 4;
+    const Index word_step = pairs && blas::could_pack(c10::kBFloat16) ? 16 : 4;  // AMX takes 16.
+    const Index across = ceil_div(num_columns, kPanel);
+    const Index num_panels = across * std::ssize(term.rights);
+    const auto columns_of = [&](Index panel) {
+      return std::min(kPanel, num_columns - panel % across * kPanel);
+    };
+    const auto piece_of = [&](Index panel, Index first) {
+      return term.rights[panel / across].from(panel % across * kPanel, first);
+    };
     for (Index first = 0; first < term.depth; first += step) {
       const Index depth = std::min(step, term.depth - first);
+      const Index next_depth = std::min(step, term.depth - first - depth);
       const Packing packing{pairs, depth, round_up(ceil_div(depth, pairs ? 2 : 1), word_step)};
-      packing.pack(term.left.from(top, first), rows, true, left_.data(), kLeftStride);
-      Index end = 0;
-      for (const Factor& right : term.rights) {
-        packing.pack(right.from(0, first), num_columns, false, &right_[end], kWideStride);
-        end += width;
-      }
-      for (Index column = 0; column < end; column += kPanel) {
+      packing.pack(term.left.from(0, first), rows, true, left_.data(), kLeftStride);
+      for (Index panel = 0; panel < num_panels; ++panel) {
+        packing.pack(piece_of(panel, first), columns_of(panel), false, panel_.data(), kPanel);
+        if (panel + 1 < num_panels) {
+          ahead_.add(piece_of(panel + 1, first), columns_of(panel + 1), depth);
+        } else if (next_depth > 0) {
+          ahead_.add(piece_of(0, first + depth), columns_of(0), next_depth);
+        }
+        if (next_depth > 0) {
+          ahead_.add(term.left.from(0, first + depth), rows, next_depth, panel, num_panels);
+        } else if (touched) {
+          ahead_.add({touched}, rows, num_columns, panel, num_panels);
+        }
         for (Index row = 0; row < rows; row += kRowsAtOnce) {
-          const Index count = std::min(kRowsAtOnce, round_up(rows - row, kRowStep));
-          product(packing, count, row, column, add || first > 0);
+          ahead_.fetch(ceil_div(rows - row, kRowsAtOnce));
+          micro_kernel({std::min(kRowsAtOnce, round_up(rows - row, kRowStep)), packing.num_words,
+                        &left_[row * kLeftStride], panel_.data(),
+                        &sums_[row * kSumsStride + panel * kPanel], add || first > 0},
+                       pairs);
         }
       }
     }
     blas::brgemm_release(pairs);
-  }
-
-  void product(const Packing& packing, Index rows, Index row, Index column, bool add) {
-    const float* left = &left_[row * kLeftStride];
-    const float* right = &right_[column];
-    float* sums = &sums_[row * kWideStride + column];
-    if (packing.pairs) {
-      blas::brgemm(rows, kPanel, 2 * packing.num_words, 2 * kLeftStride, kWideStride, kWideStride,
-                   add, reinterpret_cast<const c10::BFloat16*>(left),
-                   reinterpret_cast<const c10::BFloat16*>(right), sums, true);
-    } else {
-      blas::brgemm(rows, kPanel, packing.num_words, kLeftStride, kWideStride, kWideStride, add,
-                   left, right, sums);
-    }
   }
 
   // For a few rows the time is the weights' way from memory, so they are read once, in place.
@@ -139,7 +169,7 @@ class Multiplier {
           for (Index row = 0; row < rows; ++row) {
             const auto results = dots<1>({&lines_[row * term.depth]}, lines, term.depth);
             for (Index run = 0; run < 4; ++run) {
-              sums[row * kWideStride + columns[run]] = results[0][run];
+              sums[row * kSumsStride + columns[run]] = results[0][run];
             }
           }
         }
@@ -149,9 +179,10 @@ class Multiplier {
   }
 
   alignas(64) std::array<float, kMostRows * kLeftStride> left_{};
-  alignas(64) std::array<float, kWords * kWideStride> right_{};
-  alignas(64) std::array<float, kMostRows * kWideStride> sums_{};
+  alignas(64) std::array<float, kWords * kPanel> panel_{};
+  alignas(64) std::array<float, kMostRows * kSumsStride> sums_{};
   std::vector<float> lines_;
+  Lookahead ahead_;
 };
 
 }  // namespace tileweave

@@ -62,15 +62,10 @@ struct Packing {
 
  private:
   // The words of one row of the matrix, or of two if pairs run down its columns.
-  void read_line(const Factor& factor, Index line, Index length, float* words) const {
+  C10_ALWAYS_INLINE void read_line(const Factor& factor, Index line, Index length,
+                                   float* words) const {
     const Matrix& matrix = factor.matrix;
     const Index first_row = factor.sums_rows && pairs ? 2 * line : line;
-    // Lines are too short and too far apart for the hardware to see the next one coming.
-    const Index bytes =
-        matrix.routes ? 0 : (factor.sums_rows ? length : depth) * matrix.value_bytes();
-    for (Index at = 0; at < bytes; at += 64) {
-      __builtin_prefetch(matrix.at(first_row + 4) + at);
-    }
     if (factor.sums_rows && first_row >= depth) {
       std::fill_n(words, length, 0.0F);
     } else if (!pairs) {

@@ -10,9 +10,9 @@ namespace tileweave::moe {
 using Line = std::array<float, Multiplier::kMostColumns>;
 
 inline void multiply(const State& s, c10::ArrayRef<Term> terms, Index num_rows, Index num_columns,
-                     Multiplier::Finish finish) {
+                     const Matrix& touched, Multiplier::Finish finish) {
   if (num_rows > 0) {
-    Multiplier::of_this_thread().multiply(terms, num_rows, num_columns, s.pairs, finish);
+    Multiplier::of_this_thread().multiply(terms, num_rows, num_columns, s.pairs, touched, finish);
   }
 }
 
@@ -23,18 +23,20 @@ inline void up_proj(const State& s, const Task& task) {
   const std::array<Factor, 2> weights{summing_columns(s.w1[0][task.row].from(columns.first)),
                                       summing_columns(s.w1[1][task.row].from(columns.first))};
   const Term term{summing_columns(s.x_rows.from(rows.first)), weights, s.hidden};
-  multiply(s, term, rows.count, columns.count, [&](Index line, float* gate) {
-    const Index row = rows.first + line;
-    float* up = gate + Multiplier::offset(columns.count);
-    // With no z to keep, they are rounded where a is going to lie.
-    const Matrix a = s.a.from(row, columns.first);
-    (s.z ? s.z.from(row, columns.first) : a).store_rounded(0, gate, columns.count);
-    (s.z ? s.z.from(row, s.width + columns.first) : a).store_rounded(0, up, columns.count);
-    each_vector(columns.count, [&](Index at, Index lanes) {
-      s.activation(load_vector(gate + at, lanes), load_vector(up + at, lanes)).store(gate + at);
-    });
-    a.store(0, gate, columns.count);
-  });
+  multiply(
+      s, term, rows.count, columns.count, s.a.from(rows.first, columns.first),
+      [&](Index line, float* gate) {
+        const Index row = rows.first + line;
+        float* up = gate + Multiplier::offset(columns.count);
+        // With no z to keep, they are rounded where a is going to lie.
+        const Matrix a = s.a.from(row, columns.first);
+        (s.z ? s.z.from(row, columns.first) : a).store_rounded(0, gate, columns.count);
+        (s.z ? s.z.from(row, s.width + columns.first) : a).store_rounded(0, up, columns.count);
+        each_vector(columns.count, [&](Index at, Index lanes) {
+          s.activation(load_vector(gate + at, lanes), load_vector(up + at, lanes)).store(gate + at);
+        });
+        a.store(0, gate, columns.count);
+      });
 }
 
 inline void down_proj(const State& s, const Task& task) {
@@ -43,7 +45,8 @@ inline void down_proj(const State& s, const Task& task) {
   const Factor weights = summing_columns(s.w2[task.row].from(columns.first));
   const Matrix y = s.out_rows.from(rows.first, columns.first);
   multiply(s, Term{summing_columns(s.a.from(rows.first)), weights, s.width}, rows.count,
-           columns.count, [&](Index row, float* values) { y.store(row, values, columns.count); });
+           columns.count, y,
+           [&](Index row, float* values) { y.store(row, values, columns.count); });
 }
 
 // da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient.
@@ -54,26 +57,27 @@ inline void act_grad(const State& s, const Task& task) {
   const Term term{summing_columns(s.dy_rows.from(rows.first)), weights, s.hidden};
   Line gate{};
   Line up{};
-  multiply(s, term, rows.count, columns.count, [&](Index line, float* values) {
-    const Index row = rows.first + line;
-    const Vec weight(*s.row_weights.at<float>(row));
-    s.z.from(0, columns.first).load(row, gate.data(), columns.count);
-    s.z.from(0, s.width + columns.first).load(row, up.data(), columns.count);
-    Vec products(0);
-    each_vector(columns.count, [&](Index at, Index lanes) {
-      const auto a =
-          s.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
-      const Vec da = load_vector(values + at, lanes);
-      products = at::vec::fmadd(da, a.value, products);
-      (da * weight * a.gate).store(&gate[at]);
-      (da * weight * a.up).store(&up[at]);
-      (a.value * weight).store(values + at);
-    });
-    s.dz.from(0, columns.first).store(row, gate.data(), columns.count);
-    s.dz.from(0, s.width + columns.first).store(row, up.data(), columns.count);
-    s.a.from(0, columns.first).store(row, values, columns.count);
-    *s.dweight_parts.at<float>(row, task.column) = sum_of(products);
-  });
+  multiply(s, term, rows.count, columns.count, s.z.from(rows.first, columns.first),
+           [&](Index line, float* values) {
+             const Index row = rows.first + line;
+             const Vec weight(*s.row_weights.at<float>(row));
+             s.z.from(0, columns.first).load(row, gate.data(), columns.count);
+             s.z.from(0, s.width + columns.first).load(row, up.data(), columns.count);
+             Vec products(0);
+             each_vector(columns.count, [&](Index at, Index lanes) {
+               const auto a =
+                   s.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
+               const Vec da = load_vector(values + at, lanes);
+               products = at::vec::fmadd(da, a.value, products);
+               (da * weight * a.gate).store(&gate[at]);
+               (da * weight * a.up).store(&up[at]);
+               (a.value * weight).store(values + at);
+             });
+             s.dz.from(0, columns.first).store(row, gate.data(), columns.count);
+             s.dz.from(0, s.width + columns.first).store(row, up.data(), columns.count);
+             s.a.from(0, columns.first).store(row, values, columns.count);
+             *s.dweight_parts.at<float>(row, task.column) = sum_of(products);
+           });
 }
 
 inline void gate_grad(const State& s, const Task& task) {
@@ -85,7 +89,7 @@ inline void gate_grad(const State& s, const Task& task) {
       Term{summing_columns(s.dz.from(rows.first)), gate, s.width},
       Term{summing_columns(s.dz.from(rows.first, s.width)), up, s.width}};
   const Matrix dx = s.out_rows.from(rows.first, columns.first);
-  multiply(s, terms, rows.count, columns.count,
+  multiply(s, terms, rows.count, columns.count, dx,
            [&](Index row, float* values) { dx.store(row, values, columns.count); });
 }
 
@@ -109,7 +113,7 @@ inline void weight_grad(const State& s, Span rows, Matrix dout, Span outputs, Ma
   }
   const Factor right = summing_rows(inputs);
   multiply(s, Term{summing_rows(dout), right, rows.count}, rows.count ? outputs.count : 0,
-           columns.count, [&](Index row, float* values) {
+           columns.count, grad, [&](Index row, float* values) {
              if (s.accumulate) {
                grad.load(row, before.data(), columns.count);
                add_scaled(values, 1, before.data(), columns.count);
