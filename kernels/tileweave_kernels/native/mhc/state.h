@@ -67,7 +67,7 @@ struct State {
 struct Tile {
   Index first = 0, count = 0;
   Index stride = 0;  // Of a token's streams, padded so that tokens do not share cache sets.
-  float *streams{}, *grad_streams{};
+  float *streams{}, *grad_streams{}, *grad_v{}, *token_grad{};
   float *previous{}, *mixed{};  // One token's n streams and its output, and their gradients.
   float *grad_logits{}, *pre_sums{}, *gains{}, *coefficients{};
 
@@ -79,6 +79,8 @@ struct Tile {
     const std::initializer_list<std::pair<float**, Index>> parts{
         {&tile.streams, kTile * tile.stride},
         {&tile.grad_streams, kTile * tile.stride},
+        {&tile.grad_v, kTile * s.hidden},
+        {&tile.token_grad, s.flat},
         {&tile.previous, previous},
         {&tile.mixed, previous},
         {&tile.grad_logits, 2 * kTile * s.num_logits},
@@ -120,7 +122,7 @@ struct Rows {
 // Each of the `num_out` rows of `out` becomes, or gains, its row of `weights` times `rows`.
 inline void mix(const float* weights, Rows rows, Index length, float* out, Index num_out,
                 Index out_stride, bool add = false) {
-  constexpr Index kColumns = 512;  // The micro-kernel runs through them for every few rows.
+  constexpr Index kColumns = 256;  // The micro-kernel runs through them for every few rows.
   const Index step = num_out > 6 ? kColumns : length;
   for (Index at = 0; at < length; at += step) {
     at::native::cpublas::brgemm(num_out, std::min(step, length - at), rows.count, rows.count,

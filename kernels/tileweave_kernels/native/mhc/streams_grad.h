@@ -20,25 +20,51 @@ inline void norm_grad(const State& s, Index token, Index row, float* v, float* g
   add_scaled(grad, -dot(grad, v, s.hidden) / static_cast<float>(s.hidden), v, s.hidden);
 }
 
-inline void input_mix_grad(const State& s, const Tile& tile, Index line, Index row) {
+// Leaves the gradient of v in the tile, and its products with the streams in `pre_sums`.
+inline void pre_grad(const State& s, const Tile& tile, Index line, Index row) {
   const Index token = tile.first + line;
-  const float* streams = tile.streams + line * tile.stride;
-  float* grad = tile.previous;
+  float* streams = tile.streams + line * tile.stride;
+  float* grad = tile.grad_v + line * s.hidden;
+  s.streams.load(token, streams, s.flat);
   s.grad_block_input.load(token, grad, s.hidden);
-  if (s.norm_weight.empty()) {
-    s.pre.load(token, tile.coefficients, s.n);
-  } else {
+  if (!s.norm_weight.empty()) {
     input_mix(s, tile, token, streams, tile.mixed);
     norm_grad(s, token, row, tile.mixed, grad);
   }
   float* pre_sums = tile.pre_sums + line * s.n;
   for (Index stream = 0; stream < s.n; ++stream) {
-    const Index at = line * tile.stride + stream * s.hidden;
-    pre_sums[stream] = dot(grad, tile.streams + at, s.hidden);
-    add_scaled(tile.grad_streams + at, tile.coefficients[stream], grad, s.hidden);
+    pre_sums[stream] = dot(grad, streams + stream * s.hidden, s.hidden);
   }
   if (s.grad_previous.pre) {
     s.grad_previous.pre.store(token, pre_sums, s.n);
+  }
+}
+
+// Adds, to the gradient that the caller gave for a token's streams, that of all their readers here.
+inline void sum_streams_grad(const State& s, const Tile& tile, Index line, float* grad) {
+  if (s.grad_new_residual) {
+    s.grad_new_residual.load(tile.first + line, grad, s.flat);
+  } else {
+    std::fill_n(grad, s.flat, 0.0F);
+  }
+  if (!s.grad_block_input) {
+    return;
+  }
+  s.pre.load(tile.first + line, tile.coefficients, s.n);
+  const float* grad_v = tile.grad_v + line * s.hidden;
+  for (Index stream = 0; stream < s.n; ++stream, grad += s.hidden) {
+    const Vec pre(tile.coefficients[stream]);
+    const Vec gain(s.phi ? tile.gains[line] : 0);
+    const float* values = tile.streams + line * tile.stride + stream * s.hidden;
+    const float* projected = tile.grad_streams + (values - tile.streams);
+    each_vector(s.hidden, [=, projects = s.phi != nullptr](Index at, Index lanes) {
+      Vec sum = at::vec::fmadd(pre, load_vector(grad_v + at, lanes), load_vector(grad + at, lanes));
+      if (projects) {
+        sum = sum + at::vec::fmadd(gain, load_vector(values + at, lanes),
+                                   load_vector(projected + at, lanes));
+      }
+      sum.store(grad + at, lanes);
+    });
   }
 }
 
@@ -66,17 +92,8 @@ inline void boundary_grad(const State& s, const Task& task) {
     clear_sums(s, task.row);
   }
   tile.for_task(s, task.row, [&] {
-    for (Index line = 0; line < tile.count; ++line) {
-      float* grad = tile.grad_streams + line * tile.stride;
-      if (s.grad_new_residual) {
-        s.grad_new_residual.load(tile.first + line, grad, s.flat);
-      } else {
-        std::fill_n(grad, s.flat, 0.0F);
-      }
-      if (s.grad_block_input) {
-        s.streams.load(tile.first + line, tile.streams + line * tile.stride, s.flat);
-        input_mix_grad(s, tile, line, task.row);
-      }
+    for (Index line = 0; s.grad_block_input && line < tile.count; ++line) {
+      pre_grad(s, tile, line, task.row);
     }
     if (s.phi) {
       for (Index line = 0; line < tile.count; line += kLanes) {
@@ -84,14 +101,11 @@ inline void boundary_grad(const State& s, const Task& task) {
       }
       phi_grad(s, tile, task.row);
       mix(tile.grad_logits, {s.phi, s.num_logits, s.flat}, s.flat, tile.grad_streams, tile.count,
-          tile.stride, true);
+          tile.stride);
     }
     for (Index line = 0; line < tile.count; ++line) {
-      float* grad = tile.grad_streams + line * tile.stride;
-      if (s.phi) {
-        add_scaled(grad, tile.gains[line], tile.streams + line * tile.stride, s.flat);
-      }
-      post_mix_grad(s, tile, tile.first + line, grad);
+      sum_streams_grad(s, tile, line, tile.token_grad);
+      post_mix_grad(s, tile, tile.first + line, tile.token_grad);
     }
   });
 }
