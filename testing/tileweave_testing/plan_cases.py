@@ -6,15 +6,16 @@ from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_mhc
 from tileweave_plan.mhc import plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.moe import (
+    CollectiveMoe,
     Extent,
     MoeSpec,
     MoeSplit,
     ParallelMoe,
     cpu_split,
+    plan_collective_moe,
     plan_moe,
     plan_parallel_moe,
 )
-from tileweave_plan.moe.chunks import ChunkedMoe, plan_chunked_moe
 
 DIRECTIONS = ("forward", "backward")
 SMALL_ASCEND = AscendMoe(10, 8, 6, num_experts=4, top_k=2, ep=2, num_cube_cores=2, split=4)
@@ -30,7 +31,9 @@ def every_kind(direction):
         "ascend moe": plan_ascend_group(SMALL_ASCEND, direction),
         "ascend mhc": [plan_ascend_mhc(mhc, direction, 2)],
         "native mhc": [plan_mhc(mhc, direction, "native")],
-        "collective": [plan_chunked_moe(ChunkedMoe(3, 2), direction, rank) for rank in range(2)],
+        "collective": [
+            plan_collective_moe(CollectiveMoe(SHAPE, 2, 3), direction, r) for r in (0, 1)
+        ],
     }
     for target, split in (("cpu", cpu_split(SHAPE)), ("sm90", BLOCKS)):
         kinds[f"{target} moe"] = [plan_moe(SHAPE, split, direction)]

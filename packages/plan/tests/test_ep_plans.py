@@ -4,8 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from tileweave_plan.moe import MoeSpec, ParallelMoe, cpu_split, plan_parallel_moe
-from tileweave_plan.moe.chunks import ChunkedMoe, plan_chunked_moe
+from tileweave_plan.moe import (
+    CollectiveMoe,
+    MoeSpec,
+    ParallelMoe,
+    cpu_split,
+    plan_collective_moe,
+    plan_parallel_moe,
+)
 from tileweave_plan.verify import verify
 
 SHAPE = MoeSpec(32, 64, 32, 3, 2)
@@ -38,11 +44,11 @@ def test_senders_rotate_and_every_task_follows_its_producers(target, transport, 
     assert sent <= {event for task in plans[0].tasks for event in task.waits}
 
 
-@pytest.mark.parametrize("num_experts", [1, 3, 5, 32])
-def test_the_next_chunk_is_on_its_way_while_one_computes(num_experts):
-    spec = ChunkedMoe(num_experts, 2)
-    assert [expert for chunk in spec.chunks for expert in chunk] == list(range(num_experts))
-    order = [(task.op, task.tile.row) for task in plan_chunked_moe(spec, "forward", 0).tasks]
-    for chunk in range(1, len(spec.chunks)):
+@pytest.mark.parametrize(("num_experts", "num_chunks"), [(1, 4), (4, 4), (16, 2), (32, 1)])
+def test_the_next_chunk_is_on_its_way_while_one_computes(num_experts, num_chunks):
+    spec = CollectiveMoe.of(MoeSpec(4096, 7168, 2048, num_experts, 8), 256 // num_experts)
+    assert spec.num_chunks == num_chunks
+    order = [(task.op, task.tile.row) for task in plan_collective_moe(spec, "forward").tasks]
+    for chunk in range(1, num_chunks):
         assert order.index(("dispatch", chunk)) < order.index(("experts", chunk - 1))
         assert order.index(("combine", chunk - 1)) < order.index(("experts", chunk))

@@ -15,7 +15,14 @@ from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
 from tileweave_plan.ascend.tiling import matmul_record, tiling_files
 from tileweave_plan.export import export_plans, load_plans
 from tileweave_plan.hardware import load_hardware
-from tileweave_plan.moe import Activation, MoeSpec, cpu_split, plan_moe
+from tileweave_plan.moe import (
+    Activation,
+    CollectiveMoe,
+    MoeSpec,
+    cpu_split,
+    plan_collective_moe,
+    plan_moe,
+)
 from tileweave_plan.plan_file import PlanFileError, dump_plan, load_plan, parse_plan
 from tileweave_plan.simulate import simulate
 from tileweave_plan.verify import verify
@@ -48,13 +55,25 @@ def test_a_version_1_file_still_loads():
     assert contents(load_plan(Path(__file__).parent / "formats/plan_v1.bin")) == contents(PLAN)
 
 
-def test_only_a_plan_with_an_activation_of_its_own_needs_version_2():
+def test_a_plan_with_an_activation_of_its_own_needs_version_2():
     stored = Path(__file__).parent / "formats"
     assert dump_plan(PLAN) == (stored / "plan_v1.bin").read_bytes()
     spec = MoeSpec(16, 4, 2, 1, 1, activation=Activation(limit=7.5))
     plan = plan_moe(spec, cpu_split(spec), "forward")
     assert struct.unpack_from("<I", dump_plan(plan), 8) == (2,)
     assert contents(load_plan(stored / "plan_v2.bin")) == contents(plan)
+
+
+def test_collective_plans_of_both_versions_load_and_verify():
+    stored = Path(__file__).parent / "formats"
+    old = load_plan(stored / "collective_v1.bin")
+    verify([old, replace(old, rank=1)])
+    assert dump_plan(old) == (stored / "collective_v1.bin").read_bytes()
+    with pytest.raises(ValueError, match="version 1 has no shape"):
+        simulate(old, HARDWARE)
+    plan = plan_collective_moe(CollectiveMoe(MoeSpec(16, 24, 12, 2, 2), 2, 3), "backward")
+    assert struct.unpack_from("<I", dump_plan(plan), 8) == (2,)
+    assert contents(load_plan(stored / "collective_v2.bin")) == contents(plan)
 
 
 def test_counters_and_workspace_are_sparse_zeros(tmp_path):
@@ -150,7 +169,7 @@ def refusal_or_verdict(plans, data):
     return "loaded"
 
 
-@pytest.mark.parametrize("kind", ["ascend moe", "ascend mhc", "sm90 moe", "cpu pull"])
+@pytest.mark.parametrize("kind", ["ascend moe", "ascend mhc", "sm90 moe", "cpu pull", "collective"])
 def test_damage_behind_a_valid_checksum(kind):
     plans, generator = every_kind("backward")[kind], random.Random(0)
     body = dump_plan(plans[0])[:-4]

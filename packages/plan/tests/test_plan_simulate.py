@@ -10,6 +10,11 @@ import pytest
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
 from tileweave_plan.geometry import geometry_of
 from tileweave_plan.hardware import load_hardware
+from tileweave_plan.moe import (
+    CollectiveMoe,
+    MoeSpec,
+    plan_collective_moe,
+)
 from tileweave_plan.simulate import simulate, simulate_op_by_op
 from tileweave_testing.plan_cases import DIRECTIONS, SHAPE, every_kind, shift_threshold
 
@@ -41,6 +46,33 @@ def test_with_only_the_link_to_wait_for():
         prediction = predict(plans, replace(INSTANT, link_bytes_per_second=1e9))
         assert prediction.seconds == pytest.approx(2 * ROWS * 3 / 4 * 7168 * 2 / 1e9)
         assert prediction.exposed_seconds == pytest.approx(prediction.seconds)
+
+
+def test_peers_on_other_hosts_share_the_network():
+    hardware = replace(INSTANT, ranks_per_host=2, network_bytes_per_second=1e9)
+    plans = plan_ascend_group(AscendMoe(), "forward")
+    for some in (plans, plans[0]):
+        seconds = simulate(some, hardware).seconds
+        assert seconds == pytest.approx(2 * ROWS * 2 / 4 * 7168 * 2 / 1e9, rel=1e-3)
+
+
+def test_the_collective_transport_sends_a_token_to_a_rank_once():
+    """Two of four experts miss a rank's two in one case of six."""
+    spec = CollectiveMoe(MoeSpec(600, 1000, 8, num_experts=2, top_k=2), 2, num_chunks=3)
+    hardware = replace(INSTANT, ranks_per_host=1, network_bytes_per_second=1e6)
+    hardware = replace(hardware, network_latency_seconds=0)
+    for direction, words in (("forward", 4), ("backward", 2)):
+        prediction = simulate(plan_collective_moe(spec, direction), hardware)
+        assert prediction.seconds == pytest.approx(500 * (2 * 2000 + 4 * words) / 1e6)
+
+
+def test_chunks_hide_all_transfers_but_the_first_and_the_last():
+    hardware = replace(INSTANT, link_bytes_per_second=1e9, cube_operations_per_second=1e9)
+    shape = MoeSpec(4096, 1024, 1024, num_experts=1, top_k=2)
+    plans = [plan_collective_moe(CollectiveMoe(shape, 4, chunks), "forward") for chunks in (1, 4)]
+    whole, chunked = (simulate(plan, hardware) for plan in plans)
+    assert chunked.exposed_seconds == pytest.approx(whole.exposed_seconds / 4)
+    assert chunked.busy == pytest.approx({"workers": 6 * 8192 * 1024 * 1024 / 24e9})
 
 
 @pytest.mark.parametrize(("cache_bytes", "experts"), [(A3.cache_bytes, 8), (0, 1)])
@@ -79,12 +111,10 @@ def test_256_ranks():
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_timelines_keep_to_workers_and_events(direction):
-    kinds = every_kind(direction)
-    with pytest.raises(ValueError, match="no cost to simulate"):
-        simulate(kinds.pop("collective"), A3)
-    for kind, plans in kinds.items():
+    for kind, plans in every_kind(direction).items():
         prediction = simulate(plans, replace(A3, num_cores=3), traced=range(2))
-        assert len(prediction.spans) == sum(len(plan.tasks) for plan in plans)
+        started = [span for span in prediction.spans if span.queue != "transfers"]
+        assert len(started) == sum(len(plan.tasks) for plan in plans)
         assert prediction.seconds == max(span.end for span in prediction.spans)
         fired = {}
         for span in sorted(prediction.spans, key=lambda span: span.end):
@@ -119,12 +149,33 @@ def test_a_plan_that_cannot_finish_has_no_time():
         ("= 1.6e12", "= 0", "memory_bytes_per_second=0 must be finite and positive"),
         ("= 1.6e12", "= nan", "memory_bytes_per_second=nan"),
         ("= 1.6e12", "= fast", "cannot be used"),
+        ("ranks_per_host", "# ranks_per_host", r"missing keys \['ranks_per_host'\]"),
+        ("= 25.0e9", "= 0", "network_bytes_per_second=0 must be finite and positive"),
+        ("version = 2", "version = 3", "its version is 3, and this release reads up to 2"),
     ],
 )
 def test_a_bad_hardware_file(tmp_path, old, new, message):
     (tmp_path / "rates.toml").write_text(A3_FILE.read_text().replace(old, new))
     with pytest.raises(ValueError, match=message):
         load_hardware(tmp_path / "rates.toml")
+
+
+def test_hardware_files_of_both_versions_load():
+    old, new = (load_hardware(Path(__file__).parent / f"formats/hardware_v{v}.toml") for v in "12")
+    assert (old.host_of(9, 20), new.host_of(9, 20)) == (range(20), range(8, 16))
+    assert new.host_of(19, 20) == range(16, 20)
+    assert old.link_bytes_per_second == new.link_bytes_per_second
+
+
+@pytest.mark.parametrize("ep", [8, 64, 256])
+def test_the_manual_gives_todays_predictions_across_hosts(ep):
+    root = A3_FILE.parents[2]
+    hardware = load_hardware(root / "configs/hardware/h100-sxm.toml")
+    spec = CollectiveMoe.of(MoeSpec(4096, 7168, 2048, 256 // ep, 8), ep)
+    both = [simulate(plan_collective_moe(spec, direction), hardware) for direction in DIRECTIONS]
+    times = [each.seconds for each in both] + [sum(each.exposed_seconds for each in both)]
+    row = " | ".join([f"collective | {spec.num_chunks}", *(f"{1e3 * t:.1f}" for t in times)])
+    assert f"| {ep} | {ep // 8} | {row} |" in (root / "docs/performance.md").read_text()
 
 
 @pytest.mark.parametrize("ep", [4, 8, 16])

@@ -21,7 +21,10 @@ def version_of(value: Any) -> int:
     """The first version of the plan format that has every field that `encode` writes."""
     if not is_dataclass(value):
         return max(map(version_of, value), default=1) if isinstance(value, tuple) else 1
-    return max(field.metadata.get("since_version", 1) for field in _stored_fields(value))
+    return max(
+        max(field.metadata.get("since_version", 1), version_of(getattr(value, field.name)))
+        for field in _stored_fields(value)
+    )
 
 
 def _stored_fields(value: Any) -> list[Field[Any]]:

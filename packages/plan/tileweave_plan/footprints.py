@@ -33,7 +33,8 @@ class Work(NamedTuple):
     """Each operand's bytes, under a key that tasks reading the same values share."""
     written_bytes: float = 0
     sent_bytes: float = 0
-    """To rank `tile.peer`, or from it if negative. Free if that is the task's own rank."""
+    """To rank `tile.peer`, or from it if negative. Free if that is the task's own rank. A task
+    of the whole device sends as much to every rank."""
 
 
 class Geometry(ABC):
@@ -44,6 +45,9 @@ class Geometry(ABC):
 
     value_bytes: int = 2
     """Of an activation."""
+
+    whole_device: bool = False
+    """Whether each task is launches that fill the device, and not one worker's tile."""
 
     transient: frozenset[str] = frozenset()
     """The buffers that nothing reads once the pass has ended."""

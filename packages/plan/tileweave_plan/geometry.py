@@ -10,7 +10,7 @@ from tileweave_plan.mhc.footprints import MhcGeometry
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.model import Plan
 from tileweave_plan.moe import ParallelMoe, SplitMoe
-from tileweave_plan.moe.chunks import ChunkedGeometry, ChunkedMoe
+from tileweave_plan.moe.chunks import ChunkedGeometry, ChunkedMoe, CollectiveGeometry, CollectiveMoe
 from tileweave_plan.moe.footprints import MoeGeometry
 
 GEOMETRIES: dict[type, Callable[[Plan[Any]], Geometry]] = {
@@ -18,6 +18,7 @@ GEOMETRIES: dict[type, Callable[[Plan[Any]], Geometry]] = {
     MhcSpec: MhcGeometry,
     SplitMoe: MoeGeometry,
     ParallelMoe: MoeGeometry,
+    CollectiveMoe: CollectiveGeometry,
     ChunkedMoe: ChunkedGeometry,
 }
 """By the type of `Plan.spec`."""

@@ -7,6 +7,11 @@ from dataclasses import dataclass, fields
 from os import PathLike
 from pathlib import Path
 
+VERSION = 2
+"""Of the files. Version 2 adds the hosts' keys, and a file may leave out `version` itself."""
+
+_HOST_KEYS = {"ranks_per_host", "network_bytes_per_second", "network_latency_seconds"}
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -29,6 +34,11 @@ class Hardware:
     task_seconds: float
     """What even an empty task costs its worker."""
     launch_seconds: float
+    ranks_per_host: int = 0
+    """Consecutive ranks that reach each other over the link. Zero stands for all of them."""
+    network_bytes_per_second: float = 0
+    """One rank's share of the link between hosts, each way."""
+    network_latency_seconds: float = 0
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
@@ -39,19 +49,28 @@ class Hardware:
                 wanted = "an integer" if field.type is int else "a number"
                 raise TypeError(f"{field.name}={value!r} must be {wanted}")
             may_be_zero = field.name.endswith("_seconds") or field.name == "cache_bytes"
+            may_be_zero |= field.name in _HOST_KEYS and not self.ranks_per_host
             if not 0 <= value < math.inf or not (value or may_be_zero):
                 least = "zero or more" if may_be_zero else "positive"
                 raise ValueError(f"{field.name}={value!r} must be finite and {least}")
             if value and not 1e-100 < value < 1e100:
                 raise ValueError(f"{field.name}={value!r} would overflow a time; check its units")
 
+    def host_of(self, rank: int, num_ranks: int) -> range:
+        """The ranks of a group that share `rank`'s host."""
+        size = self.ranks_per_host or num_ranks
+        return range(num_ranks)[rank - rank % size :][:size]
+
 
 def load_hardware(path: str | PathLike[str]) -> Hardware:
-    """Reads a TOML file with exactly the fields of `Hardware`."""
+    """Reads a TOML file with the fields of `Hardware`. Those of hosts come all or not at all."""
     names = {field.name for field in fields(Hardware)}
     try:
         encoding = json.detect_encoding(Path(path).read_bytes())
         values = tomllib.loads(Path(path).read_text(encoding))
+        if (version := values.pop("version", 1)) not in range(1, VERSION + 1):
+            raise ValueError(f"its version is {version!r}, and this release reads up to {VERSION}")
+        names -= _HOST_KEYS if _HOST_KEYS.isdisjoint(values) else set()
         if values.keys() != names:
             missing, unknown = sorted(names - values.keys()), sorted(values.keys() - names)
             raise ValueError(f"missing keys {missing}, unknown keys {unknown}")

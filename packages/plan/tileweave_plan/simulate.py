@@ -3,6 +3,10 @@
 A task holds its worker until the slowest of three things ends: its arithmetic at one core's rate,
 its bytes through the rank's memory, and its bytes over the link. Memory, and each direction of a
 rank's link, serve requests first come, first served. A read is free while its operand is cached.
+Ranks on different hosts use the network in place of the link.
+
+A task of the whole device is several launches, so its arithmetic, its memory traffic and its
+all-to-all follow each other, and the next task starts while the all-to-all is under way.
 """
 
 from collections import Counter, defaultdict
@@ -83,6 +87,16 @@ class _Server:
         return self.free_at
 
 
+class _Port(NamedTuple):
+    outward: _Server
+    inward: _Server
+    latency: float
+
+    @classmethod
+    def of(cls, bytes_per_second: float, latency: float) -> "_Port":
+        return cls(_Server(bytes_per_second), _Server(bytes_per_second), latency)
+
+
 @dataclass(slots=True)
 class _Coverage:
     """The length of a union of intervals that are added in order of their start."""
@@ -118,10 +132,11 @@ class _Rank:
         self.number, self.cache_bytes = plan.rank, hardware.cache_bytes
         self.counters = [_Counter(event.threshold) for event in plan.events]
         self.memory = _Server(hardware.memory_bytes_per_second)
-        self.outward = _Server(hardware.link_bytes_per_second)
-        self.inward = _Server(hardware.link_bytes_per_second)
+        self.host = hardware.host_of(plan.rank, plan.num_ranks)
+        self.link = _Port.of(hardware.link_bytes_per_second, hardware.link_latency_seconds)
+        self.network = _Port.of(hardware.network_bytes_per_second, hardware.network_latency_seconds)
         self.computing, self.active = _Coverage(), _Coverage()
-        self.traffic = 0.0
+        self.traffic = self.sending_until = 0.0
         self.last_read: dict[Hashable, float] = {}
         self.arrives_at: dict[Hashable, float] = {}
 
@@ -162,9 +177,11 @@ class _Simulation:
         slowdown = hardware.fp32_slowdown if self.geometry.value_bytes == 4 else 1
         self.rates = dict.fromkeys(("vector", "link"), hardware.vector_operations_per_second)
         self.rates["cube"] = hardware.cube_operations_per_second / slowdown
+        self.last_arrival = 0.0
 
     def _hire(self, rank: _Rank, queue: Queue) -> None:
-        count, shared = queue.num_workers or self.hardware.num_cores, iter(queue.tasks)
+        cores = 1 if self.geometry.whole_device else self.hardware.num_cores
+        count, shared = queue.num_workers or cores, iter(queue.tasks)
         self.num_workers[queue.name] += count
         for index in range(min(count, len(queue.tasks))):
             tasks = iter(queue.tasks[index::count]) if queue.num_workers else shared
@@ -179,7 +196,7 @@ class _Simulation:
             raise ValueError(f"{stuck.op} never starts; `verify` says why the plan cannot finish")
         ranks = self.ranks
         return Prediction(
-            now,
+            max(now, self.last_arrival),
             {queue: self.busy[queue] / count for queue, count in self.num_workers.items()},
             sum(rank.active.seconds - rank.computing.seconds for rank in ranks) / len(ranks),
             sum(rank.traffic for rank in ranks) / len(ranks),
@@ -202,13 +219,19 @@ class _Simulation:
             if counter.fires_at > now:
                 heappush(self.agenda, (counter.fires_at, index))
                 return
-        end = self._finish_time(now, rank, task)
-        peer = self.peers[task.tile.peer]
-        latency = 0 if task.tile.peer == rank.number else self.hardware.link_latency_seconds
+        if (work := self.works.get(task)) is None:
+            work = self.works[task] = self.geometry.work(task)
+        if self.geometry.whole_device:
+            end = self._launch(now, rank, work)
+            signalled = self._all_to_all(end, rank, task, work.sent_bytes)
+        else:
+            end = signalled = self._finish_time(now, rank, task, work)
         for event in task.signals:
-            self._signal(rank.counters[event], end)
+            self._signal(rank.counters[event], signalled)
         for event in task.peer_signals:
-            self._signal(peer.counters[event], end + latency)
+            port = rank.link if task.tile.peer in rank.host else rank.network
+            latency = 0 if task.tile.peer == rank.number else port.latency
+            self._signal(self.peers[task.tile.peer].counters[event], end + latency)
         self.busy[worker.queue] += end - now
         if rank.number in self.traced:
             place = (rank.number, worker.queue, worker.index)
@@ -216,9 +239,29 @@ class _Simulation:
         worker.task = None
         heappush(self.agenda, (end, index))
 
-    def _finish_time(self, now: float, rank: _Rank, task: Task) -> float:
-        if (work := self.works.get(task)) is None:
-            work = self.works[task] = self.geometry.work(task)
+    def _launch(self, now: float, rank: _Rank, work: Work) -> float:
+        arithmetic = work.operations / (self.rates["cube"] * self.hardware.num_cores)
+        end = rank.move(now + self.hardware.launch_seconds + arithmetic, work)
+        rank.computing.add(now, end)
+        rank.active.add(now, end)
+        return end
+
+    def _all_to_all(self, now: float, rank: _Rank, task: Task, size: float) -> float:
+        """When it ends. A rank receives what it sends, and one all-to-all follows another."""
+        if not size:
+            return now
+        start = end = max(now, rank.sending_until)
+        near, far = len(rank.host) - 1, len(self.peers) - len(rank.host)
+        for port, count in ((rank.link, near), (rank.network, far)):
+            if count:
+                end = max(end, port.outward.serve(start, count * size) + port.latency)
+        rank.sending_until, self.last_arrival = end, max(end, self.last_arrival)
+        rank.active.add(now, end)
+        if rank.number in self.traced:
+            self.spans.append(Span(rank.number, "transfers", 0, task, now, start, end))
+        return end
+
+    def _finish_time(self, now: float, rank: _Rank, task: Task, work: Work) -> float:
         end = now + self.hardware.task_seconds
         if not (work.operations or work.written_bytes):
             return end
@@ -228,7 +271,9 @@ class _Simulation:
             rank.computing.add(now, end)
         elif task.tile.peer != rank.number:
             peer, size = self.peers[task.tile.peer], abs(work.sent_bytes)
-            sender, receiver = (rank, peer) if work.sent_bytes > 0 else (peer, rank)
+            near = task.tile.peer in rank.host
+            ours, theirs = (rank.link, peer.link) if near else (rank.network, peer.network)
+            sender, receiver = (ours, theirs) if work.sent_bytes > 0 else (theirs, ours)
             end = max(end, sender.outward.serve(now, size), receiver.inward.serve(now, size))
             peer.active.add(now, end)
         else:

@@ -63,7 +63,14 @@ def test_a_backward_export_loads_back_until_it_is_damaged(capsys, tmp_path):
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("target", ["ascend910b", "sm90", "cpu"])
 @pytest.mark.parametrize(
-    "words", ["--ep 1", "--transport push", "--transport pull --dtype_size 4", "--block mhc"]
+    "words",
+    [
+        "--ep 1",
+        "--transport push",
+        "--transport pull --dtype_size 4",
+        "--transport collective",
+        "--block mhc",
+    ],
 )
 def test_every_target_block_and_pass(capsys, monkeypatch, tmp_path, target, direction, words):
     monkeypatch.setattr("tileweave_recipes.planning.timeline.draw_timeline", lambda *_: None)
@@ -82,8 +89,26 @@ def test_a_group_past_the_limit_can_still_be_simulated(capsys, tmp_path):
     assert "--simulate_only" in plan(capsys, words, 1)
     output = plan(capsys, f"{words} --simulate_only")
     assert "as planned" in output
+    assert "no peer rotation        needs every rank" in output
     assert "Verified" not in output
     assert {path.name for path in tmp_path.iterdir()} == {"trace.json", "timeline.png"}
+
+
+def test_simulating_one_rank_never_builds_the_others(capsys, monkeypatch, tmp_path):
+    monkeypatch.delattr("tileweave_recipes.planning.summary.plan_ascend_group")
+    assert "as planned" in plan(capsys, f"{SMALL} --simulate_only --output_dir {tmp_path}")
+
+
+def test_push_past_one_host_is_called_out(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr("tileweave_recipes.planning.timeline.draw_timeline", lambda *_: None)
+    words = f"{SMALL} --target sm90 --all_expert_num 64 --simulate_only --output_dir {tmp_path}"
+    assert "hosts" not in plan(capsys, f"{words} --ep 8")
+    output = plan(capsys, f"{words} --ep 64")
+    for text in ("on 8 hosts", "'push' cannot run across", "  collective transport ", "traffic GB"):
+        assert text in output
+    assert "cannot run" not in plan(capsys, f"{words} --ep 64 --transport collective")
+    old = config_dir().parent / "packages/plan/tests/formats/hardware_v1.toml"
+    assert "no ranks_per_host, so all 64" in plan(capsys, f"{words} --ep 64 --hardware {old}")
 
 
 @pytest.mark.parametrize(

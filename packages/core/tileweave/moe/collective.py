@@ -24,7 +24,7 @@ from tileweave_kernels.moe_interface import Experts, WeightGrads
 from tileweave_kernels.moe_program import LinkedKernels
 from tileweave_kernels.peer_error import Wait, name_experts
 from tileweave_plan import Direction, Task
-from tileweave_plan.moe.chunks import ChunkedMoe, plan_chunked_moe
+from tileweave_plan.moe.chunks import ChunkedMoe, CollectiveMoe, plan_collective_moe
 
 
 @dataclass
@@ -68,7 +68,8 @@ class _Chunks:
         summing = backend if reaches_peers(backend.name, device) else load_backend("torch")
         self.sum_routes = cast(LinkedKernels, summing.moe).sum_routes
         spec = ChunkedMoe(len(inputs.experts.down), session.size)
-        self.plan, self.chunks = plan_chunked_moe(spec, direction, session.rank), spec.chunks
+        chunked = CollectiveMoe(inputs.spec(1), session.size, spec.num_chunks)
+        self.plan, self.chunks = plan_collective_moe(chunked, direction, session.rank), spec.chunks
         self.first_expert = session.rank * spec.num_local_experts
         counts = call.counts.reshape(session.size, session.size, -1)
         self.arriving = [counts[:, session.rank, chunk] for chunk in self.chunks]

@@ -1,5 +1,6 @@
 """The routed expert FFN: its graph, and its plans for the `sm90` and `cpu` targets."""
 
+from tileweave_plan.moe.chunks import CollectiveMoe, plan_collective_moe
 from tileweave_plan.moe.schedule import plan_moe, plan_parallel_moe
 from tileweave_plan.moe.spec import (
     Activation,
@@ -14,6 +15,7 @@ from tileweave_plan.moe.spec import (
 
 __all__ = [
     "Activation",
+    "CollectiveMoe",
     "Extent",
     "MoeSpec",
     "MoeSplit",
@@ -21,6 +23,7 @@ __all__ = [
     "SplitMoe",
     "cpu_split",
     "max_blocks",
+    "plan_collective_moe",
     "plan_moe",
     "plan_parallel_moe",
 ]

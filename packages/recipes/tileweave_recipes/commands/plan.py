@@ -55,7 +55,8 @@ def _run(options: argparse.Namespace) -> None:
         _verify(plans, started)
     traced = range(len(plans) if len(plans) * len(first.tasks) <= _MOST_TRACED_TASKS else 1)
     predictions = summary.predict(plans, hardware, traced)
-    _show(summary.describe_predictions(predictions, hardware))
+    hosts = summary.describe_hosts(first, hardware)
+    _show([*summary.describe_predictions(predictions, hardware), *hosts])
     if folder and (planned := predictions[summary.PLANNED]):
         paths = [] if loaded or options.simulate_only else export_plans(plans, folder)
         paths += _write_timeline(first, planned.spans, hardware, folder)

@@ -29,7 +29,7 @@ _CHOICES: dict[str, tuple[tuple[Any, ...], str]] = {
     "dtype_size": ((2, 4), "bytes a value"),
     "layout": (("EIO", "EOI"), "of the expert weights on ascend910b"),
     "form": (("classic", "shifted"), "of mHC"),
-    "transport": (("push", "pull"), "between sm90 or cpu ranks"),
+    "transport": (("push", "pull", "collective"), "between sm90 or cpu ranks"),
 }
 _DEFAULTS = {name: default for name, (default, _, _) in _SIZES.items()}
 _DEFAULTS |= {name: choices[0] for name, (choices, _) in _CHOICES.items()}

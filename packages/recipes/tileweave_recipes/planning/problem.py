@@ -12,11 +12,13 @@ from tileweave_plan.cache import ceil_div
 from tileweave_plan.mhc import mhc_ops, plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.moe import (
+    CollectiveMoe,
     MoeSpec,
     MoeSplit,
     ParallelMoe,
     SplitMoe,
     cpu_split,
+    plan_collective_moe,
     plan_moe,
     plan_parallel_moe,
 )
@@ -103,6 +105,12 @@ def _block_moe(options: Namespace, num_tokens: int) -> Problem:
     ep, direction = options.ep, options.direction
     sizes = (options.hidden_size, options.intermediate_size, options.all_expert_num // ep)
     shape = MoeSpec(num_tokens, *sizes, options.top_k, _DTYPES[options.dtype_size])
+    if ep > 1 and options.transport == "collective":
+        chunked = CollectiveMoe.of(shape, ep)
+        count = 3 * chunked.num_chunks + 1
+        return Problem(
+            count, count, ep, lambda r: plan_collective_moe(chunked, direction, r, options.target)
+        )
     split = cpu_split(shape) if options.target == "cpu" else _sm90_split(shape)
     num_rows = ceil_div(5 * num_tokens * options.top_k, 4)
     spec = ParallelMoe(shape, split, ep, num_rows, options.transport)

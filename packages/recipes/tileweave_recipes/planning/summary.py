@@ -7,9 +7,10 @@ from typing import Any
 
 from tileweave_plan import Plan
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
-from tileweave_plan.ascend.moe import MOST_TASKS
+from tileweave_plan.cache import ceil_div
 from tileweave_plan.codec import encode
 from tileweave_plan.hardware import Hardware
+from tileweave_plan.moe import CollectiveMoe, ParallelMoe, plan_collective_moe
 from tileweave_plan.reuse import StorageReuse
 from tileweave_plan.simulate import Prediction, simulate, simulate_op_by_op
 
@@ -47,13 +48,13 @@ def describe_reuse(plans: Sequence[Plan[Any]]) -> Iterator[str]:
     without, shared = (f"{size / 2**20:,.1f} MiB" for size in reuse.memory(hosts))
     pairs = ", ".join(f"{name} over {host}" for name, host in hosts.items())
     yield f"Storage reuse: {pairs or 'none is safe'}"
-    yield f"  peak memory of a rank's buffers at full capacity: {shared} with, {without} without"
+    yield f"  footprint of a rank's buffers at full capacity: {shared} with, {without} without"
 
 
 def predict(
     plans: Sequence[Plan[Any]], hardware: Hardware, traced: range
 ) -> dict[str, Prediction | None]:
-    """The plan beside its alternatives. None for one that has too many tasks to simulate."""
+    """The plan beside its alternatives. None for one that needs more ranks than there are."""
     first = plans[0]
     spec, direction = first.spec, first.direction
     rotated = not isinstance(spec, AscendMoe) or spec.peer_rotation
@@ -63,13 +64,30 @@ def predict(
         "op by op": simulate_op_by_op(first if rotated else plans, hardware),
     }
     if isinstance(spec, AscendMoe) and rotated and spec.ep > 1:
-        fits = spec.ep * spec.num_tasks(direction) <= MOST_TASKS
-        group = plan_ascend_group(replace(spec, peer_rotation=False), direction) if fits else None
+        unrotated = replace(spec, peer_rotation=False)
+        group = plan_ascend_group(unrotated, direction) if len(plans) == spec.ep else None
         predictions["no peer rotation"] = simulate(group, hardware) if group else None
     if isinstance(spec, AscendMoe) and rotated and direction == "backward":
         plain = plan_ascend_moe(replace(spec, backward_interleave=False), direction)
         predictions["no backward interleave"] = simulate(plain, hardware)
+    if isinstance(spec, ParallelMoe):
+        chunked = plan_collective_moe(CollectiveMoe.of(spec.shape, spec.num_ranks), direction)
+        predictions["collective transport"] = simulate(chunked, hardware)
     return predictions
+
+
+def describe_hosts(plan: Plan[Any], hardware: Hardware) -> Iterator[str]:
+    num_ranks, size = plan.num_ranks, hardware.ranks_per_host
+    if not size and num_ranks > 1:
+        yield f"The hardware file has no ranks_per_host, so all {num_ranks} ranks share one host."
+    elif size and num_ranks > size:
+        rate = f"{hardware.network_bytes_per_second / 1e9:g} GB/s a rank"
+        yield f"The {num_ranks} ranks lie on {ceil_div(num_ranks, size)} hosts, joined at {rate}."
+        if isinstance(plan.spec, ParallelMoe):
+            yield (
+                f"Transport {plan.spec.transport!r} cannot run across hosts, so a job takes the "
+                "collective transport's time; --transport collective shows that plan."
+            )
 
 
 def describe_predictions(
@@ -79,14 +97,15 @@ def describe_predictions(
     assert planned is not None
     yield f"Simulated, not measured: {hardware.name}, at peak rates, with even routing"
     queues = "".join(f"{f'{queue} busy':>14}" for queue in planned.busy)
-    yield f"  {'':<24}{'ms':>10}{'vs plan':>9}{queues}{'exposed comm. ms':>18}{'memory GB':>11}"
+    costs = f"{'exposed comm. ms':>18}{'memory traffic GB':>19}"
+    yield f"  {'':<24}{'ms':>10}{'vs plan':>9}{queues}{costs}"
     for name, prediction in predictions.items():
         if prediction is None:
-            yield f"  {name:<24}needs every rank, which is past the limit of {MOST_TASKS:,} tasks"
+            yield f"  {name:<24}needs every rank, and --simulate_only builds one"
             continue
         seconds, busy = prediction.seconds, prediction.utilisation.values()
         yield (
             f"  {name:<24}{seconds * 1e3:>10.3f}{seconds / planned.seconds:>8.2f}x"
             + "".join(f"{share:>14.0%}" for share in busy)
-            + f"{prediction.exposed_seconds * 1e3:>18.3f}{prediction.memory_bytes / 1e9:>11.2f}"
+            + f"{prediction.exposed_seconds * 1e3:>18.3f}{prediction.memory_bytes / 1e9:>19.2f}"
         )
