@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
+from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import meta_experts
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
@@ -48,6 +49,7 @@ def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI"):
             program.backward(inputs, z, x, WeightGrads(grads, True))
             if layout == "EOI, overwritten":
                 program.backward(inputs, z, x, WeightGrads(experts, False))
+            program.route_sorted(SortedRows(ids.new_empty(sizes[2]), tokens, True, x.device))
             steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
     return steps
 
@@ -89,7 +91,7 @@ def test_kernels_compile_and_fit(arch, kind, dtype, launch, instruction):
     assert sum(instruction in kernel["ptx"] for kernel in kernels) >= (
         names.count("megakernel") or 6
     )
-    assert launch != "megakernel" or names[3:] == ["megakernel"] * 2
+    assert launch != "megakernel" or names[3:5] == ["megakernel"] * 2
     for kernel in kernels:
         assert kernel["shared_bytes"] <= SHARED_MEMORY[arch]
         atomics = [line for line in kernel["ptx"].splitlines() if "atom." in line or "red." in line]

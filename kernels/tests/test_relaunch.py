@@ -15,12 +15,13 @@ from triton import knobs
 from triton.runtime import JITFunction
 
 from tileweave_testing.mhc_cases import mhc_case
-from tileweave_testing.moe_cases import moe_case
+from tileweave_testing.moe_cases import grouped_case, moe_case
 from tileweave_testing.null_cuda import STREAM, null_cuda
 
 ALLOCATORS = [
     (torch, "empty"),
     (torch, "empty_like"),
+    (torch, "zeros"),
     (torch.Tensor, "new_empty"),
     (torch.Tensor, "new_zeros"),
     (torch.Tensor, "clone"),
@@ -78,6 +79,15 @@ def compare_moe(cuda, launch):
     assert kernels(replace(case, x=misaligned(case.x))) != kernels(case)
 
 
+def compare_grouped(cuda, launch):
+    def kernels(case):
+        counts = torch.tensor(case.counts)
+        return compare(cuda, partial(case.run, backend="triton", launch=launch, counts=counts))
+
+    case, longer = (grouped_case((5, n), 3, dtype=torch.bfloat16, delays=True) for n in (0, 300))
+    assert kernels(case) == kernels(longer) != kernels(replace(case, reverse=True))
+
+
 def compare_mhc(cuda, form):
     def kernels(case, direct=True):
         return compare(cuda, partial(case.run, backend="triton"), direct)
@@ -100,6 +110,8 @@ def compare_mhc(cuda, form):
     [
         ("moe", "megakernel"),
         ("mhc", "shifted"),
+        pytest.param("grouped", "megakernel", marks=pytest.mark.full),
+        pytest.param("grouped", "staged", marks=pytest.mark.full),
         pytest.param("moe", "staged", marks=pytest.mark.full),
         pytest.param("mhc", "classic", marks=pytest.mark.full),
     ],
@@ -111,4 +123,5 @@ def test_a_repeated_step_makes_the_same_launches(block, variant):
 
 if __name__ == "__main__":
     with null_cuda() as cuda:
-        {"moe": compare_moe, "mhc": compare_mhc}[sys.argv[1]](cuda, sys.argv[2])
+        blocks = {"moe": compare_moe, "grouped": compare_grouped, "mhc": compare_mhc}
+        blocks[sys.argv[1]](cuda, sys.argv[2])

@@ -1,9 +1,9 @@
 """Both MoE passes, alone or over a link, up to the point where a backend runs the plan's tasks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -13,12 +13,14 @@ from torch import Tensor
 from tileweave_kernels import observe
 from tileweave_kernels.ep_interface import Link, Place
 from tileweave_kernels.moe_interface import Experts, MoeInputs, MoeKernels, WeightGrads
+from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Direction, Plan
 from tileweave_plan.moe import Activation, MoeSpec, MoeSplit, ParallelMoe, SplitMoe
-from tileweave_plan.moe.graph import AXES, Layout, layouts_of
+from tileweave_plan.moe.graph import AXES, WEIGHT_GRADS, Layout, layouts_of
 from tileweave_plan.moe.schedule import plan_parallel_moe
 from tileweave_plan.moe.spec import Problem
+from tileweave_plan.table import in_two
 
 
 class Pass(NamedTuple):
@@ -50,6 +52,10 @@ class Program(ABC):
     @abstractmethod
     def route(self, topk_ids: Tensor) -> Tensor: ...
 
+    def route_sorted(self, rows: SortedRows) -> Tensor:
+        """What `route` would return for `rows.ids()`."""
+        return self.route(rows.ids())
+
     @abstractmethod
     def run(self, job: Pass) -> Tensor | None:
         """Runs the tasks. Returns their `observe.new_times`, if anybody is watching."""
@@ -63,7 +69,9 @@ class Program(ABC):
         if z is None and observe.reads_buffers():
             z = x.new_empty((_num_rows(inputs, link), 2 * self.spec.intermediate_size))
         y = torch.empty_like(x)
-        self._start("forward", inputs, {"y": y} if z is None else {"y": y, "z": z}, None, link)
+        self._start(
+            self._bind("forward", inputs, {"y": y} if z is None else {"y": y, "z": z}, link)
+        )
         return y
 
     def backward(
@@ -74,10 +82,28 @@ class Program(ABC):
         weight_grads: WeightGrads | None,
         link: Link | None = None,
     ) -> tuple[Tensor, Tensor]:
-        dx, dweights = torch.empty_like(inputs.x), torch.empty_like(inputs.weights)
-        buffers = {"z": z, "dy": dy, "dx": dx, "dweights": dweights}
-        self._start("backward", inputs, buffers, weight_grads, link)
-        return dx, dweights
+        buffers = _backward_buffers(inputs, z, dy)
+        job = self._bind("backward", inputs, buffers, link, frozen=weight_grads is None)
+        self._start(job, weight_grads)
+        return buffers["dx"], buffers["dweights"]
+
+    def backward_in_two(
+        self, inputs: MoeInputs, z: Tensor, dy: Tensor
+    ) -> tuple[Tensor, Tensor, Callable[[WeightGrads], None]]:
+        """One rank's `backward`, less the weight gradients' tasks, and what runs those later."""
+        buffers = _backward_buffers(inputs, z, dy)
+        if job := self._bind("backward", inputs, buffers, None, frozen=False):
+            first, later = self._backward_plans
+            self._start(job._replace(plan=first))
+            read = {"x", "weights"}.union(*(op.reads for op in later.ops))
+            kept = {name: t if name in read else t.new_empty(0) for name, t in buffers.items()}
+            job = job._replace(plan=later, buffers=kept)
+        return buffers["dx"], buffers["dweights"], partial(self._start, job)
+
+    @cached_property
+    def _backward_plans(self) -> tuple[Plan[Problem], Plan[Problem]]:
+        """No event orders a task after a weight gradient, so none overwrites what it reads."""
+        return in_two(self.plan("backward"), WEIGHT_GRADS)
 
     def plan(self, direction: Direction, frozen: bool = False) -> Plan[Problem]:
         spec, split, place = self.spec, self.split, self.place
@@ -101,21 +127,19 @@ class Program(ABC):
         """The buffers as `observe.PassRecord` wants them."""
         return job.buffers | {"row_token": job.routing // self.spec.top_k}
 
-    def _start(
+    def _bind(
         self,
         direction: Direction,
         inputs: MoeInputs,
         buffers: dict[str, Tensor],
-        weight_grads: WeightGrads | None,
         link: Link | None,
-    ) -> None:
+        frozen: bool = True,
+    ) -> Pass | None:
+        """Adds the workspace to `buffers`. A pass with nothing to compute is None."""
         x, num_rows = inputs.x, _num_rows(inputs, link)
         if link is None and not num_rows:
-            if weight_grads is not None and not weight_grads.accumulate:
-                for grad in (*weight_grads.into.gate_up, weight_grads.into.down):
-                    grad.zero_()
-            return
-        if (key := (direction, weight_grads is None)) not in self._plans:
+            return None
+        if (key := (direction, frozen)) not in self._plans:
             plan = self.plan(*key)
             written = {name for op in plan.ops for name in op.writes}.difference(["z"])
             rows = layouts_of(plan.spec).items()
@@ -129,9 +153,17 @@ class Program(ABC):
         activation = self.spec.activation
         if inputs.swiglu_limit != activation.limit:
             activation = replace(activation, limit=inputs.swiglu_limit)
-        job = Pass(plan, buffers, inputs.routing, inputs.experts, activation, weight_grads, link)
+        return Pass(plan, buffers, inputs.routing, inputs.experts, activation, None, link)
+
+    def _start(self, job: Pass | None, weight_grads: WeightGrads | None = None) -> None:
+        if job is None:
+            if weight_grads is not None and not weight_grads.accumulate:
+                for grad in (*weight_grads.into.gate_up, weight_grads.into.down):
+                    grad.zero_()
+            return
+        job = job if weight_grads is None else job._replace(weight_grads=weight_grads)
         if (times := self.run(job)) is not None:
-            observe.report(plan, times, self.rows_per_expert(job), partial(self._observed, job))
+            observe.report(job.plan, times, self.rows_per_expert(job), partial(self._observed, job))
 
     def _observed(self, job: Pass) -> dict[str, Tensor]:
         named = self.unpadded(job)
@@ -143,6 +175,11 @@ class Program(ABC):
             if stacks:
                 named |= {f"{prefix}w1": torch.cat(stacks.gate_up, 1), f"{prefix}w2": stacks.down}
         return named
+
+
+def _backward_buffers(inputs: MoeInputs, z: Tensor, dy: Tensor) -> dict[str, Tensor]:
+    dx, dweights = torch.empty_like(inputs.x), torch.empty_like(inputs.weights)
+    return {"z": z, "dy": dy, "dx": dx, "dweights": dweights}
 
 
 def _num_rows(inputs: MoeInputs, link: Link | None) -> int:

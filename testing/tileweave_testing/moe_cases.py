@@ -1,10 +1,11 @@
 """Random MoE problems, and their results as named tensors."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
-from tileweave import mega_moe
+from tileweave import DelayedGrads, grouped_experts, mega_moe
 from tileweave_kernels.reference.moe import moe_reference
 from tileweave_testing.accuracy import assert_matches
 
@@ -33,8 +34,11 @@ class MoeCase:
         keywords |= {"layout": self.layout, "swiglu_limit": self.limit}
         return function(x, self.ids, weights, gate_up, down, **keywords), leaves
 
+    def gradients(self, y, leaves):
+        return torch.autograd.grad(y, leaves, self.dy.to(y.dtype))
+
     def finish(self, y, leaves):
-        grads = torch.autograd.grad(y, leaves, self.dy.to(y.dtype))
+        grads = self.gradients(y, leaves)
         experts = ("dw1", "dw2") if len(self.experts) == 2 else ("dgate", "dup", "dw2")
         return dict(zip(("y", "dx", "dweights", *experts), (y.detach(), *grads), strict=True))
 
@@ -47,6 +51,44 @@ class MoeCase:
     def check(self, results):
         for name, expected in self.reference().items():
             assert_matches(results[name], expected, self.x.dtype, name)
+
+
+@dataclass(frozen=True)
+class GroupedCase(MoeCase):
+    """Its ids are sorted, so `mega_moe` and the reference compute what `grouped_experts` does."""
+
+    counts: tuple = ()
+    reverse: bool = False
+    delays: bool = False
+
+    def call(self, rows, _, weights, *experts, **keywords):
+        counts = keywords.pop("counts", None)
+        counts = torch.tensor(self.counts, device=rows.device) if counts is None else counts
+        keywords |= {"reverse": self.reverse, "delayed": self.delayed if self.delays else None}
+        return grouped_experts(rows, counts, weights[:, 0], *experts, **keywords)
+
+    @cached_property
+    def delayed(self):
+        return DelayedGrads()
+
+    def start(self, function=None, dtype=None, **keywords):
+        return super().start(function or self.call, dtype, **keywords)
+
+    def run(self, function=None, dtype=None, **keywords):
+        return super().run(function, dtype, **keywords)
+
+    def gradients(self, y, leaves):
+        y.backward(self.dy.to(y.dtype))
+        while self.delayed:
+            self.delayed.backward_dw()
+        return [leaf.grad for leaf in leaves]
+
+
+def grouped_case(counts, padding=0, hidden=64, width=32, *, reverse=False, delays=False, **others):
+    case = moe_case(sum(counts) + padding, hidden, width, len(counts), 1, **others)
+    experts = [*range(len(counts))][:: -1 if reverse else 1]
+    ids = torch.tensor([*experts, -1]).repeat_interleave(torch.tensor([*counts, padding]))
+    return GroupedCase(**vars(case.with_ids(ids)), counts=counts, reverse=reverse, delays=delays)
 
 
 def moe_case(

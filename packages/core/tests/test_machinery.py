@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product, starmap
 
 import pytest
 import torch
@@ -14,10 +15,10 @@ from torch.utils.checkpoint import (
 )
 
 from tileweave import mega_mhc, mega_moe
-from tileweave_testing.accuracy import DEVICE
+from tileweave_testing.accuracy import BACKENDS, DEVICE
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
 from tileweave_testing.mhc_cases import mhc_case
-from tileweave_testing.moe_cases import assert_same_bits, moe_case
+from tileweave_testing.moe_cases import assert_same_bits, grouped_case, moe_case
 from tileweave_testing.ranks import run_ranks
 
 SAVED = {
@@ -32,15 +33,34 @@ def two_boundaries(*inputs, **keywords):
     return mega_mhc(block_input.tanh(), streams, None, post, mix, *inputs[5:], **keywords)
 
 
-def two_layers(x, *others, **keywords):
-    return mega_moe(mega_moe(x, *others, **keywords).tanh(), *others, **keywords)
+def two_layers(x, *others, layer=mega_moe, **keywords):
+    return layer(layer(x, *others, **keywords).tanh(), *others, **keywords)
 
 
-@pytest.fixture(params=["moe", "mhc"])
-def block(request):
-    if request.param == "moe":
+def kind_on(kind, backend):
+    is_slow = kind in ("grouped", "delayed") and (backend, DEVICE.type) == ("triton", "cpu")
+    return pytest.param((kind, backend), id=f"{kind}-{backend}", marks=[pytest.mark.full] * is_slow)
+
+
+@pytest.fixture(params=starmap(kind_on, product(["moe", "grouped", "delayed", "mhc"], BACKENDS)))
+def choice(request):
+    return request.param
+
+
+@pytest.fixture
+def backend(choice):
+    return choice[1]
+
+
+@pytest.fixture
+def block(choice):
+    kind, _ = choice
+    if kind == "moe":
         return moe_case(5, 16, 16, 2, device=DEVICE, lowest_id=-1), two_layers
-    return mhc_case(5, 16, 2, device=DEVICE, num_iters=2), two_boundaries
+    if kind == "mhc":
+        return mhc_case(5, 16, 2, device=DEVICE, num_iters=2), two_boundaries
+    case = grouped_case((3, 1), 1, 16, 16, device=DEVICE, delays=kind == "delayed")
+    return case, partial(two_layers, layer=case.call)
 
 
 def selectively(function, saves):
@@ -172,7 +192,11 @@ def test_all_of_that_holds_between_ranks(backend, transports):
     ids=["grad", "vmap", "trace"],
 )
 def test_transforms_are_refused_by_name(transform, message):
-    moe, mhc = moe_case(), mhc_case()
+    moe, grouped, mhc = moe_case(), grouped_case((2, 1)), mhc_case()
+    with pytest.raises(RuntimeError, match=message):
+        transform(
+            lambda x: grouped.call(x, None, grouped.weights, *grouped.experts).sum(), grouped.x
+        )
     with pytest.raises(RuntimeError, match=message):
         transform(lambda x: mega_moe(x, moe.ids, moe.weights, *moe.experts).sum(), moe.x)
     with pytest.raises(RuntimeError, match=message):

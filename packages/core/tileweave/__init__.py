@@ -3,7 +3,9 @@
 from tileweave.diagnostics.dump import dump
 from tileweave.diagnostics.profiler import profile
 from tileweave.mhc import MegaMhc, MegaMhcGrad, mega_mhc, mhc_post_mix
+from tileweave.moe.delayed import DelayedGrads
 from tileweave.moe.functional import mega_moe
+from tileweave.moe.grouped import grouped_experts
 from tileweave.moe.module import MegaMoe
 from tileweave.transports.session import close
 from tileweave_kernels.peer_error import PeerError
@@ -11,6 +13,7 @@ from tileweave_kernels.status import check
 from tileweave_kernels.triton.moe.tiling import use_tile_table
 
 __all__ = [
+    "DelayedGrads",
     "MegaMhc",
     "MegaMhcGrad",
     "MegaMoe",
@@ -18,6 +21,7 @@ __all__ = [
     "check",
     "close",
     "dump",
+    "grouped_experts",
     "mega_mhc",
     "mega_moe",
     "mhc_post_mix",

@@ -56,6 +56,11 @@ def reaches_peers(name: str, device: torch.device) -> bool:
     return device.type in _REACHES_PEERS.get(name, ())
 
 
+def is_built_in(name: str) -> bool:
+    """A plug-in is asked for no more than its interface has, whatever it derives from."""
+    return name == "auto" or name in _BUILT_IN
+
+
 def _choose(device: torch.device) -> str:
     name = _PREFERRED.get(device.type)
     level, reason = logging.INFO, f"it has dedicated kernels for {device.type} tensors"

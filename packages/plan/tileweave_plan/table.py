@@ -4,8 +4,9 @@ A plan of half a million tasks is built as such a table, by array operations. It
 the records only when somebody reads them.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
+from itertools import compress
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -72,6 +73,27 @@ def launch_order(plan: Plan[Any]) -> list[str]:
     earliest_first = sorted(names, key=lambda op: len(before[op]))
     needed = (op for last in names for op in earliest_first if op == last or op in before[last])
     return [*dict.fromkeys(needed)]
+
+
+def in_two(plan: Plan[Any], later: Collection[str]) -> tuple[Plan[Any], Plan[Any]]:
+    """The plan less some ops that signal nothing, and those as a plan to run once it has ended."""
+
+    def part(is_later: bool) -> Plan[Any]:
+        chosen, table = (
+            np.array([(op.name in later) == is_later for op in plan.ops]),
+            task_table(plan),
+        )
+        table, ops = table[chosen[table["op"]]], tuple(compress(plan.ops, chosen))
+        table["op"] = (chosen.cumsum() - 1)[table["op"]]
+        if is_later:
+            assert not any(table[kind].any() for kind in ("signals", "peer_signals"))
+            table["waits"] = 0
+        events, queues = () if is_later else plan.events, partial(_queues, table, ops)
+        result = Plan(plan.block, plan.direction, plan.target, plan.spec, ops, events, queues)
+        _finish(result, table)
+        return result
+
+    return part(False), part(True)
 
 
 class Run(NamedTuple):

@@ -14,7 +14,8 @@ from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgr
 from tileweave_kernels.moe_program import Pass, Program
 from tileweave_kernels.native.workers import run_plan
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
-from tileweave_kernels.torch.moe.routing import check_ids, routing_size
+from tileweave_kernels.sorted_rows import SortedRows
+from tileweave_kernels.torch.moe.routing import check_ids, routing_of_sorted, routing_size
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.moe import Extent, MoeSpec, MoeSplit
 from tileweave_plan.table import task_table
@@ -69,6 +70,9 @@ class NativeMoeProgram(Program):
         if not _operators.route(topk_ids, table):
             check_ids(topk_ids, num_experts)
         return table
+
+    def route_sorted(self, rows: SortedRows) -> Tensor:
+        return routing_of_sorted(rows)
 
     def run(self, job: Pass) -> Tensor | None:
         plan, link, grads, limit = job.plan, job.link, job.weight_grads, job.activation.limit

@@ -9,8 +9,9 @@ from tileweave_kernels.host_loop import run_tasks
 from tileweave_kernels.host_signals import HostSignals
 from tileweave_kernels.moe_interface import Launch, MoeProgram
 from tileweave_kernels.moe_program import Pass, Program
+from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.torch.moe import links, matmuls, movement
-from tileweave_kernels.torch.moe.routing import build_routing, routing_size
+from tileweave_kernels.torch.moe.routing import build_routing, routing_of_sorted, routing_size
 from tileweave_kernels.torch.moe.state import State
 from tileweave_plan import Task
 from tileweave_plan.moe import MoeSpec, cpu_split
@@ -21,6 +22,9 @@ class TorchMoeProgram(Program):
 
     def route(self, topk_ids: Tensor) -> Tensor:
         return build_routing(topk_ids, self.num_ranks * self.spec.num_experts)
+
+    def route_sorted(self, rows: SortedRows) -> Tensor:
+        return routing_of_sorted(rows)
 
     def run(self, job: Pass) -> Tensor | None:
         state = State(job, self.rows_per_expert(job).tolist())

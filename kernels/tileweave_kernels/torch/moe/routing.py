@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tileweave_kernels.moe_interface import bad_expert_id
+from tileweave_kernels.sorted_rows import SortedRows
 
 
 def routing_size(num_routes: int, num_experts: int) -> int:
@@ -26,6 +27,18 @@ def build_routing(topk_ids: Tensor, num_experts: int) -> Tensor:
     return torch.cat(
         [row_route, route_row, keys.bincount(minlength=num_experts)[:num_experts]]
     ).int()
+
+
+def routing_of_sorted(rows: SortedRows) -> Tensor:
+    counts = rows.host_counts()
+    routes, total = torch.arange(rows.num_rows, device="cpu"), int(counts.sum())
+    route_row = routes.clone()
+    if rows.reverse:  # Each expert's rows then start after those that followed them.
+        route_row[:total] += (total + counts - 2 * counts.cumsum(0)).repeat_interleave(counts)
+        counts = counts.flip(0)
+    row_route = routes.scatter(0, route_row, routes)
+    route_row[total:] = -1
+    return torch.cat([row_route, route_row, counts]).to(rows.device, torch.int32)
 
 
 def check_ids(ids: Tensor, num_experts: int) -> None:

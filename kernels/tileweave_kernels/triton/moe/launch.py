@@ -1,6 +1,6 @@
 """Binds a MoE plan to a call's tensors and starts its kernels."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from tileweave_kernels import observe
 from tileweave_kernels.ep_interface import Link, Place
 from tileweave_kernels.moe_interface import Launch, MoeProgram
 from tileweave_kernels.moe_program import Pass, Program
+from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.status import raise_deferred
 from tileweave_kernels.triton.constants import as_constants
 from tileweave_kernels.triton.moe import binding, failures, group, routing, workers
@@ -161,8 +162,14 @@ class TritonMoeProgram(Program):
         self._launches = cache(self._prepare)
 
     def route(self, topk_ids: Tensor) -> Tensor:
+        return self._routed(routing.build_routing, topk_ids)
+
+    def route_sorted(self, rows: SortedRows) -> Tensor:
+        return self._routed(routing.routing_of_sorted, rows)
+
+    def _routed[T](self, build: Callable[[T, int, int], Tensor], routes: T) -> Tensor:
         with on_device(self.device):
-            table = routing.build_routing(topk_ids, self.spec.num_experts, self.tiling.block_rows)
+            table = build(routes, self.spec.num_experts, self.tiling.block_rows)
         if self.device.type == "cpu":  # The interpreter has run a kernel when its launch returns.
             raise_deferred()
         return table

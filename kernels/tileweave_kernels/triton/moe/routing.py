@@ -1,4 +1,5 @@
 """Sorts routes by expert on the device: a stable counting sort, with no atomics and no host read.
+Rows that come sorted need only their counts.
 
 Route t·K + k is slot k of token t. Each expert's routes fill whole blocks of rows, the last one
 padded. Row buffers keep block b at row b·block_rows; only z is packed without padding.
@@ -20,6 +21,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tileweave_kernels.moe_interface import bad_expert_id
+from tileweave_kernels.sorted_rows import SortedRows, bad_counts
 from tileweave_kernels.status import DeferredError
 from tileweave_kernels.triton.device import report
 from tileweave_kernels.triton.moe.tiling import BLOCK_ROWS
@@ -30,7 +32,9 @@ _MOST_ROWS = tl.constexpr(max(BLOCK_ROWS))
 _CHUNK = tl.constexpr(128)
 _EXPERTS_AT_ONCE = tl.constexpr(32)
 _CHUNKS_AT_ONCE = tl.constexpr(1024)
+_ROWS_AT_ONCE = tl.constexpr(1024)
 _BAD_ID = DeferredError(lambda details: bad_expert_id(details[0], details[1]))
+_BAD_COUNTS = DeferredError(lambda details: bad_counts(*details[:3]))
 
 
 def routing_size(num_routes: int, num_experts: int) -> int:
@@ -56,6 +60,25 @@ def build_routing(
         launch(_scan, num_experts, key, counts, table, num_chunks)
         arguments = (topk_ids, counts, table, num_routes, num_experts, block_rows)
         launch(_place, num_chunks + num_experts, key, *arguments, num_warps=8)
+    return table
+
+
+def routing_of_sorted(rows: SortedRows, num_experts: int, block_rows: int) -> Tensor:
+    """Bad counts on the device give no expert a row, and are reported."""
+    counts, num_rows, reverse, device = rows
+    table = torch.zeros(routing_size(num_rows, num_experts), dtype=torch.int32, device=device)
+    if counts.device != device:
+        counts = rows.host_counts()
+        if table.is_cuda and torch.cuda.is_current_stream_capturing():
+            # A captured copy would read the host's memory again in each replay.
+            counts = torch.stack([table.new_full((), count) for count in counts.tolist()])
+        counts = counts.to(device, torch.int64, non_blocking=True)
+    key, shape = (
+        (device, signature(counts), num_experts, block_rows, reverse),
+        (num_experts, reverse),
+    )
+    launch(_take_counts, 1, key, counts, table, _BAD_COUNTS.record(device), num_rows, *shape)
+    launch(_place_sorted, num_experts, key, table, num_rows, *shape, block_rows)
     return table
 
 
@@ -178,6 +201,47 @@ def _place(
         tl.store(row_route + rows, routes + 1, routed)
     else:
         _describe_blocks(table, blocks, chunk - num_chunks, NUM_EXPERTS, ROWS)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _take_counts(
+    counts: tl.tensor,
+    table: tl.tensor,
+    record: tl.tensor,
+    num_rows: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    REVERSE: tl.constexpr,
+) -> None:
+    groups = tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+    found = tl.load(counts + groups, groups < NUM_EXPERTS, 0).to(tl.int64)
+    lowest, total = tl.min(found), tl.sum(tl.minimum(found, 2**40))  # So it cannot wrap round.
+    if lowest < 0 or total > num_rows:
+        report(record, (lowest, total, num_rows))
+    else:
+        experts = NUM_EXPERTS - 1 - groups if REVERSE else groups
+        tl.store(table + 3 + 2 * experts, found.to(tl.int32), groups < NUM_EXPERTS)
+
+
+@triton.jit(do_not_specialize=["num_routes"])
+def _place_sorted(
+    table: tl.tensor,
+    num_routes: tl.tensor,
+    NUM_EXPERTS: tl.constexpr,
+    REVERSE: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """One program an expert gives its routes their rows, and describes its blocks."""
+    route_row, row_route, blocks = sections(table, num_routes, NUM_EXPERTS)
+    expert, experts = tl.program_id(0), tl.arange(0, triton.next_power_of_2(NUM_EXPERTS))
+    counts = tl.load(table + 3 + 2 * experts, experts < NUM_EXPERTS, 0)
+    first_route = tl.sum(tl.where(experts > expert if REVERSE else experts < expert, counts, 0))
+    first_row = tl.sum(tl.where(experts < expert, tl.cdiv(counts, ROWS) * ROWS, 0))
+    num_rows = tl.load(table + 3 + 2 * expert)
+    for first in range(0, num_rows, _ROWS_AT_ONCE):
+        index = first + tl.arange(0, _ROWS_AT_ONCE)
+        tl.store(route_row + first_route + index, first_row + index + 1, index < num_rows)
+        tl.store(row_route + first_row + index, first_route + index + 1, index < num_rows)
+    _describe_blocks(table, blocks, expert, NUM_EXPERTS, ROWS)
 
 
 @triton.jit

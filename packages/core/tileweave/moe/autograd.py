@@ -62,7 +62,8 @@ def _gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         else:
             dx, dweights = run_backward(exchange, dy, x, topk_weights, saved, *stacks, options)
     expert_grads: Sequence[Tensor | None] = fresh or [None] * len(experts)
-    return first_order("mega_moe", (dx, dweights, *expert_grads), (dy, x, topk_weights, *experts))
+    sources = (dy, x, topk_weights, *experts)
+    return first_order(options.names.call, (dx, dweights, *expert_grads), sources)
 
 
 def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -75,8 +76,8 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
 
 def _operator_backward(ctx: Any, dy: Tensor | None, *_: None) -> tuple[Any, ...]:
     dx, dweights, *expert_grads = _gradients(ctx, dy)
-    unused = [None] * (1 + len(ctx.options.flat()))
-    return dx, None, dweights, expert_grads, [None] * len(ctx.main_grads), *unused
+    grads = dx, None, dweights, expert_grads, [None] * len(ctx.main_grads)
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
 moe_forward.register_autograd(_operator_backward, setup_context=_set_up_operator)

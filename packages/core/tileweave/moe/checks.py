@@ -1,4 +1,4 @@
-"""Checks the arguments of `mega_moe` and brings them into one form."""
+"""Checks the arguments of `mega_moe` and `grouped_experts`, and brings them into one form."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -23,15 +23,36 @@ class MoeOptions(NamedTuple):
     activation: Activation
     backend: str
     launch: str
+    rows: str = "routed"
+    """Or "sorted" or "reversed", for `grouped_experts`: counts then stand in for `topk_ids`."""
 
     @classmethod
-    def of(cls, layout: str, swiglu_limit: Any, backend: str, launch: str) -> "MoeOptions":
+    def of(
+        cls, layout: str, swiglu_limit: Any, backend: str, launch: str, rows: str = "routed"
+    ) -> "MoeOptions":
         """From the checked keywords, which is also how the operators take them."""
         limit = None if swiglu_limit is None else float(swiglu_limit)
-        return MoeOptions(layout, Activation(limit=limit), backend, launch)
+        return MoeOptions(layout, Activation(limit=limit), backend, launch, rows)
 
-    def flat(self) -> tuple[str, float | None, str, str]:
-        return self.layout, self.activation.limit, self.backend, self.launch
+    def flat(self) -> tuple[str, float | None, str, str, str]:
+        return self.layout, self.activation.limit, self.backend, self.launch, self.rows
+
+    @property
+    def names(self) -> "Names":
+        return _ROUTED if self.rows == "routed" else _SORTED
+
+
+class Names(NamedTuple):
+    """Of the public call and its first arguments, for messages."""
+
+    call: str
+    x: str
+    routes: str
+    weights: str
+
+
+_ROUTED = Names("mega_moe", "x", "topk_ids", "topk_weights")
+_SORTED = Names("grouped_experts", "rows", "tokens_per_expert", "row_weights")
 
 
 class MoeCall(NamedTuple):
@@ -40,7 +61,7 @@ class MoeCall(NamedTuple):
     x: Tensor
     """[T, H]"""
     topk_ids: Tensor
-    """[T, K]"""
+    """[T, K], or the [L] counts of sorted rows"""
     topk_weights: Tensor
     """[T, K]"""
     experts: list[Tensor]
@@ -76,18 +97,22 @@ def make_call(
     main_grads: Sequence[Tensor] | None,
     options: MoeOptions,
 ) -> MoeCall:
-    experts = _name_experts(gate_up_weight, down_weight)
-    _check_tensors({"x": x, "topk_ids": topk_ids, "topk_weights": topk_weights, **experts})
+    experts, names = _name_experts(gate_up_weight, down_weight), options.names
+    is_routed = options.rows == "routed"
+    _check_tensors({names.x: x, names.routes: topk_ids, names.weights: topk_weights, **experts})
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x = _autocast(x, dtype)
         experts = {name: _autocast(weight, dtype) for name, weight in experts.items()}
-    _check_dtypes(x, topk_ids, topk_weights, experts)
-    _check_routes(x, topk_ids, topk_weights)
-    _check_expert_shapes(x.shape[-1], experts, options.layout)
+    _check_dtypes(x, topk_ids, topk_weights, experts, names)
+    (_check_routes if is_routed else _check_rows)(x, topk_ids, topk_weights)
+    _check_expert_shapes(x.shape[-1], experts, options)
     if main_grads is not None:
         _check_main_grads(main_grads, experts)
-    if x.dim() != 2:
+    if not is_routed:
+        _check_counts(topk_ids, len(down_weight))
+        topk_weights = topk_weights[:, None]
+    elif x.dim() != 2:
         x, topk_ids, topk_weights = (
             t.reshape(-1, t.shape[-1]) for t in (x, topk_ids, topk_weights)
         )
@@ -109,28 +134,32 @@ def _name_experts(gate_up: Tensor | Sequence[Tensor], down: Tensor) -> dict[str,
 
 
 def _check_tensors(tensors: dict[str, Tensor]) -> None:
+    first, x = next(iter(tensors.items()))
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} has layout {tensor.layout}; pass a dense tensor")
-        if tensor.device != tensors["x"].device:
+        if tensor.device != x.device and not (name == _SORTED.routes and tensor.is_cpu):
             raise ValueError(
-                f"{name} is on device {tensor.device} and x on {tensors['x'].device}; "
+                f"{name} is on device {tensor.device} and {first} on {x.device}; "
                 "move them to one device"
             )
 
 
-def _check_dtypes(x: Tensor, ids: Tensor, weights: Tensor, experts: dict[str, Tensor]) -> None:
-    for name, tensor in (("x", x), ("topk_weights", weights)):
+def _check_dtypes(
+    x: Tensor, ids: Tensor, weights: Tensor, experts: dict[str, Tensor], names: Names
+) -> None:
+    for name, tensor in ((names.x, x), (names.weights, weights)):
         if tensor.dtype not in ACTIVATION_DTYPES:
             raise TypeError(f"{name} has dtype {tensor.dtype}; use bfloat16, float16 or float32")
     if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"topk_ids has dtype {ids.dtype}; use int32 or int64")
+        raise TypeError(f"{names.routes} has dtype {ids.dtype}; use int32 or int64")
     for name, weight in experts.items():
         if weight.dtype != x.dtype:
             raise TypeError(
-                f"{name} has dtype {weight.dtype} and x has {x.dtype}; cast one, or use autocast"
+                f"{name} has dtype {weight.dtype} and {names.x} has {x.dtype}; cast one, or use "
+                "autocast"
             )
 
 
@@ -149,14 +178,35 @@ def _check_routes(x: Tensor, ids: Tensor, weights: Tensor) -> None:
         )
 
 
-def _check_expert_shapes(hidden_size: int, experts: dict[str, Tensor], layout: str) -> None:
-    down = experts["down_weight"]
+def _check_rows(rows: Tensor, _: Tensor, weights: Tensor) -> None:
+    if rows.dim() != 2 or rows.shape[1] == 0 or rows.shape[0] >= 2**31:
+        raise ValueError(
+            f"rows has shape {tuple(rows.shape)}; it must be [R, H] with R below 2**31 and H at "
+            "least 1"
+        )
+    if weights.shape != rows.shape[:1]:
+        raise ValueError(
+            f"row_weights has shape {tuple(weights.shape)}; it must have one value for each row, "
+            f"{tuple(rows.shape[:1])}"
+        )
+
+
+def _check_counts(counts: Tensor, num_experts: int) -> None:
+    if counts.shape != (num_experts,):
+        raise ValueError(
+            f"tokens_per_expert has shape {tuple(counts.shape)}; it must have one count for each "
+            f"expert of down_weight, ({num_experts},)"
+        )
+
+
+def _check_expert_shapes(hidden_size: int, experts: dict[str, Tensor], options: MoeOptions) -> None:
+    down, layout = experts["down_weight"], options.layout
     hidden_axis, width_axis = (1, 2) if layout == "EOI" else (2, 1)
     if down.dim() != 3 or down.shape[hidden_axis] != hidden_size or down.numel() == 0:
         wanted = "[L, H, I]" if layout == "EOI" else "[L, I, H]"
         raise ValueError(
             f"down_weight has shape {tuple(down.shape)}; layout={layout!r} needs {wanted} with "
-            f"H = {hidden_size}, the last axis of x, and no empty axis"
+            f"H = {hidden_size}, the last axis of {options.names.x}, and no empty axis"
         )
     outputs = down.shape[width_axis] * (2 if len(experts) == 2 else 1)
     matrix = (outputs, hidden_size) if layout == "EOI" else (hidden_size, outputs)

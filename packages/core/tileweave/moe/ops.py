@@ -24,9 +24,10 @@ def moe_forward(
     swiglu_limit: float | None,
     backend: str,
     launch: str,
+    rows: str = "routed",
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, z and the routing table. `main_grads` is only handed on to the backward."""
-    options = MoeOptions.of(layout, swiglu_limit, backend, launch)
+    options = MoeOptions.of(layout, swiglu_limit, backend, launch, rows)
     y, (z, routing) = run_forward(ONE_RANK, x, topk_ids, topk_weights, experts, keep_z, options)
     return y, z, routing
 
@@ -45,21 +46,23 @@ def moe_backward(
     swiglu_limit: float | None,
     backend: str,
     launch: str,
+    rows: str = "routed",
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradients of x and `topk_weights`, and fills `expert_grads` if there are any."""
-    options = MoeOptions.of(layout, swiglu_limit, backend, launch)
+    options = MoeOptions.of(layout, swiglu_limit, backend, launch, rows)
     stacks = (experts, expert_grads, accumulate)
     return run_backward(ONE_RANK, dy, x, topk_weights, (z, routing), *stacks, options)
 
 
 @moe_forward.register_fake
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x, topk_ids, _, experts, _, keep_z, *values = arguments
+    x, _, topk_weights, experts, _, keep_z, *values = arguments
     options = MoeOptions.of(*values)
     num_experts, _, width = Experts.from_tensors(experts, options.layout).down.shape
     kernels = select_backend(options.backend, x.device).moe
-    routing = x.new_empty(kernels.routing_size(topk_ids.numel(), num_experts), dtype=torch.int32)
-    return x.new_empty(x.shape), x.new_empty(topk_ids.numel() if keep_z else 0, 2 * width), routing
+    num_routes = topk_weights.numel()
+    routing = x.new_empty(kernels.routing_size(num_routes, num_experts), dtype=torch.int32)
+    return x.new_empty(x.shape), x.new_empty(num_routes if keep_z else 0, 2 * width), routing
 
 
 @moe_backward.register_fake

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from tileweave.backends import select_backend
+from tileweave.backends import is_built_in, select_backend
 from tileweave.machinery import check_memory, dense
 from tileweave.moe.checks import MoeOptions
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
+from tileweave_kernels.moe_program import Program
+from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.status import raise_deferred
 from tileweave_plan import token_bucket
 from tileweave_plan.cache import PLANS_KEPT
@@ -35,7 +37,8 @@ class Operands(NamedTuple):
         for stack in experts:
             check_memory(stack, "the experts' weights")
         views = Experts.from_tensors(experts, options.layout)
-        return cls(dense(x, "x"), dense(weights, "topk_weights").float(), views, options)
+        names = options.names
+        return cls(dense(x, names.x), dense(weights, names.weights).float(), views, options)
 
     def spec(self, num_tokens: int) -> MoeSpec:
         sizes = (token_bucket(num_tokens), self.experts.down.shape, self.weights.shape[1])
@@ -46,6 +49,18 @@ class Operands(NamedTuple):
         device, launch = self.x.device, cast(Launch, self.options.launch)
         kernels = select_backend(self.options.backend, device).moe
         return kernels.program(self.spec(self.x.shape[0]), device, launch)
+
+    def own(self, program: MoeProgram) -> Program | None:
+        """`program`, if it offers more than a `MoeProgram` must."""
+        return (
+            program if isinstance(program, Program) and is_built_in(self.options.backend) else None
+        )
+
+    def route(self, program: MoeProgram, topk_ids: Tensor) -> Tensor:
+        if self.options.rows == "routed":
+            return program.route(topk_ids)
+        rows = SortedRows(topk_ids, len(self.x), self.options.rows == "reversed", self.x.device)
+        return own.route_sorted(rows) if (own := self.own(program)) else program.route(rows.ids())
 
     def routed(self, routing: Tensor) -> MoeInputs:
         return MoeInputs(self.x, self.weights, routing, self.experts, self.options.activation.limit)
@@ -75,7 +90,8 @@ class Exchange:
         """Returns y and what the backward needs, which is only there if `keep`."""
         raise_deferred()
         program = operands.program()
-        routing, z = program.route(topk_ids), operands.new_z(topk_ids.numel() if keep else 0)
+        routing = operands.route(program, topk_ids)
+        z = operands.new_z(operands.weights.numel() if keep else 0)
         return program.forward(operands.routed(routing), z if keep else None), (z, routing)
 
     def backward(
@@ -100,7 +116,7 @@ def run_forward(
     options: MoeOptions,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     operands = Operands.of(x, topk_weights, experts, options)
-    return exchange.forward(operands, dense(topk_ids, "topk_ids"), keep)
+    return exchange.forward(operands, dense(topk_ids, options.names.routes), keep)
 
 
 def run_backward(
