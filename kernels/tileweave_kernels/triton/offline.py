@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 import triton
@@ -79,8 +78,12 @@ def compile_only(arch: int) -> Iterator[list[Any]]:
             kernels.append(kernel)
         return kernel
 
-    with patch.object(driver, "_active", _Target(arch)), patch.object(JITFunction, "run", warm_up):
+    # Reading the public `driver.active` would look for a GPU.
+    active, driver._active, JITFunction.run = driver._active, _Target(arch), warm_up
+    try:
         yield kernels
+    finally:
+        driver._active, JITFunction.run = active, run
 
 
 def compiling_only() -> bool:

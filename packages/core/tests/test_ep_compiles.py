@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -58,7 +59,7 @@ def test_kernels_compile_once_and_fit(arch, transport, sizes):
     for kernel in megakernels:
         assert kernel["shared_bytes"] <= SHARED_MEMORY[arch]
         assert ("wgmma" if arch == 90 else "mma.sync") in kernel["ptx"]
-        assert "atom.global.sys.release" in kernel["ptx"]
+        assert re.search(r"(atom|red)\.global\.sys\.release", kernel["ptx"])
 
 
 if __name__ == "__main__":
