@@ -11,10 +11,10 @@ import torch
 from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.triton.moe.launch import TritonMoe
-from tileweave_kernels.triton.moe.precompile import meta_experts
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import MoeSpec
+from tileweave_testing.moe_cases import meta_experts
 
 SIZES = {
     "wide": (7168, 2048, 2, 8),

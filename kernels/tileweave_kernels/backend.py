@@ -1,6 +1,8 @@
 """What a backend provides. One is registered under the `tileweave.backends` entry point group."""
 
-from typing import Protocol
+from functools import cached_property
+from pkgutil import resolve_name
+from typing import Any, Protocol
 
 import torch
 
@@ -21,3 +23,8 @@ class Backend(Protocol):
 
     @property
     def mhc(self) -> MhcKernels: ...
+
+
+def lazily(kernels: str) -> Any:
+    """A backend's `moe` or `mhc`: an instance of "module:Class" in this package."""
+    return cached_property(lambda _: resolve_name(f"tileweave_kernels.{kernels}")())

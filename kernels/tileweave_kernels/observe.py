@@ -9,6 +9,7 @@ from contextvars import ContextVar
 from typing import NamedTuple, Protocol
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from tileweave_plan import Plan
@@ -72,10 +73,13 @@ def experts_from(first_expert: int) -> Iterator[None]:
 
 
 @contextmanager
-def paused() -> Iterator[None]:
-    """Around passes that a backend runs for its own ends."""
-    watching, observers[:] = observers[:], []
+def watching(observer: Observer) -> Iterator[None]:
+    observers.append(observer)
     try:
         yield
     finally:
-        observers[:0] = watching
+        observers.remove(observer)
+
+
+def global_rank() -> int:
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 
 from tileweave import DelayedGrads, grouped_experts, mega_moe
+from tileweave_kernels.moe_interface import Experts
 from tileweave_kernels.reference.moe import moe_reference
 from tileweave_testing.accuracy import assert_matches
 
@@ -129,3 +130,10 @@ def moe_case(
 def assert_same_bits(first, second):
     for name, tensor in first.items():
         assert torch.equal(tensor, second[name]), f"{name} differs"
+
+
+def meta_experts(spec, dtype):
+    """Contiguous weights in the "EOI" layout."""
+    stack, hidden, width = spec.num_experts, spec.hidden_size, spec.intermediate_size
+    gate_up = torch.empty((stack, 2 * width, hidden), dtype=dtype, device="meta")
+    return Experts((gate_up,), gate_up.new_empty((stack, hidden, width)))

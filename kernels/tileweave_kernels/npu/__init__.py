@@ -3,17 +3,17 @@
 Only `operators` and the `launch` modules import torch_npu.
 """
 
-from functools import cached_property
 from importlib import import_module
 
 import torch
 
-from tileweave_kernels.mhc_interface import MhcKernels
-from tileweave_kernels.moe_interface import MoeKernels
+from tileweave_kernels.backend import lazily
 
 
 class NpuBackend:
     name = "npu"
+    moe = lazily("npu.moe.launch:NpuMoe")
+    mhc = lazily("npu.mhc.launch:NpuMhc")
     device_type = "npu"
     caveat = (
         "it has not run on Ascend hardware yet; `tileweave doctor --device npu` checks it there"
@@ -28,27 +28,13 @@ class NpuBackend:
             return f"torch_npu does not import ({error}); install CANN and the 'npu' extra"
         return None
 
-    @cached_property
-    def moe(self) -> MoeKernels:
-        return import_module("tileweave_kernels.npu.moe.launch").NpuMoe()
-
-    @cached_property
-    def mhc(self) -> MhcKernels:
-        return import_module("tileweave_kernels.npu.mhc.launch").NpuMhc()
-
 
 class TorchAscendBackend:
     name = "torch-ascend910b"
+    moe = lazily("npu.moe.on_cpu:TileByTile")
+    mhc = lazily("npu.mhc.on_cpu:AscendMhc")
 
     def unavailable(self, device: torch.device) -> str | None:
         if device.type == "cpu":
             return None
         return f"it runs the Ascend plans on CPU tensors, and these are on {device}"
-
-    @cached_property
-    def moe(self) -> MoeKernels:
-        return import_module("tileweave_kernels.npu.moe.on_cpu").TileByTile()
-
-    @cached_property
-    def mhc(self) -> MhcKernels:
-        return import_module("tileweave_kernels.npu.mhc.on_cpu").AscendMhc()

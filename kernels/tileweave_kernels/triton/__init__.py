@@ -1,14 +1,11 @@
 """The backend for NVIDIA GPUs. Triton itself is imported when a kernel is first needed."""
 
 import os
-from functools import cached_property
-from importlib import import_module
 from importlib.util import find_spec
 
 import torch
 
-from tileweave_kernels.mhc_interface import MhcKernels
-from tileweave_kernels.moe_interface import MoeKernels
+from tileweave_kernels.backend import lazily
 
 
 def interpreting() -> bool:
@@ -18,6 +15,8 @@ def interpreting() -> bool:
 
 class TritonBackend:
     name = "triton"
+    moe = lazily("triton.moe.launch:TritonMoe")
+    mhc = lazily("triton.mhc.launch:TritonMhc")
 
     def unavailable(self, device: torch.device) -> str | None:
         if find_spec("triton") is None:
@@ -32,11 +31,3 @@ class TritonBackend:
         if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
             return "the kernels need an NVIDIA GPU of the Ampere generation or newer"
         return None
-
-    @cached_property
-    def moe(self) -> MoeKernels:
-        return import_module("tileweave_kernels.triton.moe.launch").TritonMoe()
-
-    @cached_property
-    def mhc(self) -> MhcKernels:
-        return import_module("tileweave_kernels.triton.mhc.launch").TritonMhc()

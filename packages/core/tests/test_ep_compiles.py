@@ -12,10 +12,11 @@ import torch
 from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import WeightGrads
 from tileweave_kernels.triton.moe.launch import TritonMoe
-from tileweave_kernels.triton.moe.precompile import meta_experts, rehearse
+from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 from tileweave_plan.moe import Activation, MoeSpec
+from tileweave_testing.moe_cases import meta_experts
 
 
 def compile_steps(arch, transport, sizes):

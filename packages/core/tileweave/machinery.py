@@ -1,4 +1,4 @@
-"""How both blocks live with PyTorch's tracers, modes, hooks and higher derivatives."""
+"""What both blocks check, and how they live with PyTorch's tracers, modes and hooks."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,8 +9,17 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._python_dispatch import _disable_current_modes
 
+ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PLAIN = (Tensor, Parameter)
 _NOTHING = nullcontext()
+
+
+def check_counts(**counts: Any) -> None:
+    for name, count in counts.items():
+        if isinstance(count, bool) or not isinstance(count, int):
+            raise TypeError(f"{name}={count!r} must be an integer")
+        if count < 1:
+            raise ValueError(f"{name}={count} must be at least 1")
 
 
 def is_traced(*tensors: Tensor | None) -> bool:

@@ -129,12 +129,14 @@ def _pairs_work() -> bool:
         into = WeightGrads(Experts.from_tensors(grads, "EOI"), False)
         return [program.forward(inputs, z), *program.backward(inputs, z, x, into), *grads]
 
+    watching, observe.observers = observe.observers, []
     try:
-        with observe.paused():
-            errors = map(relative_error, step(True), step(False))
+        errors = map(relative_error, step(True), step(False))
         problem = None if max(errors) < TOLERANCE[torch.bfloat16] else "its results are wrong"
     except RuntimeError as error:
         problem = str(error)
+    finally:
+        observe.observers = watching
     if problem:
         message = "backend 'native' multiplies BF16 as FP32, and not with oneDNN's BF16 kernel: %s"
         logging.getLogger("tileweave").warning(message, problem)

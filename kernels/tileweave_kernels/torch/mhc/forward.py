@@ -5,10 +5,6 @@ import torch
 from tileweave_kernels.torch.mhc.state import State
 
 
-def pack_phi(state: State, rows: slice, columns: slice) -> None:
-    """Nothing to do: PyTorch multiplies by phi as it is stored."""
-
-
 def post_mix(state: State, rows: slice, columns: slice) -> None:
     streams = (
         state.previous_residual_mix[rows].float().mT @ state.residual[rows, :, columns].float()
@@ -36,4 +32,4 @@ def rms_norm(state: State, rows: slice, columns: slice) -> None:
     state.block_input[rows] = (summed * scale[:, None]).mul_(state.norm_weight.float())
 
 
-STEPS = {step.__name__: step for step in (pack_phi, post_mix, projection, input_mix, rms_norm)}
+STEPS = {step.__name__: step for step in (post_mix, projection, input_mix, rms_norm)}

@@ -71,7 +71,8 @@ class TorchMhc:
             if op and tile.row * (height := op.rows or num_tokens) < num_tokens:
                 rows = slice(tile.row * height, (tile.row + 1) * height)
                 columns = slice(tile.column * op.columns, (tile.column + 1) * op.columns)
-                for step in op.steps:
+                # phi is read as it is stored, and `norm_grad` adds into `overlap` itself.
+                for step in (s for s in op.steps if s not in ("pack_phi", "overlap_sum")):
                     self.steps[step](state, rows, columns)
 
         run_tasks(plan, run, state.residual.device)

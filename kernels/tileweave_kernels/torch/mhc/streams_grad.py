@@ -31,10 +31,6 @@ def pre_grad(state: State, rows: slice, columns: slice) -> None:
     state.pre_sums[rows] = (grad_v[:, None] @ state.stream_tile(rows, columns).mT)[:, 0]
 
 
-def overlap_sum(state: State, rows: slice, columns: slice) -> None:
-    """Nothing to do: tasks run one at a time here, and `norm_grad` adds into `overlap` itself."""
-
-
 def projection_grad(state: State, rows: slice, columns: slice) -> None:
     grad = state.grad_streams(rows, columns)
     phi = state.phi[:, :, columns].flatten(1)
@@ -72,5 +68,5 @@ def mix_sum(state: State, rows: slice, columns: slice) -> None:
 
 STEPS = {
     step.__name__: step
-    for step in (pre_grad, overlap_sum, projection_grad, input_mix_grad, post_mix_grad, mix_sum)
+    for step in (pre_grad, projection_grad, input_mix_grad, post_mix_grad, mix_sum)
 }

@@ -64,7 +64,7 @@ class Bound(NamedTuple):
 @lru_cache(PLANS_KEPT)
 def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int) -> Bound:
     spec, ops = plan.spec, cast(tuple[MhcOp, ...], plan.ops)
-    across = _tasks_per_row(plan)
+    across = Counter({op.name: ceil_div(spec.hidden_size, op.columns) for op in ops})
     down = Counter({op.name: ceil_div(num_tokens, op.rows or num_tokens) for op in ops})
     sizes = options._asdict() | {
         "num_tokens": num_tokens,
@@ -93,11 +93,6 @@ def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int) -
         for op in ops
     ]
     return Bound(launches, _pack([*layouts.values()]), {})
-
-
-@lru_cache(PLANS_KEPT)
-def _tasks_per_row(plan: Plan[MhcSpec]) -> Counter[str]:
-    return Counter(task.op for task in plan.tasks if task.tile.row == 0)
 
 
 def _launch(

@@ -40,10 +40,3 @@ def rehearse(
     z = x.new_empty((spec.top_k, 2 * spec.intermediate_size))
     program.forward(inputs, z, link)
     program.backward(inputs, z, x, grads, link)
-
-
-def meta_experts(spec: MoeSpec, dtype: torch.dtype) -> Experts:
-    """Contiguous weights in the "EOI" layout."""
-    stack, hidden, width = spec.num_experts, spec.hidden_size, spec.intermediate_size
-    gate_up = torch.empty((stack, 2 * width, hidden), dtype=dtype, device="meta")
-    return Experts((gate_up,), gate_up.new_empty((stack, hidden, width)))

@@ -33,7 +33,7 @@ _CHUNK = tl.constexpr(128)
 _EXPERTS_AT_ONCE = tl.constexpr(32)
 _CHUNKS_AT_ONCE = tl.constexpr(1024)
 _ROWS_AT_ONCE = tl.constexpr(1024)
-_BAD_ID = DeferredError(lambda details: bad_expert_id(details[0], details[1]))
+_BAD_ID = DeferredError(lambda details: bad_expert_id(*details[:2]))
 _BAD_COUNTS = DeferredError(lambda details: bad_counts(*details[:3]))
 
 

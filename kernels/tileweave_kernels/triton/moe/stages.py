@@ -215,10 +215,10 @@ class _Views(NamedTuple):
     def _view(self, name: str, tile: tuple[int, int, int], tma: bool) -> View:
         axis, halves, height, width, _ = layouts(self.spec)[name]
         height = height if axis == "experts" else self.tiling.block_rows
-        shape = (halves, height, width)
+        shape, (*_, reach) = (halves, height, width), tile
         if name in GATHERED_FROM and name not in self.tiling.copies:
-            return View("gather", *shape, 0, width, 1, *tile, tile[2])
+            return View("gather", *shape, 0, width, 1, *tile, reach)
         dense = Storage((halves * height * width, width, 1), self.variant.w1.itemsize, True)
         strides, itemsize, whole = getattr(self.variant, name, dense)
         tma = tma and whole and fits_tma(strides, itemsize)
-        return View("tma" if tma else "pointers", *shape, *strides, *tile, tile[2])  # type: ignore[call-arg]
+        return View("tma" if tma else "pointers", *shape, *strides, *tile, reach)  # type: ignore[call-arg]

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave.diagnostics.watching import global_rank, watching
-from tileweave_kernels.observe import PassRecord
+from tileweave_kernels.observe import PassRecord, global_rank, watching
 from tileweave_plan import Op
 from tileweave_plan.moe.graph import AXES, MATMULS, SENDS
 

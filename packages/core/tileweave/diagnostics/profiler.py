@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from tileweave.diagnostics.watching import global_rank, watching
-from tileweave_kernels.observe import PassRecord
+from tileweave_kernels.observe import PassRecord, global_rank, watching
 from tileweave_plan import Task
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe.graph import ROW_MATMULS, WEIGHT_GRADS

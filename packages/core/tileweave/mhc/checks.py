@@ -7,18 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tileweave.machinery import ACTIVATION_DTYPES, check_counts
 from tileweave.mhc.run import Settings
 from tileweave_kernels.mhc_interface import MhcInputs, MhcOptions, MhcOutputs
 
-_ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _PREVIOUS = ("previous_output", "previous_post_mix", "previous_residual_mix")
-
-
-def check_count(name: str, value: Any) -> None:
-    if not isinstance(value, int) or isinstance(value, bool):
-        raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass an int")
-    if value < 1:
-        raise ValueError(f"{name}={value} is too small; pass 1 or more")
 
 
 def checked_settings(
@@ -39,9 +32,7 @@ def checked_settings(
             raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass a float")
         if not 0 <= value < math.inf:
             raise ValueError(f"{name}={value} is out of range; pass a finite value of 0 or more")
-    check_count("num_iters", num_iters)
-    if token_tile is not None:
-        check_count("token_tile", token_tile)
+    check_counts(num_iters=num_iters, token_tile=1 if token_tile is None else token_tile)
     if not isinstance(backend, str):
         raise TypeError(f"backend={backend!r} is not a name; pass a string such as 'auto'")
     options = MhcOptions(
@@ -65,8 +56,8 @@ def checked_inputs(inputs: MhcInputs, closes: bool = False) -> MhcInputs:
             f"residual has shape {list(residual.shape)}; pass [..., num_streams, hidden_size], "
             "with both at least 1"
         )
-    if residual.dtype not in _ACTIVATION_DTYPES:
-        raise TypeError(f"residual has dtype {residual.dtype}; use one of {_ACTIVATION_DTYPES}")
+    if residual.dtype not in ACTIVATION_DTYPES:
+        raise TypeError(f"residual has dtype {residual.dtype}; use one of {ACTIVATION_DTYPES}")
     *leading, n, hidden = residual.shape
     narrow, fp32, either = (residual.dtype,), (torch.float32,), (torch.float32, residual.dtype)
 
@@ -92,7 +83,7 @@ def checked_inputs(inputs: MhcInputs, closes: bool = False) -> MhcInputs:
         _check("alpha", inputs.alpha, (3,), fp32, residual)
         _check("bias", inputs.bias, (n * (n + 2),), fp32, residual)
     if inputs.norm_weight is not None:
-        _check("norm_weight", inputs.norm_weight, (hidden,), _ACTIVATION_DTYPES, residual)
+        _check("norm_weight", inputs.norm_weight, (hidden,), ACTIVATION_DTYPES, residual)
     return inputs
 
 
@@ -106,7 +97,7 @@ def check_grads(grads: MhcOutputs, residual: Tensor) -> None:
 
 
 def _autocast_applies(tensor: Tensor) -> bool:
-    return tensor.dtype in _ACTIVATION_DTYPES and torch.is_autocast_enabled(tensor.device.type)
+    return tensor.dtype in ACTIVATION_DTYPES and torch.is_autocast_enabled(tensor.device.type)
 
 
 def _check(

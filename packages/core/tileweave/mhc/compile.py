@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from tileweave.backends import load_backend
-from tileweave.mhc.checks import check_count, checked_inputs, checked_settings
+from tileweave.machinery import check_counts
+from tileweave.mhc.checks import checked_inputs, checked_settings
 from tileweave.mhc.run import Settings, run_backward, run_forward
 from tileweave_kernels.mhc_interface import MhcInputs
 
@@ -27,12 +28,7 @@ def precompile_mhc(
     Call it inside `tileweave_kernels.triton.offline.compile_only`. `keywords` are `mega_mhc`'s.
     The kernels serve every token count.
     """
-    for name, count in {
-        "num_tokens": num_tokens,
-        "hidden_size": hidden_size,
-        "num_streams": num_streams,
-    }.items():
-        check_count(name, count)
+    check_counts(num_tokens=num_tokens, hidden_size=hidden_size, num_streams=num_streams)
     settings = checked_settings(**keywords)._replace(kernels=load_backend("triton").mhc)
     n, mix_dtype = num_streams, dtype if settings.options.round_mixes else torch.float32
 

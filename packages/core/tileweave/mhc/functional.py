@@ -72,16 +72,8 @@ def mega_mhc(
     Returns:
         new_residual, pre_mix, post_mix, residual_mix and block_input.
     """
-    settings = checked_settings(
-        hc_eps,
-        norm_eps,
-        num_iters,
-        projection_eps,
-        eps_inside_sqrt,
-        round_mixes,
-        token_tile,
-        backend,
-    )
+    maths = (hc_eps, norm_eps, num_iters, projection_eps, eps_inside_sqrt, round_mixes)
+    settings = checked_settings(*maths, token_tile, backend)
     state = (previous_output, residual, previous_pre_mix, previous_post_mix, previous_residual_mix)
     inputs = checked_inputs(MhcInputs(*state, phi, alpha, bias, norm_weight))
     outputs, statistics = boundary(MhcInputs(*_fold(inputs, residual)), settings)
@@ -89,8 +81,10 @@ def mega_mhc(
     if not return_cache:
         return results
     assert statistics is not None
-    new_residual, pre_mix = results[0].detach(), results[1].detach()
-    return *results, MhcCache(new_residual, pre_mix, statistics, settings, _form(inputs))
+    new_residual, pre_mix, *_ = results
+    return *results, MhcCache(
+        new_residual.detach(), pre_mix.detach(), statistics, settings, _form(inputs)
+    )
 
 
 def mhc_post_mix(
@@ -112,8 +106,8 @@ def close_chain(state: Sequence[Any], settings: Settings) -> tuple[Tensor, Tenso
     """The final streams and, where the five arguments hold a pre mix, their weighted sum."""
     inputs = checked_inputs(MhcInputs._make([*state, None, None, None, None]), closes=True)
     outputs, _ = boundary(MhcInputs(*_fold(inputs, inputs.residual)), settings)
-    results = _unfold(outputs, inputs.residual)
-    return results[0], results[-1]
+    new_residual, *_, block_input = _unfold(outputs, inputs.residual)
+    return new_residual, block_input
 
 
 class MegaMhcGrad:

@@ -6,7 +6,8 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from tileweave.mhc.checks import check_count, checked_settings
+from tileweave.machinery import check_counts
+from tileweave.mhc.checks import checked_settings
 from tileweave.mhc.functional import close_chain, mega_mhc
 
 _INITIAL_ALPHA = 0.01
@@ -40,8 +41,7 @@ class MegaMhc(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_count("hidden_size", hidden_size)
-        check_count("num_streams", num_streams)
+        check_counts(hidden_size=hidden_size, num_streams=num_streams)
         self.hidden_size, self.num_streams = hidden_size, num_streams
         self._keywords: dict[str, Any] = {
             "hc_eps": hc_eps,

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileweave.machinery import ACTIVATION_DTYPES
 from tileweave_plan.moe import Activation
 
-ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _LARGEST_LIMIT = torch.finfo(torch.float32).max
 _CHOICES = {
     "layout": ("EOI", "EIO"),

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tileweave.backends import load_backend
+from tileweave.machinery import check_counts
 from tileweave.moe.checks import ACTIVATION_DTYPES, MoeCall, MoeOptions, check_options, make_call
 from tileweave.moe.functional import run_call
 from tileweave.transports.agreement import Label
@@ -47,7 +48,7 @@ class MegaMoe(nn.Module):
             load_backend(backend)
         if dtype is not None and dtype not in ACTIVATION_DTYPES:
             raise TypeError(f"dtype={dtype!r} has no kernels; use bfloat16, float16 or float32")
-        _check_sizes(
+        check_counts(
             hidden_size=hidden_size,
             intermediate_size=intermediate_size,
             num_experts=num_experts,
@@ -138,11 +139,3 @@ class MegaMoe(nn.Module):
             f"hidden_size={self.hidden_size}, intermediate_size={self.intermediate_size}, "
             f"num_experts={self.num_experts}, top_k={self.top_k}, layout={self.layout!r}"
         )
-
-
-def _check_sizes(**sizes: int) -> None:
-    for name, size in sizes.items():
-        if isinstance(size, bool) or not isinstance(size, int):
-            raise TypeError(f"{name}={size!r} must be an integer")
-        if size < 1:
-            raise ValueError(f"{name}={size} must be at least 1")
