@@ -52,6 +52,15 @@ def test_a_peer_that_is_left_out_keeps_its_target_from_being_met(tmp_path, monke
     ]
 
 
+def test_peers_on_a_cpu_keep_their_plain_fp32_matmuls(tmp_path, monkeypatch):
+    def peer(inputs):
+        assert torch.get_float32_matmul_precision() == "highest"
+        return mhc_peers.tileweave(inputs)
+
+    monkeypatch.setitem(mhc.PEERS, "liger", peer)
+    assert run(tmp_path, "--peers liger")[1]["results"][-1]["figures"]
+
+
 def with_wrong_gradient(position):
     def build(inputs, honest=mhc_peers.tileweave):
         boundary = honest(inputs)

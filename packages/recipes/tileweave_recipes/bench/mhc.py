@@ -46,8 +46,9 @@ def main(argv: list[str]) -> int:
         targets = mhc_targets(hidden_size, shifted, device, needed) if has_targets else []
         run = partial(_measure_afresh, name, problems[name], builders, options.rounds)
         cases.append(Case(name, run, targets))
-    # The peers may use tensor cores for the projection, as Tileweave does.
-    with _allow_tf32(dtype != torch.float32), peer_compilers(device):
+    # The peers may use tensor cores for the projection, as Tileweave does. On a CPU, the same
+    # switch makes them slower.
+    with _allow_tf32(device.type == "cuda" and dtype != torch.float32), peer_compilers(device):
         status = run_cases("mhc", cases, device, dtype, options.out, _PACKAGES)
         # Last, since the profiler may leave later launches slower.
         if options.profile and status == 0:
