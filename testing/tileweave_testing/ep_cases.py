@@ -3,12 +3,14 @@
 from dataclasses import replace
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 from tileweave.transports.shared_memory import Address
 from tileweave_kernels.moe_program import Program
+from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_testing.accuracy import assert_matches
-from tileweave_testing.moe_cases import moe_case
+from tileweave_testing.moe_cases import assert_same_bits, moe_case
 
 TRANSPORTS = ("collective", "push", "pull")
 _PER_TOKEN = ("y", "dx", "dweights")
@@ -53,16 +55,25 @@ class SplitCase:
             assert_matches(results[name], expected, self.whole.x.dtype, name)
 
 
+def assert_as_on_one_process(expected, results, transport):
+    """Push and pull give the same bits. The collective transport rounds each rank's sum."""
+    if transport != "collective":
+        assert_same_bits(expected, results)
+    for name, tensor in expected.items():
+        limit = max(torch.finfo(expected["y"].dtype).eps, TOLERANCE[torch.float32])
+        assert relative_error(results[name], tensor) <= limit, f"{name} differs"
+
+
 def before_pass(direction, action):
     """In this rank, calls `action` when the ranks have agreed on a pass and its tasks are due."""
-    start = Program._start
+    bind = Program._bind
 
-    def start_late(program, which, *arguments):
+    def bind_late(program, which, *arguments, **keywords):
         if which == direction:
             action()
-        start(program, which, *arguments)
+        return bind(program, which, *arguments, **keywords)
 
-    Program._start = start_late
+    Program._bind = bind_late
 
 
 def pretend_separate_hosts():

@@ -17,7 +17,7 @@ from tileweave_testing.moe_cases import assert_same_bits, moe_case
 from tileweave_testing.ranks import run_ranks
 
 MATMULS = {"up_proj", "down_proj", "act_grad", "gate_grad", "w1_grad", "w2_grad"}
-SIZES = {"hidden": 16, "width": 16}
+SIZES = {"hidden": 16, "width": 32}
 
 
 def load_of(case):

@@ -157,7 +157,7 @@ def test_one_ranks_mistake_fails_on_all_and_the_group_goes_on(separate_hosts):
 
 def run_across_hosts(rank):
     case, messages = SplitCase([3, 4]), []
-    expected = case.run()
+    expected = case.run(transport="collective")
     tileweave.close()
     pretend_separate_hosts()
     logger = logging.getLogger("tileweave")

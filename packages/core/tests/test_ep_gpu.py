@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tileweave
-from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
+from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process
 from tileweave_testing.moe_cases import assert_same_bits
 from tileweave_testing.ranks import run_ranks
 
@@ -27,17 +27,19 @@ def match_one_process(rank, transport, width):
         case = make_case(num_tokens, width, seed)
         expected = case.share_of(case.whole.run())
         case.check(expected)
-        for _ in range(3):
-            assert_same_bits(expected, case.run(transport=transport))
+        first = case.run(transport=transport)
+        assert_as_on_one_process(expected, first, transport)
+        for _ in range(2):
+            assert_same_bits(first, case.run(transport=transport))
         tileweave.check()
     tileweave.close()
-    assert_same_bits(expected, case.run(transport=transport))
+    assert_same_bits(first, case.run(transport=transport))
 
 
 @pytest.mark.parametrize(
     ("transport", "width"), [*((transport, 768) for transport in TRANSPORTS), ("push", 1536)]
 )
-def test_two_processes_give_the_bits_of_one(transport, width):
+def test_two_processes_give_the_results_of_one(transport, width):
     run_ranks(2, match_one_process, transport, width)
 
 

@@ -14,17 +14,18 @@ from torch.utils.checkpoint import checkpoint
 import tileweave
 from tileweave_kernels.torch.moe import links, matmuls
 from tileweave_testing.accuracy import assert_matches
-from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
+from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 from tileweave_testing.ranks import run_ranks
 
 
 def check_every_transport(case, backend="auto"):
-    results = [case.run(transport=transport, backend=backend) for transport in TRANSPORTS]
-    case.check(results[0])
-    for other in results[1:]:
-        assert_same_bits(results[0], other)
-    return results[0]
+    results = {name: case.run(transport=name, backend=backend) for name in TRANSPORTS}
+    for transport, own in results.items():
+        case.check(own)
+        assert_as_on_one_process(results["push"], own, transport)
+    assert_same_bits(results["collective"], case.run(transport="collective", backend=backend))
+    return results["push"]
 
 
 def match_one_process(rank, size, backend):
@@ -53,7 +54,7 @@ def match_one_process(rank, size, backend):
 @pytest.mark.parametrize(
     ("size", "backend"), [(2, "native"), (3, "native"), (4, "native"), (3, "torch")]
 )
-def test_every_transport_gives_the_bits_of_one_process(size, backend):
+def test_every_transport_gives_the_results_of_one_process(size, backend):
     run_ranks(size, match_one_process, size, backend)
 
 
@@ -130,12 +131,12 @@ def test_checkpointing_changes_no_bit():
 
 def repeat_with_delays(rank):
     case = SplitCase([512, 512], experts=8, top_k=4, dtype=torch.bfloat16)
-    first = case.run()
+    first = [case.run(transport=transport) for transport in TRANSPORTS]
     for run in range(40):
         time.sleep(0.02 * (run % 4 == rank))
         y, leaves = case.start(transport=TRANSPORTS[run % 3])
         time.sleep(0.02 * (run % 5 == rank))
-        assert_same_bits(first, case.own.finish(y, leaves))
+        assert_same_bits(first[run % 3], case.own.finish(y, leaves))
 
 
 def test_a_delayed_rank_changes_no_bit():

@@ -10,8 +10,7 @@ import torch.distributed as dist
 
 import tileweave
 from tileweave_testing.accuracy import DEVICE
-from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
-from tileweave_testing.moe_cases import assert_same_bits
+from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process
 from tileweave_testing.ranks import run_ranks
 
 
@@ -43,7 +42,7 @@ def match_one_process(rank, num_tokens, keywords):
     expected = case.share_of(case.whole.run(backend="triton"))
     case.check(expected)
     for transport in TRANSPORTS:
-        assert_same_bits(expected, run(case, transport=transport))
+        assert_as_on_one_process(expected, run(case, transport=transport), transport)
 
 
 @pytest.mark.parametrize(
@@ -54,7 +53,7 @@ def match_one_process(rank, num_tokens, keywords):
         pytest.param([3, 9, 0, 1], {"pair": True, "experts": 4}, marks=pytest.mark.full),
     ],
 )
-def test_every_transport_gives_the_bits_of_one_process(num_tokens, keywords):
+def test_every_transport_gives_the_results_of_one_process(num_tokens, keywords):
     run_ranks(len(num_tokens), match_one_process, num_tokens, keywords)
 
 

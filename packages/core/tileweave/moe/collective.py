@@ -1,7 +1,8 @@
-"""The collective transport: all-to-alls in chunks, around any backend's one-rank program.
+"""The collective transport: all-to-alls in chunks of tokens, around any backend's one-rank program.
 
-A chunk's rows arrive in order of source, expert and route. To the program each is a token with one
-route, and its own stable sort by expert gives the order that every transport shares.
+A row is a token on a rank that holds one or more of its experts. It goes there once with all its
+slots, and comes back as one sum. Rows travel in order of chunk, owner and token. To the owner's
+program, each route that it gets is a token with one route.
 """
 
 from collections import defaultdict
@@ -10,72 +11,120 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from tileweave.backends import load_backend, reaches_peers, select_backend
 from tileweave.moe.run import ONE_RANK, Exchange, Operands
+from tileweave.transports.agreement import Disagreement
+from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
 from tileweave_kernels import observe
+from tileweave_kernels.ep_interface import overflow
 from tileweave_kernels.host_loop import run_tasks
-from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave_kernels.moe_interface import Experts, WeightGrads, bad_expert_id
 from tileweave_kernels.moe_program import LinkedKernels
 from tileweave_kernels.peer_error import Wait, name_experts
 from tileweave_plan import Direction, Task
-from tileweave_plan.moe.chunks import ChunkedMoe, CollectiveMoe, plan_collective_moe
+from tileweave_plan.cache import ceil_div
+from tileweave_plan.moe import CollectiveMoe, plan_collective_moe
 
 
 @dataclass
 class CollectiveExchange(Exchange):
-    group: dist.ProcessGroup
+    options: GroupOptions
     timeout: float
-    counts: np.ndarray
-    """[P, E]"""
+    most_tokens: int
 
     def forward(
         self, operands: Operands, topk_ids: Tensor, keep: bool
     ) -> tuple[Tensor, Sequence[Tensor]]:
-        state = _Forward(self, operands, topk_ids, keep)
+        self.spec = CollectiveMoe.of(operands.spec(self.most_tokens), self.options.group.size())
+        slot_row, counts = _find_rows(topk_ids, self.spec)
+        self._read_counts(counts, topk_ids)
+        state = _Forward(self, operands, topk_ids, slot_row, keep)
         state.run_plan()
         return state.y, state.saved
 
     def backward(
         self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
     ) -> tuple[Tensor, Tensor]:
-        state = _Backward(self, operands._replace(x=dy), saved, grads)
+        totals = grads
+        if grads and not grads.accumulate and self.spec.num_chunks > 1:
+            wide = [torch.zeros_like(grad, dtype=torch.float32) for grad in _stacks(grads)]
+            totals = WeightGrads(Experts.from_tensors(wide, "EOI"), accumulate=True)
+        state = _Backward(self, operands._replace(x=dy), saved, totals)
         state.run_plan()
+        if grads and totals and totals is not grads:
+            torch._foreach_copy_(_stacks(grads), _stacks(totals))
         return state.dx, state.dweights
 
+    def _read_counts(self, counts: Tensor, ids: Tensor) -> None:
+        """The one time that the host waits for the device. All ranks reach the same verdict."""
+        spec, capacity = self.spec, self.options.capacity
+        session = session_for(self.options.group, ids.device, self.timeout)
+        extremes = torch.stack(F.pad(ids.view(-1), (0, 1)).aminmax()).long()
+        own = torch.cat([extremes, counts.flatten()])
+        everyone = session.over_group.read_all(own, "forward", self.timeout)
+        num_experts = spec.num_ranks * spec.shape.num_experts
+        for rank, (lowest, highest) in enumerate(everyone[:, :2].tolist()):
+            if lowest < -1 or highest >= num_experts:
+                error = bad_expert_id(lowest if lowest < -1 else highest, num_experts)
+                raise Disagreement(ValueError(f"on rank {rank} of ep_group, {error}"))
+        # By source, chunk and owner.
+        rows, routes = everyone[:, 2:].reshape(-1, *counts.shape).swapaxes(0, 1)
+        received = routes.sum((0, 1))
+        if capacity is not None and received.max() > capacity:
+            raise Disagreement(overflow(int(received.argmax()), int(received.max()), capacity))
+        self.num_sent: list[list[int]] = rows[session.rank].tolist()
+        self.num_received: list[list[int]] = rows[..., session.rank].T.tolist()
+        self.num_routes: list[int] = routes[..., session.rank].sum(0).tolist()
 
-def _part_of(experts: Experts, chunk: range) -> Experts:
-    part = slice(chunk.start, chunk.stop)
-    return Experts(tuple(weight[part] for weight in experts.gate_up), experts.down[part])
+
+def _stacks(grads: WeightGrads) -> list[Tensor]:
+    return [*grads.into.gate_up, grads.into.down]
+
+
+def _find_rows(ids: Tensor, spec: CollectiveMoe) -> tuple[Tensor, Tensor]:
+    """Each slot's row or -1, [T, K]; and the rows and routes by chunk and owner, [2, C, P]."""
+    num_ranks, size = spec.num_ranks, max(ceil_div(len(ids), spec.num_chunks), 1)
+    owners = ids.long() // spec.shape.num_experts
+    unrouted = (owners < 0) | (owners >= num_ranks)
+    tokens = torch.arange(len(ids), device=ids.device)[:, None]
+    places = (tokens // size * num_ranks + owners).masked_fill_(unrouted, 0) * size + tokens % size
+    routes = ids.new_zeros((spec.num_chunks, num_ranks, size), dtype=torch.int32)
+    routes.view(-1).scatter_add_(0, places.view(-1), (~unrouted).int().view(-1))
+    counts = torch.stack([(routes > 0).sum(2), routes.sum(2)])
+    return _numbered(routes > 0).view(-1)[places].masked_fill_(unrouted, -1), counts
+
+
+def _numbered(marks: Tensor) -> Tensor:
+    """Counts the marked entries from 0. The others get -1."""
+    return marks.flatten().cumsum(0).view_as(marks) * marks - 1
+
+
+def _places_of(numbers: Tensor, count: int) -> Tensor:
+    """A flat index at which each of 0 to `count` - 1 stands. Unlike `nonzero`, it reads nothing."""
+    places = torch.arange(numbers.numel(), device=numbers.device)
+    return numbers.new_empty(count + 1).scatter_(0, numbers.flatten() + 1, places)[1:]
 
 
 class _Chunks:
-    """This rank's routes travel as rows in order of chunk, owner, expert and route."""
-
-    row_route: Tensor
-    route_row: Tensor
-    """[T, K]. -1 for a slot with no route."""
+    slot_row: Tensor
+    row_token: Tensor
 
     def __init__(self, call: CollectiveExchange, inputs: Operands, direction: Direction) -> None:
         self.call, self.inputs, device = call, inputs, inputs.x.device
-        self.session = session = session_for(call.group, device, call.timeout)
+        self.session = session_for(call.options.group, device, call.timeout)
         backend = select_backend(inputs.options.backend, device)
         summing = backend if reaches_peers(backend.name, device) else load_backend("torch")
         self.sum_routes = cast(LinkedKernels, summing.moe).sum_routes
-        spec = ChunkedMoe(len(inputs.experts.down), session.size)
-        chunked = CollectiveMoe(inputs.spec(1), session.size, spec.num_chunks)
-        self.plan, self.chunks = plan_collective_moe(chunked, direction, session.rank), spec.chunks
-        self.first_expert = session.rank * spec.num_local_experts
-        counts = call.counts.reshape(session.size, session.size, -1)
-        self.arriving = [counts[:, session.rank, chunk] for chunk in self.chunks]
-        self.num_sent = [counts[session.rank][:, chunk].sum(1).tolist() for chunk in self.chunks]
-        self.num_received = [arriving.sum(1).tolist() for arriving in self.arriving]
-        bounds = [0, *accumulate(map(sum, self.num_sent))]
+        self.plan = plan_collective_moe(call.spec, direction, self.session.rank)
+        self.num_experts, self.top_k = call.spec.shape.num_experts, call.spec.shape.top_k
+        self.first_expert = self.session.rank * self.num_experts
+        bounds = [0, *accumulate(map(sum, call.num_sent))]
         self.rows, self.num_rows = list(map(slice, bounds, bounds[1:])), bounds[-1]
         self.returned = inputs.x.new_empty((self.num_rows, inputs.x.shape[1]))
         self.in_flight: defaultdict[int, list[dist.Work]] = defaultdict(list)
@@ -88,73 +137,72 @@ class _Chunks:
             observe.report(self.plan, times)
 
     def run(self, task: Task) -> None:
-        with observe.experts_from(self.first_expert + self.chunks[task.tile.row].start):
-            getattr(self, task.op)(task, task.tile.row)
+        getattr(self, task.op)(task, task.tile.row)
 
     def wait(self, task: Task, event: int) -> None:
-        experts = range(self.chunks[-1].stop) if task.op == "reduce" else self.chunks[task.tile.row]
-        expert = name_experts(self.first_expert + experts.start, len(experts))
-        wait = Wait(self.session.rank, task.op, *self.plan.events[event], expert)
+        (name, threshold), experts = self.plan.events[event], (self.first_expert, self.num_experts)
+        wait = Wait(self.session.rank, task.op, name, threshold, name_experts(*experts))
         for work in self.in_flight.pop(event, ()):
             self.session.over_group.finish(work, wait, self.call.timeout, self.returned.device)
 
-    def send(self, task: Task, rows: Tensor) -> Tensor:
-        """Starts to move a chunk's rows to their owners. Returns where this rank's will be."""
+    def send(self, task: Task, by_token: Tensor) -> Tensor:
+        """Starts to move a chunk's tokens to their owners. Returns where this rank's will be."""
         chunk = task.tile.row
-        received = rows.new_empty((sum(self.num_received[chunk]), *rows.shape[1:]))
-        self._start(task, received, rows, self.num_received[chunk], self.num_sent[chunk])
+        incoming, outgoing = self.call.num_received[chunk], self.call.num_sent[chunk]
+        rows = by_token.index_select(0, self.row_token[self.rows[chunk]])
+        received = rows.new_empty((sum(incoming), rows.shape[1]))
+        work = self.session.over_group.all_to_all(received, rows, incoming, outgoing)
+        self.in_flight[task.signals[0]].append(work)
         return received
 
     def send_home(self, task: Task, rows: Tensor, into: Tensor) -> None:
         chunk = task.tile.row
-        home = into[self.rows[chunk]]
-        self._start(task, home, rows, self.num_sent[chunk], self.num_received[chunk])
-
-    def _start(
-        self, task: Task, into: Tensor, rows: Tensor, incoming: list[int], outgoing: list[int]
-    ) -> None:
-        group = self.call.group
-        work = dist.all_to_all_single(into, rows, incoming, outgoing, group, async_op=True)
+        sizes = (self.call.num_sent[chunk], self.call.num_received[chunk])
+        work = self.session.over_group.all_to_all(into[self.rows[chunk]], rows, *sizes)
         self.in_flight[task.signals[0]].append(work)
 
-    def gather(self, chunk: int) -> Tensor:
-        tokens = self.row_route[self.rows[chunk]] // self.route_row.shape[1]
-        return self.inputs.x.index_select(0, tokens)
+    def by_route(self, rows: Tensor, route_slot: Tensor) -> Tensor:
+        return rows.index_select(0, route_slot // self.top_k)
 
-    def operands(self, chunk: int, x_rows: Tensor, weights: Tensor) -> Operands:
-        experts = _part_of(self.inputs.experts, self.chunks[chunk])
-        return Operands(x_rows, weights, experts, self.inputs.options)
+    def sum_over_ranks(self) -> Tensor:
+        """Each token's rows, once each and in order of rank."""
+        rows = self.slot_row.sort(1).values
+        repeated = F.pad(rows[:, 1:] == rows[:, :-1], (1, 0))
+        return self.sum_routes(self.returned, rows.masked_fill_(repeated, -1), None)
 
 
 class _Forward(_Chunks):
-    def __init__(self, call: CollectiveExchange, inputs: Operands, ids: Tensor, keep: bool) -> None:
+    def __init__(
+        self, call: CollectiveExchange, inputs: Operands, ids: Tensor, slot_row: Tensor, keep: bool
+    ) -> None:
         super().__init__(call, inputs, "forward")
-        num_experts = call.counts.shape[1]
-        by_owner = np.arange(num_experts).reshape(self.session.size, -1)
-        order = np.concatenate([by_owner[:, chunk].ravel() for chunk in self.chunks])
-        places = torch.from_numpy(np.append(order.argsort(), num_experts)).to(ids.device)
-        self.row_route = places[ids.view(-1)].argsort(stable=True)
-        self.route_row = self.row_route.argsort().view_as(ids).masked_fill(ids < 0, -1)
-        self.keep, self.saved = keep, [self.row_route, self.route_row]
+        self.slot_row, self.row_token = slot_row, _places_of(slot_row, self.num_rows) // self.top_k
+        self.slots = torch.cat([ids.int(), inputs.weights.view(torch.int32)], 1)
+        self.keep, self.saved = keep, [self.slot_row, self.row_token]
 
     def dispatch(self, task: Task, chunk: int) -> None:
-        self.staged[chunk] = (self.send(task, self.gather(chunk)),)
+        self.staged[chunk] = self.send(task, self.slots), self.send(task, self.inputs.x)
 
     def experts(self, task: Task, chunk: int) -> None:
-        (x_rows,) = self.staged[chunk]
-        arriving = self.arriving[chunk]
-        experts = np.tile(np.arange(arriving.shape[1]), len(arriving)).repeat(arriving.ravel())
-        ids = torch.from_numpy(experts[:, None]).to(x_rows.device, non_blocking=True)
-        operands = self.operands(chunk, x_rows, torch.ones_like(ids, dtype=torch.float32))
-        y_rows, saved = ONE_RANK.forward(operands, ids, self.keep)
-        self.staged[chunk] = (y_rows,)
-        self.saved += [x_rows, *saved] if self.keep else []
+        slots, x_rows = self.staged[chunk]
+        ids = slots[:, : self.top_k] - self.first_expert
+        weights = slots[:, self.top_k :].clone(memory_format=torch.contiguous_format)
+        weights = weights.view(torch.float32)
+        slot_route = _numbered((ids >= 0) & (ids < self.num_experts))
+        route_slot = _places_of(slot_route, self.call.num_routes[chunk])
+        ids = ids.reshape(-1, 1).index_select(0, route_slot)
+        # The weights come in with the sum, so that a route's result is rounded once.
+        ones = torch.ones_like(ids, dtype=torch.float32)
+        operands = self.inputs._replace(x=self.by_route(x_rows, route_slot), weights=ones)
+        y_routes, saved = ONE_RANK.forward(operands, ids, self.keep)
+        self.staged[chunk] = (self.sum_routes(y_routes, slot_route, weights),)
+        self.saved += [x_rows, weights, slot_route, route_slot, *saved] if self.keep else []
 
     def combine(self, task: Task, chunk: int) -> None:
         self.send_home(task, self.staged.pop(chunk)[0], self.returned)
 
     def reduce(self, task: Task, chunk: int) -> None:
-        self.y = self.sum_routes(self.returned, self.route_row, self.inputs.weights)
+        self.y = self.sum_over_ranks()
 
 
 class _Backward(_Chunks):
@@ -166,27 +214,29 @@ class _Backward(_Chunks):
         weight_grads: WeightGrads | None,
     ) -> None:
         super().__init__(call, inputs, "backward")
-        self.row_route, self.route_row, *self.saved = saved
+        self.slot_row, self.row_token, *rest = saved
+        size = len(rest) // call.spec.num_chunks
+        self.saved = [rest[first : first + size] for first in range(0, len(rest), size)]
         self.weight_grads = weight_grads
-        self.returned_dweights = inputs.weights.new_zeros(self.num_rows + 1)
+        # The last row stays zero, for the slots with no route.
+        self.returned_dweights = inputs.weights.new_zeros((self.num_rows + 1, self.top_k))
 
     def dispatch(self, task: Task, chunk: int) -> None:
-        weights = self.inputs.weights.view(-1).index_select(0, self.row_route[self.rows[chunk]])
-        self.staged[chunk] = self.send(task, self.gather(chunk)), self.send(task, weights)
+        self.staged[chunk] = (self.send(task, self.inputs.x),)
 
     def experts(self, task: Task, chunk: int) -> None:
-        dy_rows, weights = self.staged[chunk]
-        x_rows, *saved = self.saved[3 * chunk : 3 * chunk + 3]
-        if grads := self.weight_grads:
-            grads = grads._replace(into=_part_of(grads.into, self.chunks[chunk]))
-        operands = self.operands(chunk, x_rows, weights[:, None])
-        self.staged[chunk] = ONE_RANK.backward(operands, saved, dy_rows, grads)
+        x_rows, weights, slot_route, route_slot, *saved = self.saved[chunk]
+        x, dy = (self.by_route(rows, route_slot) for rows in (x_rows, *self.staged[chunk]))
+        operands = self.inputs._replace(x=x, weights=weights.view(-1, 1)[route_slot])
+        dx, dweights = ONE_RANK.backward(operands, saved, dy, self.weight_grads)
+        by_slot = F.pad(dweights.view(-1), (0, 1))[slot_route]
+        self.staged[chunk] = self.sum_routes(dx, slot_route, None), by_slot
 
     def combine(self, task: Task, chunk: int) -> None:
         dx_rows, dweights = self.staged.pop(chunk)
         self.send_home(task, dx_rows, self.returned)
-        self.send_home(task, dweights.view(-1), self.returned_dweights)
+        self.send_home(task, dweights, self.returned_dweights)
 
     def reduce(self, task: Task, chunk: int) -> None:
-        self.dx = self.sum_routes(self.returned, self.route_row, None)
-        self.dweights = self.returned_dweights[self.route_row]
+        self.dx = self.sum_over_ranks()
+        self.dweights = self.returned_dweights.gather(0, self.slot_row % (self.num_rows + 1))

@@ -86,9 +86,6 @@ class GroupExchange(Exchange):
         session, options, x = self.session, self.options, operands.x
         backend = select_backend(operands.options.backend, x.device)
         num_local, hidden_size, width = operands.experts.down.shape
-        num_experts, capacity = session.size * num_local, options.capacity
-        own_counts = _count_routes(topk_ids, num_experts) if capacity is None else []
-        raise_deferred()  # After the read above, which has waited for earlier kernels.
         terms = {
             "hidden_size": hidden_size,
             "intermediate_size": width,
@@ -100,32 +97,30 @@ class GroupExchange(Exchange):
             "backend": backend.name,
             "launch": operands.options.launch,
             "transport": options.transport,
-            "capacity": capacity,
+            "capacity": options.capacity,
         }
-        num_tokens, counts = self._agree(terms, len(x), own_counts)
+        most_tokens = self._agree(terms, len(x))
         staged = (backend.name, operands.options.launch) == ("triton", "staged")
         obstacle = "rows travel inside the megakernel, which launch='staged' rules out" * staged
         transport = choose(session, options, backend.name, x.device, self.timeout, obstacle)
 
-        most_tokens, kernels = int(num_tokens.max()), backend.moe
-        on_device = transport != "collective" and getattr(kernels, "counts_on_device", False)
-        if capacity is not None and not on_device:
-            counts = self._counts_within(capacity, topk_ids, num_experts)
+        kernels, num_experts = backend.moe, session.size * num_local
         self.inner: Exchange
         if isinstance(kernels, AscendKernels):
+            self._counts(topk_ids, num_experts)
             self.inner = AscendExchange(self.group, kernels, most_tokens)
         elif transport == "collective":
-            self.inner = CollectiveExchange(self.group, self.timeout, counts)
+            self.inner = CollectiveExchange(options, self.timeout, most_tokens)
         else:
-            known = counts if counts.size else None
-            self.inner = OneSidedExchange(options, self.timeout, transport, most_tokens, known)
+            on_device = options.capacity and getattr(kernels, "counts_on_device", False)
+            counts = None if on_device else self._counts(topk_ids, num_experts)
+            self.inner = OneSidedExchange(options, self.timeout, transport, most_tokens, counts)
         with observe.experts_from(session.rank * num_local):
             return self.inner.forward(operands, topk_ids, keep)
 
     def backward(
         self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
     ) -> tuple[Tensor, Tensor]:
-        raise_deferred()
         session = self.session
         trainers = session.agree(self.step, {}, [grads is not None], self.timeout)
         if isinstance(self.inner, OneSidedExchange):
@@ -133,27 +128,27 @@ class GroupExchange(Exchange):
         with observe.experts_from(session.rank * len(operands.experts.down)):
             return self.inner.backward(operands, saved, dy, grads)
 
-    def _agree(
-        self, terms: dict[str, Any], num_tokens: int, counts: list[int]
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Every rank's tokens and counts. A layer with no label goes by its weights' first call."""
+    def _agree(self, terms: dict[str, Any], num_tokens: int) -> int:
+        """The largest token count. A layer with no label goes by its weights' first call."""
         session, weight = self.session, self.weight
         label = self.label or (None if weight is None else session.labels.get(weight))
-        own = [label is None, num_tokens, *counts]
-        numbers = session.agree("forward", terms, own, self.timeout, label)
-        unlabelled, tokens, all_counts = np.hsplit(numbers, [1, 2])
+        own = [label is None, num_tokens]
+        unlabelled, tokens = session.agree("forward", terms, own, self.timeout, label).T
         session.num_calls += 1
         self.step = f"backward of call {session.num_calls}"
         if weight is not None and unlabelled.any():
             session.labels[weight] = Label("weights", f"the weights of call {session.num_calls}")
-        return tokens, all_counts
+        return int(tokens.max())
 
-    def _counts_within(self, capacity: int, topk_ids: Tensor, num_experts: int) -> np.ndarray:
-        session = self.session
+    def _counts(self, topk_ids: Tensor, num_experts: int) -> np.ndarray:
+        """Every rank's routes to each expert, [P, E]."""
+        session, capacity = self.session, self.options.capacity
         session.reopen()
-        counts = session.agree("forward", {}, _count_routes(topk_ids, num_experts), self.timeout)
+        own = _count_routes(topk_ids, num_experts)
+        raise_deferred()  # After the read above, which has waited for earlier kernels.
+        counts = session.agree("forward", {}, own, self.timeout)
         received = counts.reshape(session.size, session.size, -1).sum((0, 2))
-        if received.max() > capacity:
+        if capacity is not None and received.max() > capacity:
             raise Disagreement(overflow(int(received.argmax()), int(received.max()), capacity))
         return counts
 

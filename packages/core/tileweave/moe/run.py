@@ -88,7 +88,6 @@ class Exchange:
         self, operands: Operands, topk_ids: Tensor, keep: bool
     ) -> tuple[Tensor, Sequence[Tensor]]:
         """Returns y and what the backward needs, which is only there if `keep`."""
-        raise_deferred()
         program = operands.program()
         routing = operands.route(program, topk_ids)
         z = operands.new_z(operands.weights.numel() if keep else 0)
@@ -98,7 +97,6 @@ class Exchange:
         self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradients of x and of the routing weights, and fills `grads`."""
-        raise_deferred()
         z, routing = saved
         return operands.program().backward(operands.routed(routing), z, dy, grads)
 
@@ -115,6 +113,7 @@ def run_forward(
     keep: bool,
     options: MoeOptions,
 ) -> tuple[Tensor, Sequence[Tensor]]:
+    raise_deferred()
     operands = Operands.of(x, topk_weights, experts, options)
     return exchange.forward(operands, dense(topk_ids, options.names.routes), keep)
 
@@ -130,6 +129,7 @@ def run_backward(
     accumulate: bool,
     options: MoeOptions,
 ) -> tuple[Tensor, Tensor]:
+    raise_deferred()
     operands, grads = Operands.of(x, topk_weights, experts, options), None
     if expert_grads:
         for grad in expert_grads if accumulate else ():

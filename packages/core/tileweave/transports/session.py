@@ -2,6 +2,7 @@
 
 import atexit
 import json
+import logging
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,9 +15,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from tileweave.transports.agreement import Disagreement, Label, agree, refuse
 from tileweave.transports.buffers import Buffers
-from tileweave.transports.mailbox import GroupMailbox, Mailbox, SharedMailbox
+from tileweave.transports.mailbox import Mailbox, SharedMailbox
+from tileweave.transports.over_group import GroupMailbox
 from tileweave.transports.shared_memory import Address, Segment
 from tileweave_kernels.peer_error import PeerError
+
+_logger = logging.getLogger("tileweave")
 
 
 class _RefusedType(TypeError, ValueError):
@@ -39,6 +43,8 @@ class Session:
         """Of parameters whose layers have no other."""
         self._awaited = False
         self.why_unshared = self._share_mailbox(timeout)
+        if self.why_unshared and not self.over_group.has_gloo:
+            self._connect_hosts(timeout)
 
     def all_gather(self, value: Any, op: str, timeout: float) -> list[Any]:
         """Every rank's `value`, which JSON can hold."""
@@ -119,6 +125,17 @@ class Session:
             if mailbox:
                 self.mailbox, self.segment = mailbox, segment
         return problem and f"the ranks cannot share host memory ({problem})"
+
+    def _connect_hosts(self, timeout: float) -> None:
+        self.over_group.between_hosts, problem = self.attempt(
+            self.over_group.connect_hosts, timeout
+        )
+        if problem:
+            _logger.warning(
+                "the hosts of ep_group cannot reach each other over gloo (%s), so each pass opens "
+                "by waiting for the device; set GLOO_SOCKET_IFNAME to their network interface",
+                problem,
+            )
 
 
 # A session goes with its group, and must not keep a destroyed group's threads alive.

@@ -55,12 +55,6 @@ class ChunkedMoe(NamedTuple):
     def num_chunks(self) -> int:
         return ceil_div(self.num_local_experts, ceil_div(self.num_local_experts, _MOST_CHUNKS))
 
-    @property
-    def chunks(self) -> list[range]:
-        experts = range(self.num_local_experts)
-        size = ceil_div(len(experts), _MOST_CHUNKS)
-        return [experts[first : first + size] for first in experts[::size]]
-
 
 def _ops(direction: Direction) -> tuple[Op, ...]:
     """Routing weights travel with x and are applied by the owner, which keeps both."""

@@ -15,7 +15,6 @@ from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Activation, MoeSpec
-from tileweave_plan.moe.chunks import ChunkedMoe
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import KernelUse, load_framework
 
@@ -65,32 +64,33 @@ class _Moe:
         self._rehearse(self.spec, Place(0, config.layout.ep, 1, "pull" if pulls else "push"))
 
     def collective(self) -> None:
-        """A chunk's rows are tokens with one route. It may receive none, or every rank's."""
+        """A chunk's routes are tokens with one route. It may receive none, or every rank's.
+        Several chunks add up their weight gradients as for `main_grads`."""
         spec, ep = self.spec, self.config.layout.ep
-        for num_experts in set(map(len, ChunkedMoe(spec.num_experts, ep).chunks)):
-            for num_rows in (1, ep * spec.num_tokens * spec.top_k):
-                bucket = token_bucket(num_rows)
-                self._rehearse(replace(spec, num_tokens=bucket, num_experts=num_experts, top_k=1))
+        for num_routes in (1, ep * spec.num_tokens * spec.top_k):
+            owner = replace(spec, num_tokens=token_bucket(num_routes), top_k=1)
+            for adds in {self.use.main_grads, True}:
+                rehearse(owner, tiling_for(owner, self.arch), *self._weights(adds))
         rows = _empty(spec.top_k, spec.hidden_size, dtype=self.dtype)
         route_row = _empty(1, spec.top_k, dtype=torch.int64)
         for weights in (route_row.float(), None):
             TritonMoe().sum_routes(rows, route_row, weights)
 
     def _rehearse(self, spec: MoeSpec, place: Place | None = None) -> None:
-        weights = self._weights(spec.num_experts)
+        weights = self._weights(self.use.main_grads)
         rehearse(spec, tiling_for(spec, self.arch), *weights, place=place)
 
-    def _weights(self, num_experts: int) -> tuple[Experts, WeightGrads]:
+    def _weights(self, adds: bool) -> tuple[Experts, WeightGrads]:
         hidden, width, use = self.spec.hidden_size, self.spec.intermediate_size, self.use
-        stack = partial(_empty, num_experts, dtype=self.dtype)
+        stack = partial(_empty, self.spec.num_experts, dtype=self.dtype)
         gate_up = [(width, hidden)] * 2 if use.experts == "paired" else [(2 * width, hidden)]
         tensors = [stack(*matrix) for matrix in (*gate_up, (hidden, width))]
         if use.experts == "interleaved" and self.spec.num_experts > 1:
             flat = stack(3 * width * hidden)
             tensors = [flat.as_strided(t.shape, (flat.stride(0), t.shape[2], 1)) for t in tensors]
-        dtype = torch.float32 if use.main_grads else self.dtype
+        dtype = torch.float32 if adds else self.dtype
         grads = Experts.from_tensors([_empty(*t.shape, dtype=dtype) for t in tensors], "EOI")
-        return Experts.from_tensors(tensors, "EOI"), WeightGrads(grads, use.main_grads)
+        return Experts.from_tensors(tensors, "EOI"), WeightGrads(grads, adds)
 
 
 def _empty(*shape: int, dtype: torch.dtype) -> Tensor:
