@@ -11,7 +11,7 @@ from tileweave_recipes.compose import load_config
 from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.planning.estimate import estimate
 from tileweave_recipes.reports.metrics import read_metrics
-from tileweave_recipes.trainers.deepspeed.trainer import check_sharding
+from tileweave_recipes.trainers.deepspeed.checkpoint import check_sharding
 from tileweave_recipes.training import checkpoints, checksums, loop
 from tileweave_testing.chats import save_chats, save_tokenizer
 from tileweave_testing.jobs import run_command, trace
@@ -226,7 +226,7 @@ def assert_fine_tunes(root, family, *settings, **changes):
         assert rows[name][0]["expert_load"] == rows["stock"][0]["expert_load"]
         [saved] = checkpoints.list_checkpoints(root / name / "checkpoints")
         moved = (saved / "deepspeed/huggingface").rename(root / name / "tuned")
-        assert checksums.find_damage(saved) is None
+        assert checksums.find_damage(saved, ["deepspeed/huggingface"]) is None
         tuned, report = transformers.AutoModelForCausalLM.from_pretrained(
             moved, output_loading_info=True
         )

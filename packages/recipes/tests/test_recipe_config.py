@@ -65,7 +65,7 @@ def _leave_logging_alone(monkeypatch):
         ("layout.ep=4 train.global_batch_size=6", "does not divide train.global_batch_size=6"),
         ("model.top_k=9", "model.top_k=9 exceeds model.num_experts=8"),
         ("model.vocab_size=100", "model.vocab_size=100 is below the 256"),
-        ("model.pretrained=some/model", "use framework=deepspeed"),
+        (f"model.pretrained={config_dir()}", "is not a Hugging Face model's name or folder"),
         ("model=deepseek-v3", "optimizer state need .* GiB"),
     ],
 )

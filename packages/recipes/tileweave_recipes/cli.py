@@ -8,6 +8,9 @@ from tileweave_recipes.machine.signals import drop_closed_output
 # Command -> ("module:function", summary). Each function is `main(argv: list[str]) -> int`.
 _COMMANDS = {
     "train": ("commands.train:main", "train a recipe, or sweep over several with -m"),
+    "evaluate": ("commands.trained:evaluate", "print a trained model's loss and perplexity"),
+    "sample": ("commands.trained:sample", "continue a text with a trained model"),
+    "export": ("commands.trained:export", "write a trained model as a Hugging Face folder"),
     "report": ("commands.report:main", "redraw the table and picture of a run or sweep"),
     "plan": ("commands.plan:main", "build, verify, simulate and export a plan"),
     "compile": ("commands.compile:main", "compile a config's kernels ahead of time"),

@@ -102,6 +102,14 @@ def open_corpus(config: DataConfig) -> Corpus:
     return Corpus([_open_source(path, files, config, cache) for path, files in found], cache)
 
 
+def is_tokenized(config: DataConfig) -> bool:
+    """Whether a path is a Megatron data set, as far as can be seen from here."""
+    with suppress(ValueError):
+        files = (file for path in config.paths for file in _find_files(path) or ())
+        return any(file.suffix in _INDEXED_SUFFIXES for file in files)
+    return False
+
+
 def _find_files(setting: str | None) -> list[Path] | None:
     if setting is None:
         return None

@@ -18,7 +18,7 @@ UNSCORED = 1 << 30
 
 
 def vocab_size(tokenizer: str) -> int:
-    return 256 if tokenizer == BYTES else len(_load(tokenizer))
+    return 256 if tokenizer == BYTES else len(load(tokenizer))
 
 
 def token_dtype(tokenizer: str) -> np.dtype:
@@ -36,11 +36,11 @@ def encode(pieces: Iterable[Piece], tokenizer: str) -> Iterator[bytes]:
                 piece = "" if last.endswith("\n") else "\n"
             yield (last := piece).encode()
         else:
-            yield np.array(_encode_text(piece, tokenizer), token_dtype(tokenizer)).tobytes()
+            yield np.array(encode_text(piece, tokenizer), token_dtype(tokenizer)).tobytes()
 
 
-def _encode_text(piece: str | None, tokenizer: str) -> list[int]:
-    loaded = _load(tokenizer)
+def encode_text(piece: str | None, tokenizer: str) -> list[int]:
+    loaded = load(tokenizer)
     if piece is END_OF_DOCUMENT:
         return [] if loaded.eos_token_id is None else [loaded.eos_token_id]
     try:
@@ -49,21 +49,44 @@ def _encode_text(piece: str | None, tokenizer: str) -> list[int]:
         raise ValueError(f"data.tokenizer={tokenizer} cannot encode: {error}") from error
 
 
-def _encode_chat(chat: Chat, tokenizer: str) -> np.ndarray:
-    if tokenizer == BYTES or not _load(tokenizer).chat_template:
+def load_for_chat(tokenizer: str, where: str) -> Any:
+    if tokenizer == BYTES or not load(tokenizer).chat_template:
         raise ValueError(
-            f"{chat.where}: this is a conversation, and data.tokenizer={tokenizer} has no chat "
-            "template; name the tokenizer of a chat model"
+            f"{where}: data.tokenizer={tokenizer} has no chat template; name a chat model's"
         )
+    return load(tokenizer)
+
+
+def _encode_chat(chat: Chat, tokenizer: str) -> np.ndarray:
+    loaded = load_for_chat(tokenizer, chat.where)
     try:
-        ids, is_answer = encode_chat(chat, _load(tokenizer))
+        ids, is_answer = encode_chat(chat, loaded)
     except Exception as error:  # A template raises what it likes.
         raise ValueError(f"{chat.where}: the chat template of {tokenizer}: {error}") from error
     return np.where(is_answer, ids, ids | UNSCORED)
 
 
+def decode(ids: list[int], tokenizer: str) -> str:
+    if tokenizer == BYTES:
+        return bytes(ids).decode(errors="replace")
+    return load(tokenizer).decode(ids, clean_up_tokenization_spaces=False)
+
+
+def for_transformers(tokenizer: str) -> Any:
+    if tokenizer != BYTES:
+        return load(tokenizer)
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    each_byte = Tokenizer(models.BPE({sign: byte for byte, sign in bytes_to_unicode().items()}, []))
+    each_byte.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    each_byte.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=each_byte)
+
+
 @cache
-def _load(name: str) -> Any:
+def load(name: str) -> Any:
     if obstacle := missing_extra("transformers", "transformers"):
         raise ValueError(f"data.tokenizer={name}: {obstacle}")
     from transformers import AutoTokenizer

@@ -70,6 +70,10 @@ def describe(config: Config) -> str:
         "  optimizer": format_bytes(sizes.optimizer_bytes),
         "  activations": format_bytes(sizes.activation_bytes),
     }
+    try:
+        rows["exports as"] = load_framework(config.framework.name).export_class(config)
+    except ValueError as error:
+        rows["cannot be exported"] = str(error)
     return "\n".join(f"{name:<25}{value}" for name, value in rows.items())
 
 

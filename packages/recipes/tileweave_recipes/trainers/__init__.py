@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 from tileweave_recipes.config import Config, FrameworkConfig
 
@@ -63,25 +63,37 @@ class KernelUse:
     mhc_keywords: Mapping[str, Any] = field(default_factory=dict)
 
 
-class Trainer(Protocol):
-    """A model and its optimizer on one rank. Every rank calls every method, in the same order."""
+class Model(Protocol):
+    """A model on one rank. Every rank calls every method, in the same order."""
 
     data_rank: int
     """Which of `layout.num_data_ranks` slices of a batch this rank reads."""
 
-    def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
-        """One optimizer step at rate `lr` on the mean loss over all data ranks' labels."""
-
     def evaluate(self, batches: Sequence[Batch]) -> float | None:
         """As `StepResult.loss`, for `config.num_micro_batches` batches. Changes no state."""
+
+    def close(self) -> None:
+        """Undoes global state, so that the process can build another model."""
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    """What `tileweave sample` needs of a model."""
+
+    def logits(self, tokens: "torch.Tensor") -> "torch.Tensor | None":
+        """[B, S, vocab_size] for S a multiple of `layout.tp`. None before the last stage."""
+
+
+class Trainer(Model, Protocol):
+    """A model and its optimizer."""
+
+    def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
+        """One optimizer step at rate `lr` on the mean loss over all data ranks' labels."""
 
     def save(self, folder: Path) -> None:
         """Writes weights, optimizer state and the framework's own random state into `folder`."""
 
     def load(self, folder: Path) -> None: ...
-
-    def close(self) -> None:
-        """Undoes global state, so that the process can build another trainer."""
 
 
 class Framework(ABC):
@@ -96,6 +108,12 @@ class Framework(ABC):
     exports: tuple[str, ...] = ()
     """What `Trainer.save` writes and `load` does not read, which users may move or change."""
 
+    pretrained_copy: str | None = None
+    """The folder in which `Trainer.save` keeps what a checkpoint needs of `model.pretrained`."""
+
+    machine_settings: tuple[str, ...] = ()
+    """The settings that a checkpoint is used without, since another machine may lack them."""
+
     @abstractmethod
     def unavailable(self) -> str | None:
         """What to install before this framework can run, or None. Imports nothing heavy."""
@@ -104,7 +122,7 @@ class Framework(ABC):
         """The `ModelConfig` fields of `config.model.pretrained`, read without its weights."""
         raise ValueError(
             f"framework={config.framework.name} cannot load model.pretrained; "
-            "use framework=deepspeed"
+            "use framework=megatron or deepspeed"
         )
 
     def check(self, config: Config) -> None:  # noqa: B027
@@ -125,6 +143,20 @@ class Framework(ABC):
     @abstractmethod
     def build(self, config: Config, device: "torch.device") -> Trainer:
         """Called on every rank, with the default process group up and torch seeded."""
+
+    def load_model(self, config: Config, folder: Path, device: "torch.device") -> Model:
+        """As `build`, with the weights that `Trainer.save` wrote into `folder` under any layout."""
+        trainer = self.build(config, device)
+        trainer.load(folder)
+        return trainer
+
+    def export_class(self, config: Config) -> str:
+        """The transformers model type that `export` writes. Raises ValueError if there is none."""
+        raise ValueError(f"framework={config.framework.name} cannot export its models")
+
+    def export(self, config: Config, folder: Path, target: Path) -> None:
+        """Writes the model in `folder` for transformers. Called in one process, with no group."""
+        raise NotImplementedError
 
 
 @cache

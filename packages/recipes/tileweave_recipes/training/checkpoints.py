@@ -11,7 +11,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -25,7 +25,7 @@ from tileweave_recipes.config import Config
 from tileweave_recipes.machine.files import NewerFormat, read_json, write_json
 from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.reports.outputs import CHECKPOINTS
-from tileweave_recipes.trainers import Trainer, load_framework
+from tileweave_recipes.trainers import Trainer, framework_names, load_framework
 from tileweave_recipes.training import checksums
 
 _VERSION = 2  # Version 1's config had no router, stages or list of data.
@@ -65,7 +65,10 @@ def find_start(config: Config, job_folder: Path) -> Path | None:
     start = next(reversed(list_checkpoints(root)), None)
     state = _open(start, root) if start else None
     if resume and not (state and state.config["checkpoint"]["resume"] == resume):
-        named = _find_named(resume)
+        if not (named := find_newest(path := Path(resume).expanduser().absolute())):
+            raise ValueError(
+                f"checkpoint.resume={resume}: there is no complete checkpoint in {path}"
+            )
         if not start:
             start, state = named, _open(named, root)
         elif not start.samefile(named):
@@ -84,7 +87,7 @@ def save(root: Path, state: State, trainer: Trainer, config: Config, device: tor
     """Writes beside the older checkpoints, renames once all is on disk, and only then prunes."""
     final, name = root / f"step-{state.step:08d}", config.framework.name
     partial, is_first = final.with_suffix(".partial"), dist.get_rank() == 0
-    with _naming_failure("save", final, probe=root):
+    with naming_failure("save", final, probe=root):
         if is_first:
             discard_partial(root)
             (partial / name).mkdir(parents=True)
@@ -97,7 +100,7 @@ def save(root: Path, state: State, trainer: Trainer, config: Config, device: tor
         trainer.save(partial / name)
         torch.save(_random_state(device), partial / f"rng-{dist.get_rank()}.pt")
         dist.barrier()
-        checksums.seal(partial, [f"{name}/{part}" for part in load_framework(name).exports])
+        checksums.seal(partial)
     if is_first:
         partial.rename(final)
         checksums.flush(root)
@@ -118,7 +121,7 @@ def load(
     _logger.info("resuming after step %d from %s", state.step, checkpoint)
     if not (checkpoint / checksums.FILE).exists():
         _logger.info("it has no %s, so damage to it may go unnoticed", checksums.FILE)
-    with _naming_failure("load", checkpoint):
+    with naming_failure("load", checkpoint):
         trainer.load(checkpoint / config.framework.name)
         # Ranks that the saving job did not have keep their seeded state.
         if (path := checkpoint / f"rng-{dist.get_rank()}.pt").exists():
@@ -132,35 +135,46 @@ def load(
 
 
 def _open(checkpoint: Path, root: Path) -> State:
-    """Raises for a damaged checkpoint, and says how to go on from an older one."""
-    if not (damage := _damage(checkpoint, thorough=dist.is_initialized())):
+    def how(older: Path, damaged: list[str]) -> str:
+        if checkpoint.parent == root:
+            return f"move {' and '.join(damaged)} out of {root}, and repeat the command"
+        return f"repeat the command with {spell('checkpoint.resume', older)}"
+
+    return open_whole(checkpoint, how, thorough=dist.is_initialized(), with_exports=False)
+
+
+def open_whole(
+    checkpoint: Path, how: Callable[[Path, list[str]], str], thorough: bool, with_exports: bool
+) -> State:
+    """Raises for a damaged checkpoint, with `how(older one, damaged names)` to go on."""
+    if not (damage := _damage(checkpoint, thorough, with_exports)):
         return read_state(checkpoint)
     damaged, beside = [checkpoint.name], list_checkpoints(checkpoint.parent)
     way_out = "No older checkpoint beside it is whole"
     for older in reversed(beside[: beside.index(checkpoint)] if checkpoint in beside else []):
-        if not _damage(older, thorough=True):
-            how = f"repeat the command with {spell('checkpoint.resume', older)}"
-            if checkpoint.parent == root:
-                how = f"move {' and '.join(damaged)} out of {root}, and repeat the command"
+        if not _damage(older, True, with_exports):
             verdict = "is whole" if (older / checksums.FILE).exists() else "has no checksums"
-            way_out = f"{older.name} {verdict}; to go on from it, {how}"
+            way_out = f"{older.name} {verdict}; to go on from it, {how(older, damaged)}"
             break
         damaged.append(older.name)
     raise ValueError(f"{checkpoint.name} is damaged: {damage}. {way_out}")
 
 
-def _damage(checkpoint: Path, thorough: bool) -> str | None:
+def _damage(checkpoint: Path, thorough: bool, with_exports: bool) -> str | None:
     try:
-        read_state(checkpoint)
+        name = read_state(checkpoint).config["framework"]["name"]
     except NewerFormat:
         raise
     except ValueError as error:
         return str(error)
-    return checksums.find_damage(checkpoint) if thorough else None
+    except (KeyError, TypeError):
+        return f"{checkpoint / _STATE} names no framework"
+    exports = load_framework(name).exports if name in framework_names() and not with_exports else ()
+    return checksums.find_damage(checkpoint, [f"{name}/{e}" for e in exports]) if thorough else None
 
 
 @contextmanager
-def _naming_failure(verb: str, checkpoint: Path, probe: Path | None = None) -> Iterator[None]:
+def naming_failure(verb: str, checkpoint: Path, probe: Path | None = None) -> Iterator[None]:
     """The frameworks' errors name no file, and hide a full disk. A write to `probe` shows one."""
     try:
         yield
@@ -178,13 +192,11 @@ def _naming_failure(verb: str, checkpoint: Path, probe: Path | None = None) -> I
         raise RuntimeError(f"cannot {verb} {checkpoint}: {cause}") from error
 
 
-def _find_named(resume: str) -> Path:
-    path = Path(resume).expanduser().absolute()
+def find_newest(path: Path) -> Path | None:
+    """`path` is a job's folder, a folder of checkpoints, or one checkpoint."""
     if (path / _STATE).is_file() or (path / checksums.FILE).is_file():
         return path
-    if found := list_checkpoints(path) or list_checkpoints(path / CHECKPOINTS):
-        return found[-1]
-    raise ValueError(f"checkpoint.resume={resume}: there is no complete checkpoint in {path}")
+    return next(reversed(list_checkpoints(path) or list_checkpoints(path / CHECKPOINTS)), None)
 
 
 def _changes(state: State, config: Config, group: str, only: str | None = None) -> list[str]:

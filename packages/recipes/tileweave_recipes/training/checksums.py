@@ -23,14 +23,12 @@ class _Entry(NamedTuple):
     xxh3_64: str
 
 
-def seal(folder: Path, unchecked: Sequence[str]) -> None:
-    """Every rank calls it. Records all that is not under `unchecked`, and puts all on disk."""
-
-    skipped = tuple(f"{name}/" for name in unchecked)
+def seal(folder: Path) -> None:
+    """Every rank calls it. Records every file, and puts all on disk."""
 
     def record(name: str) -> _Entry | None:
         flush(path := folder / name)
-        return None if f"{name}/".startswith(skipped) or path.is_dir() else _measure(path)
+        return None if path.is_dir() else _measure(path)
 
     listing: list[list[str]] = [[]]
     if dist.get_rank() == 0:
@@ -45,7 +43,7 @@ def seal(folder: Path, unchecked: Sequence[str]) -> None:
         flush(folder)
 
 
-def find_damage(folder: Path) -> str | None:
+def find_damage(folder: Path, unchecked: Sequence[str] = ()) -> str | None:
     """What differs from the record, if there is one. Every rank of a process group calls it."""
     if not (folder / FILE).exists():
         return None
@@ -69,7 +67,9 @@ def find_damage(folder: Path) -> str | None:
             return f"cannot read {path}: {error.strerror}"
         return None
 
-    by_size = sorted(entries, key=lambda name: -entries[name].size)
+    skipped = tuple(f"{name}/" for name in unchecked)
+    names = (name for name in entries if not f"{name}/".startswith(skipped))
+    by_size = sorted(names, key=lambda name: -entries[name].size)
     if faults := sorted(filter(None, _share_out(compare, by_size).values())):
         return "; ".join(faults[:3]) + f"; and {len(faults) - 3} more" * (len(faults) > 3)
     return None

@@ -18,14 +18,13 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches
-from tileweave_recipes.machine import launch, signals
+from tileweave_recipes.machine import signals
 from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.planning.estimate import describe, estimate
 from tileweave_recipes.reports import outputs
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
-from tileweave_recipes.trainers import load_framework
-from tileweave_recipes.training import checkpoints, loop
+from tileweave_recipes.training import checkpoints, loop, ranks
 from tileweave_recipes.training.folder import JobFolder, hold
 from tileweave_recipes.training.preflight import Machine, prepare
 
@@ -40,7 +39,7 @@ def run_job(
     in_sweep: bool = False,
 ) -> JobRecord:
     """Never raises for a job that fails, so that a sweep carries on."""
-    machine = Machine(num_ranks=_ranks_already_started())
+    machine = Machine(num_ranks=ranks.already_started())
     # On a full disk, closing the log raises.
     with suppress(OSError), ExitStack() as stack:
         job = _Job(folder, JobRecord(list(overrides)), machine, stack)
@@ -64,7 +63,7 @@ class _Job:
     ) -> None:
         self.folder, self.path, self.record = folder, folder.path, record
         self.machine, self.stack = machine, stack
-        self.is_first = machine.num_ranks is None or os.environ["RANK"] == "0"
+        self.is_first = ranks.is_first()
         # In a folder with results, nothing is written until the job has passed its checks.
         self.writes = False
 
@@ -83,7 +82,8 @@ class _Job:
         if self.is_first:
             self._begin(config, batches)
         record.config = asdict(config)
-        self._run_ranks(config, batches, preload)
+        if stop := ranks.run(config, _train_rank, batches, self.folder, record, preload=preload):
+            raise signals.Interrupted(stop)
         record.status = "finished"
 
     def _enter(self, in_sweep: bool) -> None:
@@ -124,33 +124,6 @@ class _Job:
             f"{len(batches.corpus):,} tokens of {batches.corpus.name}"
         )
         _logger.info("writing to %s", self.path)
-
-    def _run_ranks(self, config: Config, batches: Batches, preload: Sequence[str]) -> None:
-        device_type, timeout = config.train.device, config.train.timeout_seconds
-        # Frameworks wrap small functions in torch.compile. On a CPU it takes a minute to warm up,
-        # and torch_npu alone gives it no compiler.
-        if device_type != "cuda" and "TORCHDYNAMO_DISABLE" not in os.environ:
-            os.environ["TORCHDYNAMO_DISABLE"] = "1"
-            self.stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE")
-        if self.machine.num_ranks is None:
-            modules = [__name__, *preload, *load_framework(config.framework.name).preload]
-            stop, *_ = launch.launch(
-                config.layout.num_ranks,
-                device_type,
-                _train_rank,
-                *(config, batches, self.folder, self.record),
-                preload=modules,
-                timeout_seconds=timeout,
-            )
-        else:
-            device = launch.join_ranks(device_type, timeout)
-            # Each rank has run Hydra by itself. The first rank's folder is the job's.
-            folders = [self.folder]
-            dist.broadcast_object_list(folders)
-            stop = _train_rank(device, config, batches, folders[0], self.record)
-            launch.leave_ranks()
-        if stop:
-            raise signals.Interrupted(stop)
 
     def note_failure(self, error: Exception) -> None:
         record, text = self.record, getattr(error, "details", "") or traceback.format_exc()
@@ -194,23 +167,12 @@ class _Job:
             _logger.info("to carry on, repeat the command with %s", resume)
 
 
-def _ranks_already_started() -> int | None:
-    """The size of the torchrun or Slurm job that this process is one rank of."""
-    if executor := os.environ.get("SUBMITIT_EXECUTOR"):
-        import submitit
-
-        if submitit.JobEnvironment().num_tasks > 1:
-            environment = submitit.helpers.TorchDistributedEnvironment()
-            if executor == "local":
-                environment.master_addr = "127.0.0.1"
-            environment.export(set_cuda_visible_devices=False, overwrite=True)
-    # Cluster operators set RANK and WORLD_SIZE for whole nodes too, but not LOCAL_RANK.
-    return int(os.environ["WORLD_SIZE"]) if "LOCAL_RANK" in os.environ else None
-
-
 def _train_rank(
     device: torch.device, config: Config, batches: Batches, folder: JobFolder, record: JobRecord
 ) -> int | None:
+    # Under torchrun each rank has run Hydra by itself. The first rank's folder is the job's.
+    dist.broadcast_object_list(folders := [folder])
+    folder = folders[0]
     loggers = [logging.getLogger(name) for name in ("tileweave", "tileweave_recipes")]
     is_first = dist.get_rank() == 0
     for logger in loggers:

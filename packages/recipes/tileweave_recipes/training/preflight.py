@@ -26,6 +26,7 @@ class Machine:
 
     num_ranks: int | None = None  # Set when torchrun or Slurm has started them.
     here: bool = True  # False on a login node, whose devices say nothing about the job's.
+    trains: bool = True  # False where only the weights are loaded.
 
 
 def prepare(raw: DictConfig, machine: Machine) -> Config:
@@ -140,9 +141,13 @@ def _check_machine(config: Config, machine: Machine) -> None:
         read_table(Path(kernels.tile_table))
 
     sharing = layout.num_ranks if device_type == "cpu" and machine.num_ranks is None else 1
-    least, total = estimate(config).state_bytes * sharing, devices.total_memory(device_type)
-    if least > total:
+    sizes, total = estimate(config), devices.total_memory(device_type)
+    least, what = sizes.state_bytes, "weights, gradients and optimizer state"
+    advice = "compare layouts with dry_run=true"
+    if not machine.trains:
+        least, what, advice = sizes.weight_bytes, "the weights", "spread them with layout.ep"
+    if least * sharing > total:
         raise ValueError(
-            f"weights, gradients and optimizer state need {format_bytes(least)} where the "
-            f"{device_type} has {format_bytes(total)}; compare layouts with dry_run=true"
+            f"{what} need {format_bytes(least * sharing)} where the {device_type} has "
+            f"{format_bytes(total)}; {advice}"
         )

@@ -1,12 +1,16 @@
 """Trains with DeepSpeed's engine: a decoder of our own, or a pretrained Hugging Face model."""
 
 import os
+import shutil
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tileweave_recipes.config import Config, FrameworkConfig
 from tileweave_recipes.machine.versions import missing_extra
-from tileweave_recipes.trainers import Framework, KernelUse, Trainer
+from tileweave_recipes.trainers import Framework, KernelUse, Model, Trainer
+from tileweave_recipes.trainers.huggingface import families
 
 if TYPE_CHECKING:
     import torch
@@ -36,16 +40,13 @@ class DeepSpeedFramework(Framework):
     settings = DeepSpeedConfig
     preload = ("tileweave_recipes.trainers.deepspeed._cpu_preload",)
     exports = (EXPORT,)
+    pretrained_copy = EXPORT
 
     def unavailable(self) -> str | None:
         return missing_extra("deepspeed", "deepspeed")
 
     def describe_pretrained(self, config: Config) -> dict[str, object]:
-        if obstacle := missing_extra("transformers", "transformers"):
-            raise ValueError(f"model.pretrained cannot be loaded: {obstacle}")
-        from tileweave_recipes.trainers.deepspeed.pretrained import describe
-
-        return describe(str(config.model.pretrained))
+        return families.read_sizes(str(config.model.pretrained))
 
     def check(self, config: Config) -> None:
         settings, model, layout = settings_of(config), config.model, config.layout
@@ -98,8 +99,26 @@ class DeepSpeedFramework(Framework):
         return KernelUse("stacked" if config.model.pretrained else "interleaved")
 
     def build(self, config: Config, device: "torch.device") -> Trainer:
-        # DeepSpeed reads this when it is imported, and otherwise takes any GPU that it finds.
-        os.environ["DS_ACCELERATOR"] = device.type
-        from tileweave_recipes.trainers.deepspeed.trainer import DeepSpeedTrainer
+        return _trainer_module(device).DeepSpeedTrainer(config, device)
 
-        return DeepSpeedTrainer(config, device)
+    def load_model(self, config: Config, folder: Path, device: "torch.device") -> Model:
+        return _trainer_module(device).DeepSpeedModel(config, device, folder)
+
+    def export_class(self, config: Config) -> str:
+        if config.model.pretrained:
+            return families.read_config(config.model.pretrained).model_type
+        return families.family_of(config.model)
+
+    def export(self, config: Config, folder: Path, target: Path) -> None:
+        if config.model.pretrained:
+            shutil.copytree(folder / EXPORT, target, dirs_exist_ok=True)
+            return
+        from tileweave_recipes.trainers.deepspeed.export import export_decoder
+
+        export_decoder(config, folder, target)
+
+
+def _trainer_module(device: "torch.device") -> Any:
+    # DeepSpeed reads this when it is imported, and otherwise takes any GPU that it finds.
+    os.environ["DS_ACCELERATOR"] = device.type
+    return import_module("tileweave_recipes.trainers.deepspeed.trainer")

@@ -1,5 +1,6 @@
 """The decoder that `ModelConfig` describes, with mHC or plain residual connections."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,7 @@ import tileweave
 from tileweave_kernels.reference.mhc import mhc_reference, post_mix_reference
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers.deepspeed.attention import build_attention
+from tileweave_recipes.trainers.deepspeed.checkpoint import plain_name
 from tileweave_recipes.trainers.deepspeed.feed_forward import DenseBlock, build_feed_forward
 from tileweave_recipes.trainers.deepspeed.layers import Linear, seeded_weight
 
@@ -83,7 +85,9 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     """Maps tokens [B, S] to logits, summed balancing loss and route counts [layers, experts]."""
 
-    def __init__(self, config: Config, data_rank: int, tp_rank: int) -> None:
+    def __init__(
+        self, config: Config, data_rank: int, tp_rank: int, saved: Mapping[str, Tensor] | None
+    ) -> None:
         super().__init__()
         model = self.model = config.model
         self.recompute = config.train.recompute
@@ -91,12 +95,16 @@ class Decoder(nn.Module):
         self.layers: Any = nn.ModuleList(Layer(config, i) for i in range(model.num_layers))
         self.norm = nn.RMSNorm(model.hidden_size, model.norm_eps)
         self.head = Linear(model.hidden_size, model.vocab_size)
-        self._load_initial_weights(config.train.seed, data_rank, tp_rank)
+        self._load_weights(saved, config.train.seed, data_rank, tp_rank)
         if model.tie_embeddings:
             self.head.weight = self.embedding.weight  # type: ignore[assignment]
 
-    def _load_initial_weights(self, seed: int, data_rank: int, tp_rank: int) -> None:
+    def _load_weights(
+        self, saved: Mapping[str, Tensor] | None, seed: int, data_rank: int, tp_rank: int
+    ) -> None:
         def draw(prefix: str, name: str, *shape: int) -> Tensor:
+            if saved:
+                return saved[f"{prefix}.{name}"]
             return seeded_weight(f"{prefix}.{name}", seed, self.model.init_std, *shape)
 
         for name, module in self.named_modules():
@@ -108,6 +116,9 @@ class Decoder(nn.Module):
                 module.phi.data.copy_(draw(name, "phi", *module.phi.shape))
             elif isinstance(module, Layer) and not isinstance(module.ffn, DenseBlock):
                 module.ffn.load_routed(partial(draw, name), data_rank, tp_rank)
+        for name, tensor in self.state_dict().items():
+            if saved and tensor.ndim == 1:
+                tensor.copy_(saved[plain_name(name)])
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         opening = self.layers[0].attention_boundary

@@ -16,22 +16,25 @@ from tileweave_recipes.trainers.deepspeed.feed_forward import autoep_settings
 from tileweave_recipes.trainers.deepspeed.grid import Grid
 
 
-def build_engine(config: Config, model: nn.Module, grid: Grid | None) -> Any:
+def build_engine(config: Config, model: nn.Module, grid: Grid | None, trains: bool) -> Any:
     kernels: dict[str, Any] = {
         "backend": config.kernels.backend,
         "transport": config.kernels.transport,
     }
     has_experts = config.model.num_dense_layers < config.model.num_layers
     replaces, autoep = has_experts and not config.kernels.stock, has_experts and uses_autoep(config)
+    if not trains:  # The engine's own cast comes with an optimizer.
+        for weight in model.parameters():
+            weight.data = weight.data.to(getattr(torch, config.train.dtype))
     if replaces and not (autoep or config.model.pretrained):
         tileweave_deepspeed.replace_moe(model, **kernels)
     with redirect_stdout(io.StringIO()):  # DeepSpeed announces each process group on every rank.
         engine, *_ = deepspeed.initialize(
             model=model,
             # A function, because AutoEP replaces parameters before the optimizer is built.
-            optimizer=lambda _: _optimizer(config, model),
+            optimizer=(lambda _: _optimizer(config, model)) if trains else None,
             mpu=grid,
-            config=_engine_config(config, autoep),
+            config=_engine_config(config, autoep, trains),
         )
     if replaces and autoep:
         tileweave_deepspeed.replace_autoep(engine, **kernels)
@@ -58,16 +61,16 @@ def _optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     )
 
 
-def _engine_config(config: Config, autoep: bool) -> dict[str, Any]:
-    train = config.train
+def _engine_config(config: Config, autoep: bool, trains: bool) -> dict[str, Any]:
+    train, stage = config.train, settings_of(config).zero_stage if trains else 0
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": train.micro_batch_size,
         "gradient_accumulation_steps": config.num_micro_batches,
         "gradient_clipping": train.clip_grad_norm,
-        "bf16": {"enabled": train.dtype == "bfloat16"},
-        "fp16": {"enabled": train.dtype == "float16"},
+        "bf16": {"enabled": trains and train.dtype == "bfloat16"},
+        "fp16": {"enabled": trains and train.dtype == "float16"},
         # The default buckets hold 500 million values, however small the model is.
-        "zero_optimization": {"stage": settings_of(config).zero_stage, "reduce_bucket_size": 2**25},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": 2**25},
     }
     if autoep:
         routing = {} if config.model.pretrained else autoep_settings(config.model)

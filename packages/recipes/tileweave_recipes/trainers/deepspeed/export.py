@@ -1,60 +1,67 @@
-"""Writes a fine-tuned model as a Hugging Face folder, whatever its layout."""
+"""A `Decoder`'s checkpoint as a transformers model."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed as dist
-import transformers
-from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
-from deepspeed.runtime.zero import GatheredParameters
 from torch import Tensor
 
-from tileweave_recipes.config import BYTES
+from tileweave_recipes.config import Config, ModelConfig
+from tileweave_recipes.trainers.deepspeed.checkpoint import read_weights
+from tileweave_recipes.trainers.huggingface.weights import Fused, save
+
+_NAMES = {
+    "embedding.weight": "model.embed_tokens.weight",
+    "norm.weight": "model.norm.weight",
+    "head.weight": "lm_head.weight",
+    "attention_boundary.weight": "input_layernorm.weight",
+    "attention.query.weight": "self_attn.q_proj.weight",
+    "attention.key_value.weight": "self_attn.{k,v}_proj.weight",
+    "attention.query_norm": "self_attn.q_norm.weight",
+    "attention.key_norm": "self_attn.k_norm.weight",
+    "attention.output.weight": "self_attn.o_proj.weight",
+    "ffn_boundary.weight": "post_attention_layernorm.weight",
+    "ffn.dense.gate_up_proj.weight": "mlp.{gate,up}_proj.weight",
+    "ffn.dense.down_proj.weight": "mlp.down_proj.weight",
+    "ffn.shared.gate_up_proj.weight": "mlp.shared_experts.{gate,up}_proj.weight",
+    "ffn.shared.down_proj.weight": "mlp.shared_experts.down_proj.weight",
+    "router": "mlp.gate.weight",
+    "router_bias": "mlp.gate.e_score_correction_bias",
+    "0.gate_up_proj": "mlp.experts.gate_up_proj",
+    "0.down_proj": "mlp.experts.down_proj",
+}
+_LATENT_NAMES = {
+    "attention.compress.weight": "self_attn.{q_a_proj,kv_a_proj_with_mqa}.weight",
+    "attention.query_norm.weight": "self_attn.q_a_layernorm.weight",
+    "attention.key_value_norm.weight": "self_attn.kv_a_layernorm.weight",
+    "attention.query.weight": "self_attn.q_b_proj.weight",
+    "attention.key_value.weight": "self_attn.kv_b_proj.weight",
+}
 
 
-def export(model: Any, keys: Sequence[str], tokenizer: str, folder: Path) -> None:
-    """Every rank calls it. `keys` are the state dict's, from before AutoEP replaced any layer."""
-    tensors = model.state_dict(keep_vars=True)
-    layers = {f"{name}.": m for name, m in model.named_modules() if isinstance(m, AutoEPMoELayer)}
-    state, is_writer = {}, dist.get_rank() == 0
-    for key in keys:
-        if prefix := next((prefix for prefix in layers if key.startswith(prefix)), None):
-            whole = _from_autoep(layers[prefix], key.removeprefix(prefix))
+def export_decoder(config: Config, folder: Path, target: Path) -> None:
+    save(config, _named(read_weights(folder, config.model), config.model), target)
+
+
+def _named(weights: dict[str, Tensor], model: ModelConfig) -> Iterator[tuple[Fused, Tensor]]:
+    latent = model.latent_attention
+    names = _NAMES | (_LATENT_NAMES if latent else {})
+    while weights:
+        layer, name = re.findall(r"^(?:layers\.(\d+)\.)?(.*)", key := next(iter(weights)))[0]
+        if name[0].isdigit():
+            name = f"0.{(matrix := name.partition('.')[2])}"
+            keys = (f"layers.{layer}.{expert}.{matrix}" for expert in range(model.num_experts))
+            tensor = torch.stack([weights.pop(key) for key in keys])
         else:
-            whole = _whole(tensors[key])
-        if is_writer:
-            state[key] = whole.cpu()
-    if is_writer:
-        first_keys: dict[int, str] = {}
-        for key in filter(state.__contains__, tensors):  # Tied weights are written once.
-            state[key] = state[first_keys.setdefault(id(tensors[key]), key)]
-        model.save_pretrained(folder, state_dict=state)
-        if tokenizer != BYTES:
-            transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+            tensor = weights.pop(key)
+        if latent and name in ("attention.compress.weight", "attention.query.weight"):
+            tensor = _interleave(tensor, model.num_heads if "query" in name else 1, latent.rope_dim)
+        yield Fused.of(names[name], layer or None), tensor
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    if not hasattr(tensor, "ds_id"):
-        return tensor.detach()
-    with GatheredParameters([tensor]):
-        return tensor.detach().clone()
-
-
-def _from_autoep(layer: AutoEPMoELayer, key: str) -> Tensor:
-    owner, _, name = key.partition(".")
-    if owner.startswith("shared_expert"):
-        shared = layer.shared_experts_gate if owner.endswith("gate") else layer.shared_experts
-        return _whole(shared.get_parameter(name))
-    if key.endswith("e_score_correction_bias"):
-        return _whole(layer.router.e_score_correction_bias)
-    if owner != "experts":
-        return _whole(layer.router.gate.get_parameter(name))
-    parts = {"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)}[name]
-    local = torch.cat([_whole(getattr(layer.experts, part)) for part in parts], dim=1)
-    if layer.ep_size == 1:
-        return local
-    stacked = local.new_empty(layer.num_experts, *local.shape[1:])
-    dist.all_gather_into_tensor(stacked, local, group=layer.ep_group)
-    return stacked
+def _interleave(weight: Tensor, num_heads: int, rope_dim: int) -> Tensor:
+    """The decoder rotates each head's last rows in two halves, and DeepSeek in adjacent pairs."""
+    heads = weight.unflatten(0, (num_heads, -1))
+    pairs = heads[:, -rope_dim:].unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+    return torch.cat([heads[:, :-rope_dim], pairs], 1).flatten(0, 1)

@@ -3,7 +3,6 @@
 import re
 from contextlib import ExitStack
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,60 +11,15 @@ from torch import Tensor, nn
 
 import tileweave_transformers
 from tileweave_recipes.config import Config
-from tileweave_recipes.machine.files import find_broken_json
 from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
+from tileweave_recipes.trainers.huggingface.families import read_config
 from tileweave_transformers.experts import is_experts
-
-# Each `ModelConfig` field, and the names that model families give it.
-_FIELDS = {
-    "vocab_size": ("vocab_size",),
-    "tie_embeddings": ("tie_word_embeddings",),
-    "num_layers": ("num_hidden_layers",),
-    "hidden_size": ("hidden_size",),
-    "num_heads": ("num_attention_heads",),
-    "num_kv_heads": ("num_key_value_heads", "num_attention_heads"),
-    "head_dim": ("head_dim",),
-    "num_dense_layers": ("first_k_dense_replace",),
-    "dense_size": ("intermediate_size",),
-    "num_experts": ("num_local_experts", "num_experts", "n_routed_experts"),
-    "top_k": ("num_experts_per_tok",),
-    "expert_size": ("moe_intermediate_size", "intermediate_size"),
-    "num_streams": ("hc_mult",),
-}
-
-
-def _read_config(name: str) -> Any:
-    try:
-        return transformers.AutoConfig.from_pretrained(name).get_text_config()
-    except (OSError, ValueError) as error:
-        raise ValueError(
-            f"model.pretrained={name} is not a Hugging Face model's name or folder: "
-            f"{find_broken_json(Path(name)) or error}"
-        ) from error
-
-
-def describe(name: str) -> dict[str, object]:
-    source = _read_config(name)
-    fields = {}
-    for field, names in _FIELDS.items():
-        values = [getattr(source, name, None) for name in names]
-        if found := [value for value in values if isinstance(value, int)]:
-            fields[field] = found[0]
-    if not fields.get("num_experts"):
-        raise ValueError(f"model.pretrained={name} has no routed experts; name a MoE model")
-    num_shared = getattr(source, "n_shared_experts", None) or 0
-    return {
-        "head_dim": fields["hidden_size"] // fields["num_heads"],
-        "shared_expert_size": num_shared * fields["expert_size"],
-        "mhc": "classic" if "num_streams" in fields else "none",
-        **fields,
-    }
 
 
 def check_autoep(name: str, ep: int) -> None:
     from deepspeed.module_inject.auto_ep_presets.registry import preset_name_for_hf_model_type
 
-    family = _read_config(name).model_type
+    family = read_config(name).model_type
     if preset_name_for_hf_model_type(family) is None:
         raise ValueError(
             f"layout.ep={ep} with model.pretrained runs on AutoEP, which has no preset for "
@@ -76,7 +30,7 @@ def check_autoep(name: str, ep: int) -> None:
 @cache
 def trained_share(name: str, trainable: str) -> float:
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(_read_config(name))
+        model = transformers.AutoModelForCausalLM.from_config(read_config(name))
     _freeze(model, trainable)
     return model.num_parameters(only_trainable=True) / model.num_parameters()
 

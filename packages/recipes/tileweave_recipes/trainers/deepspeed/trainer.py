@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import deepspeed
 import torch
@@ -15,24 +14,27 @@ from torch import Tensor, nn
 import tileweave
 from tileweave_deepspeed import cpu
 from tileweave_recipes.config import Config
-from tileweave_recipes.machine.files import read_json, write_json
-from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.trainers import Batch, StepResult
-from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of
+from tileweave_recipes.trainers.deepspeed import EXPORT
+from tileweave_recipes.trainers.deepspeed.checkpoint import (
+    TAG,
+    check_sharding,
+    read_weights,
+    write_sharding,
+)
 from tileweave_recipes.trainers.deepspeed.decoder import Decoder
 from tileweave_recipes.trainers.deepspeed.engine import build_engine
 from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
 from tileweave_recipes.trainers.deepspeed.router import move_biases
 from tileweave_recipes.trainers.labels import labels_per_batch, mean_loss
 
-_TAG = "engine"
-_SHARDING = "sharding.json"
-_SHARDING_VERSION = 1
 _ADAM_KEYS = ("betas", "eps", "weight_decay")
 
 
-class DeepSpeedTrainer:
-    def __init__(self, config: Config, device: torch.device) -> None:
+class DeepSpeedModel:
+    """With the weights in the checkpoint `saved`; or without one, initial ones and an optimizer."""
+
+    def __init__(self, config: Config, device: torch.device, saved: Path | None = None) -> None:
         self.config, tp = config, config.layout.tp
         self.data_rank, tp_rank = divmod(dist.get_rank(), tp)
         cpu.enable()
@@ -41,18 +43,41 @@ class DeepSpeedTrainer:
         grid = self.grid = groups.mpu = Grid(tp) if tp > 1 else None
         self._forward: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
         if config.model.pretrained:
-            from tileweave_recipes.trainers.deepspeed import export, pretrained
+            from tileweave_recipes.trainers.deepspeed import pretrained
 
             model = pretrained.load(config)
-            self._export = partial(
-                export.export, model, [*model.state_dict()], config.data.tokenizer
-            )
-            self.engine = build_engine(config, model, grid)
+            self._stock_keys = [*model.state_dict()]
+            self.engine = build_engine(config, model, grid, trains=not saved)
             self._forward = partial(pretrained.forward, config, self.engine)
         else:
-            model = Decoder(config, self.data_rank, tp_rank).to(device)
-            self._forward = self.engine = build_engine(config, model, grid)
+            weights = read_weights(saved, config.model) if saved else None
+            model = Decoder(config, self.data_rank, tp_rank, weights).to(device)
+            self._forward = self.engine = build_engine(config, model, grid, trains=not saved)
 
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> float | None:
+        self.engine.eval()
+        return mean_loss([self._losses(batch)[0] for batch in batches], batches)
+
+    @torch.no_grad()
+    def logits(self, tokens: Tensor) -> Tensor:
+        self.engine.eval()
+        return self._forward(tokens)[0]
+
+    def close(self) -> None:
+        self.engine.destroy()
+        tileweave.close()
+        forget_groups()
+        if self.grid:
+            self.grid.close()
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+        logits, balancing_loss, load = self._forward(batch.tokens)
+        logits, labels = logits.flatten(0, 1).float(), batch.labels.flatten()
+        return nn.functional.cross_entropy(logits, labels, reduction="sum"), balancing_loss, load
+
+
+class DeepSpeedTrainer(DeepSpeedModel):
     def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
         self.engine.train()
         for group in self.engine.optimizer.param_groups:
@@ -73,17 +98,14 @@ class DeepSpeedTrainer:
             move_biases(self.engine.module, load, router.bias_rate)
         return StepResult(mean_loss(losses, batches), grad_norm, load)
 
-    @torch.no_grad()
-    def evaluate(self, batches: Sequence[Batch]) -> float | None:
-        self.engine.eval()
-        return mean_loss([self._losses(batch)[0] for batch in batches], batches)
-
     def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder), _TAG)
+        self.engine.save_checkpoint(str(folder), TAG)
         if dist.get_rank() == 0:
-            write_json(folder / _SHARDING, _SHARDING_VERSION, _sharding(self.config))
+            write_sharding(folder, self.config)
         if self.config.model.pretrained:
-            self._export(folder / EXPORT)
+            from tileweave_recipes.trainers.deepspeed.tuned import save_tuned
+
+            save_tuned(self.config, self.engine.module, self._stock_keys, folder / EXPORT)
 
     def load(self, folder: Path) -> None:
         check_sharding(folder, self.config)
@@ -91,46 +113,10 @@ class DeepSpeedTrainer:
         wanted = [{key: group[key] for key in _ADAM_KEYS} for group in optimizer.param_groups]
         with TemporaryDirectory() as plain:  # DeepSpeed reads `run[1]` in a path as a pattern.
             (link := Path(plain, "checkpoint")).symlink_to(folder.absolute())
-            path, _ = self.engine.load_checkpoint(str(link), _TAG)
+            path, _ = self.engine.load_checkpoint(str(link), TAG)
         if path is None:
             raise ValueError(f"{folder} is damaged: DeepSpeed finds no checkpoint in it")
         # The load has put the saving job's settings in place of this one's.
         for group, settings in zip(optimizer.param_groups, wanted, strict=True):
             group.update(settings)
         optimizer.clip_grad = self.config.train.clip_grad_norm
-
-    def close(self) -> None:
-        self.engine.destroy()
-        tileweave.close()
-        forget_groups()
-        if self.grid:
-            self.grid.close()
-
-    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        logits, balancing_loss, load = self._forward(batch.tokens)
-        logits, labels = logits.flatten(0, 1).float(), batch.labels.flatten()
-        return nn.functional.cross_entropy(logits, labels, reduction="sum"), balancing_loss, load
-
-
-def check_sharding(folder: Path, config: Config) -> None:
-    """ZeRO's flat optimizer shards would load into another layout as the wrong weights."""
-    saved: dict[str, Any] = read_json(
-        folder / _SHARDING, _SHARDING_VERSION, dict, "a record of a layout"
-    )
-    current = _sharding(config)
-    if changes := [spell(key, value) for key, value in saved.items() if current[key] != value]:
-        raise ValueError(
-            f"{folder} holds optimizer state that DeepSpeed cannot reshard; "
-            f"resume with {' '.join(changes)}"
-        )
-
-
-def _sharding(config: Config) -> dict[str, Any]:
-    settings = settings_of(config)
-    return {
-        **{f"layout.{key}": size for key, size in config.layout.sizes.items()},
-        "train.dtype": config.train.dtype,
-        "framework.zero_stage": settings.zero_stage,
-        "framework.autoep": settings.autoep,
-        "framework.trainable": settings.trainable,
-    }

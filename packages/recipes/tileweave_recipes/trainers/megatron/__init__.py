@@ -1,16 +1,21 @@
 """Trains with Megatron-Core's GPTModel, pipeline schedules and distributed optimizer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tileweave_recipes.config import Config, FrameworkConfig
 from tileweave_recipes.machine.versions import missing_extra
-from tileweave_recipes.trainers import Framework, KernelUse, Trainer
+from tileweave_recipes.trainers import Framework, KernelUse, Model, Trainer
+from tileweave_recipes.trainers.huggingface import families
+from tileweave_recipes.trainers.megatron.pretrained import extra_settings
 
 if TYPE_CHECKING:
     import torch
+
+PRETRAINED = "pretrained"
 
 
 @dataclass
@@ -35,9 +40,17 @@ def has_transformer_engine() -> bool:
 class MegatronFramework(Framework):
     settings = MegatronConfig
     preload = ("tileweave_recipes.trainers.megatron.trainer",)
+    pretrained_copy = PRETRAINED
+    machine_settings = ("grouped_gemm", "fused_mhc")
 
     def unavailable(self) -> str | None:
         return missing_extra("megatron-core", "megatron")
+
+    def describe_pretrained(self, config: Config) -> dict[str, object]:
+        fields = families.read_model(str(config.model.pretrained), extra_settings(config))
+        if fields["sigmoid_router"] and config.model.sigmoid_router:
+            fields["sigmoid_router"].bias_rate = config.model.sigmoid_router.bias_rate
+        return fields
 
     def check(self, config: Config) -> None:
         settings, model = settings_of(config), config.model
@@ -66,8 +79,29 @@ class MegatronFramework(Framework):
         return KernelUse(main_grads=True, mhc_keywords=maths)
 
     def build(self, config: Config, device: "torch.device") -> Trainer:
-        if device.type == "npu":  # Megatron calls torch.cuda, which this module redirects.
-            import_module("torch_npu.contrib.transfer_to_npu")
-        from tileweave_recipes.trainers.megatron.trainer import MegatronTrainer
+        return _trainer_module(device).MegatronTrainer(config, device)
 
-        return MegatronTrainer(config, device)
+    def load_model(self, config: Config, folder: Path, device: "torch.device") -> Model:
+        return _trainer_module(device).MegatronModel(config, device, folder)
+
+    def export_class(self, config: Config) -> str:
+        if config.model.pretrained:
+            return families.read_config(config.model.pretrained).model_type
+        return families.family_of(_as_built(config).model)
+
+    def export(self, config: Config, folder: Path, target: Path) -> None:
+        from tileweave_recipes.trainers.megatron.export import export
+
+        export(_as_built(config), folder, target)
+
+
+def _as_built(config: Config) -> Config:
+    """Megatron's latent attention always has its norms."""
+    qk_norm = config.model.qk_norm or config.model.latent_attention is not None
+    return replace(config, model=replace(config.model, qk_norm=qk_norm))
+
+
+def _trainer_module(device: "torch.device") -> Any:
+    if device.type == "npu":  # Megatron calls torch.cuda, which this module redirects.
+        import_module("torch_npu.contrib.transfer_to_npu")
+    return import_module("tileweave_recipes.trainers.megatron.trainer")

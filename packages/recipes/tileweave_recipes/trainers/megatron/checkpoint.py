@@ -45,6 +45,11 @@ def save(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
     dist_checkpointing.save(state, str(folder), content_metadata=dict(_METADATA))
 
 
+def load_weights(model: GPTModel, folder: Path) -> None:
+    wanted = {"model": model.sharded_state_dict(metadata=dict(_METADATA))}
+    model.load_state_dict(dist_checkpointing.load(wanted, str(folder))["model"])
+
+
 def load(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
     """Megatron gives experts an optimizer of their own only under expert parallelism, and its own
     load needs as many optimizers as were saved. So each takes its tensors by key, and only the step

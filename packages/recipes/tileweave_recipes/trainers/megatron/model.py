@@ -1,13 +1,8 @@
 """Builds this rank's part of the model from a job's settings."""
 
-import math
-import zlib
-
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
-from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import ShardedTensor, apply_factories
 from megatron.core.models.gpt import GPTModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
@@ -17,6 +12,7 @@ from tileweave_megatron import with_tileweave
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers.megatron import settings_of
 from tileweave_recipes.trainers.megatron.layers import rms_norm, stock_layer_spec
+from tileweave_recipes.trainers.megatron.pretrained import add_multipliers, extra_settings
 
 
 def transformer_config(config: Config) -> TransformerConfig:
@@ -84,21 +80,25 @@ def transformer_config(config: Config) -> TransformerConfig:
         settings.update(
             recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
         )
-    if (latent := model.latent_attention) is None:
-        return TransformerConfig(**settings)
-    return MLATransformerConfig(
-        **settings | {"qk_layernorm": True, "num_query_groups": model.num_heads},
-        q_lora_rank=latent.query_rank,
-        kv_lora_rank=latent.key_value_rank,
-        qk_head_dim=model.head_dim,
-        qk_pos_emb_head_dim=latent.rope_dim,
-        v_head_dim=latent.value_dim,
-        rope_type="rope",
-        rotary_base=model.rope_base,
-    )
+    if latent := model.latent_attention:
+        settings.update(
+            qk_layernorm=True,
+            num_query_groups=model.num_heads,
+            q_lora_rank=latent.query_rank,
+            kv_lora_rank=latent.key_value_rank,
+            qk_head_dim=model.head_dim,
+            qk_pos_emb_head_dim=latent.rope_dim,
+            v_head_dim=latent.value_dim,
+            rope_type="rope",
+            rotary_base=model.rope_base,
+        )
+    for extra in extra_settings(config).values():
+        settings.update(extra)
+    return (MLATransformerConfig if latent else TransformerConfig)(**settings)
 
 
 def build_model(config: Config, device: torch.device) -> GPTModel:
+    """Its matrices hold no values yet."""
     settings = transformer_config(config)
     layers = config.stages[parallel_state.get_pipeline_model_parallel_rank()]
     spec = TransformerBlockSubmodules(
@@ -125,27 +125,6 @@ def build_model(config: Config, device: torch.device) -> GPTModel:
         rotary_base=config.model.rope_base,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     ).to(device)
-    _draw_matrices(model, config)
+    if config.model.pretrained:
+        add_multipliers(model, config)
     return model
-
-
-@torch.no_grad()
-def _draw_matrices(model: GPTModel, config: Config) -> None:
-    """Seeds each matrix by its name in a checkpoint, so no layout or kernel changes its values.
-
-    Vectors start at constants, which their layers have set.
-    """
-    shards = model.sharded_state_dict()
-    apply_factories(shards)
-    for shard in nested_values(shards):
-        if not isinstance(shard, ShardedTensor) or shard.data.ndim != 2:
-            continue
-        name = (config.train.seed, shard.key, shard.global_offset[:-2])
-        generator = torch.Generator(shard.data.device).manual_seed(zlib.crc32(repr(name).encode()))
-        whole = torch.randn(shard.global_shape[-2:], generator=generator, device=generator.device)
-        std = config.model.init_std
-        if shard.key.endswith(("linear_proj.weight", "linear_fc2.weight")):
-            std /= math.sqrt(2 * config.model.num_layers)
-        row, column = shard.global_offset[-2:]
-        rows, columns = shard.data.shape
-        shard.data.copy_(whole[row : row + rows, column : column + columns] * std)

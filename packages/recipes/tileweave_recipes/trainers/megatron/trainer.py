@@ -27,8 +27,13 @@ with warnings.catch_warnings():
     from megatron.core.transformer.moe.router import TopKRouter
 
     from tileweave_megatron import cpu
-    from tileweave_recipes.trainers.megatron import checkpoint
+    from tileweave_recipes.trainers.megatron import PRETRAINED, checkpoint
     from tileweave_recipes.trainers.megatron.model import build_model
+    from tileweave_recipes.trainers.megatron.weights import (
+        copy_pretrained,
+        draw_matrices,
+        read_pretrained,
+    )
 
 import tileweave
 from tileweave_recipes.config import Config
@@ -36,9 +41,13 @@ from tileweave_recipes.trainers import NO_LABEL, Batch, StepResult
 from tileweave_recipes.trainers.labels import labels_per_batch, mean_loss
 
 
-class MegatronTrainer:
-    def __init__(self, config: Config, device: torch.device) -> None:
+class MegatronModel:
+    """With the weights in the checkpoint `saved`, or else a job's first ones."""
+
+    def __init__(self, config: Config, device: torch.device, saved: Path | None = None) -> None:
         self.config = config
+        # Read first: transformers builds on the meta device, which the CPU stand-ins hide.
+        source = read_pretrained(config) if config.model.pretrained and not saved else None
         if device.type == "cpu":
             cpu.enable(force=True)
         _silence_advice()
@@ -53,13 +62,55 @@ class MegatronTrainer:
 
         self.model = build_model(config, device)
         settings = self.model.config
-        wrapped = (
-            Float16Module(settings, self.model) if settings.bf16 or settings.fp16 else self.model
+        self.parallel_model: Any = self.model
+        if settings.bf16 or settings.fp16:  # First, as its cast would round the routers' biases.
+            self.parallel_model = Float16Module(settings, self.model)
+        if saved:
+            checkpoint.load_weights(self.model, saved)
+        elif source:
+            copy_pretrained(self.model, config, source)
+            self._source_configs = source.configs
+        else:
+            draw_matrices(self.model, config)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[Batch]) -> float | None:
+        return mean_loss(self._run(batches, partial(_forward, 1), training=False), batches)
+
+    @torch.no_grad()
+    def logits(self, tokens: Tensor) -> Tensor | None:
+        return next(iter(self._run([Batch(tokens, tokens)], _predict, training=False)), None)
+
+    def _run(
+        self, batches: Sequence[Batch], forward: Callable[..., Any], training: bool
+    ) -> list[Tensor]:
+        if self.model.training != training:
+            self.parallel_model.train(training)
+        return get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(batches),
+            model=self.parallel_model,
+            num_microbatches=len(batches),
+            seq_length=batches[0].tokens.shape[1],
+            micro_batch_size=len(batches[0].tokens),
+            forward_only=not training,
         )
+
+    def close(self) -> None:
+        tileweave.close()
+        destroy_moe_metrics_tracker()
+        parallel_state.destroy_model_parallel()
+        cpu.disable()
+
+
+class MegatronTrainer(MegatronModel):
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        settings = self.model.config
         reduction = DistributedDataParallelConfig(
             grad_reduce_in_fp32=True, use_distributed_optimizer=True
         )
-        self.parallel_model = DistributedDataParallel(settings, reduction, wrapped)
+        self.parallel_model = DistributedDataParallel(settings, reduction, self.parallel_model)
         self.optimizer = _build_optimizer(config, self.parallel_model)
         settings.finalize_model_grads_func = finalize_model_grads
         settings.grad_scale_func = self.optimizer.scale_loss
@@ -87,37 +138,19 @@ class MegatronTrainer:
         loss = mean_loss(sums, batches)
         return StepResult(loss, float(grad_norm) if stepped else None, self.expert_load)
 
-    @torch.no_grad()
-    def evaluate(self, batches: Sequence[Batch]) -> float | None:
-        return mean_loss(self._run(batches, partial(_forward, 1), training=False), batches)
-
-    def _run(
-        self, batches: Sequence[Batch], forward: Callable[..., Any], training: bool
-    ) -> list[Tensor]:
-        if self.model.training != training:
-            self.parallel_model.train(training)
-        return get_forward_backward_func()(
-            forward_step_func=forward,
-            data_iterator=iter(batches),
-            model=self.parallel_model,
-            num_microbatches=len(batches),
-            seq_length=self.config.train.seq_length,
-            micro_batch_size=self.config.train.micro_batch_size,
-            forward_only=not training,
-        )
-
     # The model has no dropout, so there is no random state to keep.
     def save(self, folder: Path) -> None:
         checkpoint.save(self.model, self.optimizer, folder)
+        if self.config.model.pretrained and torch.distributed.get_rank() == 0:
+            from tileweave_recipes.trainers.huggingface.weights import copy_tokenizer
+
+            (kept := folder / PRETRAINED).mkdir()
+            copy_tokenizer(self.config, kept)
+            for name, settings in self._source_configs.items():
+                settings.to_json_file(kept / f"{name}.json")
 
     def load(self, folder: Path) -> None:
         checkpoint.load(self.model, self.optimizer, folder)
-
-    def close(self) -> None:
-        tileweave.close()
-        destroy_moe_metrics_tracker()
-        parallel_state.destroy_model_parallel()
-        cpu.disable()
 
 
 def _build_optimizer(config: Config, model: DistributedDataParallel) -> Any:
@@ -167,6 +200,11 @@ def _forward(divisor: Tensor | int, batches: Iterator[Batch], model: Any) -> tup
         return total / divisor, total.detach()
 
     return model(tokens, None, None, labels=labels.clamp(min=0)), loss
+
+
+def _predict(batches: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
+    output = model(next(batches).tokens, None, None, runtime_gather_output=True)
+    return output, lambda logits: (logits.new_zeros(()), logits)
 
 
 def _silence_advice() -> None:

@@ -1,0 +1,1 @@
+"""Using a trained model: `run` finds and loads one, to `evaluate`, `sample` or `export`."""

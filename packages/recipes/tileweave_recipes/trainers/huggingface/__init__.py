@@ -1,0 +1,1 @@
+"""The recipes' models as transformers has them: `families` maps settings, `weights` tensors."""

@@ -1,0 +1,112 @@
+"""Moves weights between a framework's fused matrices and a transformers model."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from tileweave_recipes.config import BYTES, Config
+from tileweave_recipes.trainers.huggingface.families import family_of, read_config, settings_for
+
+_OWN_NAMES = {
+    "granitemoe": {".mlp.gate.": ".block_sparse_moe.router.", ".mlp.": ".block_sparse_moe."},
+    "qwen2_moe": {".shared_experts.": ".shared_expert."},
+}
+# Qwen2-MoE weighs its shared expert by a sigmoid of this. With zeros, that is one half.
+_GATE, _HALVED = "shared_expert_gate.weight", "shared_expert.down_proj.weight"
+
+
+class Fused(NamedTuple):
+    """A tensor's rows: those of the named weights, a part of each for one group after another."""
+
+    names: list[str]  # As DeepSeek-V3's class has them.
+    num_groups: int = 1
+
+    @classmethod
+    def of(cls, pattern: str, layer: int | str | None, num_groups: int = 1) -> "Fused":
+        """`pattern` is like `mlp.{gate,up}_proj.weight`."""
+        start, _, rest = pattern.partition("{")
+        options, _, end = rest.partition("}")
+        prefix = "" if layer is None else f"model.layers.{layer}."
+        return cls([prefix + start + option + end for option in options.split(",")], num_groups)
+
+    def names_in(self, family: str) -> list[str]:
+        names = self.names
+        for common, own in _OWN_NAMES.get(family, {}).items():
+            names = [name.replace(common, own) for name in names]
+        return names
+
+
+def save(config: Config, weights: Iterable[tuple[Fused, Tensor]], target: Path) -> None:
+    dtype, pretrained = getattr(torch, config.train.dtype), config.model.pretrained
+    if pretrained:
+        settings = read_config(pretrained)
+    else:
+        family = family_of(config.model)
+        rest = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), None)
+        settings = transformers.AutoConfig.for_model(
+            family,
+            max_position_embeddings=config.train.seq_length,
+            **settings_for(config.model, family) | rest,
+        )
+    kind = (
+        "AutoModelForPreTraining" if settings.model_type == "mistral4" else "AutoModelForCausalLM"
+    )
+    with torch.device("meta"):
+        model = getattr(transformers, kind).from_config(settings, dtype=dtype)
+    empty = model.state_dict()
+    state = {
+        name: torch.zeros(like.shape, dtype=dtype)
+        for name, like in empty.items()
+        if name.endswith(_GATE) or not like.numel()
+    }
+    for fused, tensor in weights:
+        names, groups = fused.names_in(settings.model_type), fused.num_groups
+        sizes = [len(empty[name]) // groups for name in names]
+        for name, part in zip(
+            names, tensor.unflatten(0, (groups, -1)).split(sizes, 1), strict=True
+        ):
+            part = part * 2 if name.endswith(_HALVED) else part
+            wanted = torch.float32 if name.endswith("correction_bias") else dtype
+            state[name] = part.reshape(empty[name].shape).to(wanted)
+    if config.model.tie_embeddings:
+        state["lm_head.weight"] = state["model.embed_tokens.weight"]
+    if missing := empty.keys() - state.keys():
+        raise ValueError(f"it has no weights for {min(missing)}")
+    model.save_pretrained(target, state_dict=state)
+
+
+class Source:
+    """The weights of `model.pretrained`, in host memory."""
+
+    def __init__(self, config: Config) -> None:
+        name, dtype = config.model.pretrained, getattr(torch, config.train.dtype)
+        model: Any
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, output_loading_info=True
+        )
+        self._family, self._state = model.config.model_type, model.state_dict()
+        self.configs = {"config": model.config, "generation_config": model.generation_config}
+        if missing := report["missing_keys"]:
+            raise ValueError(f"model.pretrained={name} has no weights for {min(missing)}")
+        if any(weight.any() for key, weight in self._state.items() if key.endswith(_GATE)):
+            raise ValueError(
+                f"model.pretrained={name} needs framework=deepspeed, as it gates its shared expert"
+            )
+
+    def __getitem__(self, fused: Fused) -> Tensor:
+        parts = [
+            self._state[name] / 2 if name.endswith(_HALVED) else self._state[name]
+            for name in fused.names_in(self._family)
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return torch.cat([p.unflatten(0, (fused.num_groups, -1)) for p in parts], 1).flatten(0, 1)
+
+
+def copy_tokenizer(config: Config, folder: Path) -> None:
+    if config.data.tokenizer != BYTES:
+        transformers.AutoTokenizer.from_pretrained(config.data.tokenizer).save_pretrained(folder)
