@@ -13,7 +13,7 @@ from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 from tileweave_plan import token_bucket
-from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe import Activation, Addition, MoeSpec
 from tileweave_testing.moe_cases import meta_experts
 
 SIZES = {
@@ -23,6 +23,12 @@ SIZES = {
     "small": (2048, 768, 8, 2),
     "toy": (64, 32, 4, 2),
 }
+FORMS = {
+    "swiglu": (),
+    "gpt-oss": (Activation(alpha=1.702, offset=1, interleaved=True), *[Addition(True)] * 2),
+    "lora": (Activation(gate_cap=4, up_cap=4), Addition(True, 16, 2.0), Addition(True, 200)),
+    "ungated": (Activation("gelu"), Addition(rank=64), Addition(rank=3)),
+}
 
 
 def transposed_pair(experts):
@@ -30,12 +36,12 @@ def transposed_pair(experts):
     return Experts.from_tensors(tensors, "EIO")
 
 
-def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI"):
+def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI", form="swiglu"):
     """Runs in a process of its own. Describes the kernels that each step adds."""
     steps = []
     with compile_only(arch) as kernels:
         for tokens in token_counts:
-            spec, known = MoeSpec(token_bucket(tokens), *sizes, dtype), len(kernels)
+            spec, known = MoeSpec(token_bucket(tokens), *sizes, dtype, *FORMS[form]), len(kernels)
             experts = meta_experts(spec, getattr(torch, dtype))
             grads = meta_experts(spec, torch.float32)
             if layout == "EIO pair":
@@ -44,7 +50,7 @@ def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI"):
             ids = x.new_empty((tokens, spec.top_k), dtype=torch.int64)
             program = TritonMoe().program(spec, x.device, launch)
             inputs = MoeInputs(x, ids.float(), program.route(ids), experts, 10.0)
-            z = x.new_empty((ids.numel(), 2 * spec.intermediate_size))
+            z = x.new_empty((ids.numel(), spec.z_width))
             program.forward(inputs, z if tokens % 2 else None)
             program.backward(inputs, z, x, WeightGrads(grads, True))
             if layout == "EOI, overwritten":
@@ -104,6 +110,20 @@ def test_kernels_compile_and_fit(arch, kind, dtype, launch, instruction):
 def test_other_layouts_fit(kind, layout):
     (kernels,) = in_subprocess(90, SIZES[kind], "bfloat16", "megakernel", [64], layout)
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY[90]
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind", "launch", "form"),
+    [
+        (90, "toy", "staged", "lora"),
+        *(full(90, kind, "megakernel", form) for kind in [*SIZES][:4] for form in [*FORMS][1:]),
+        *(full(90, "narrow", "staged", form) for form in [*FORMS][1:]),
+        *(full(arch, "narrow", "auto", "lora") for arch in (86, 100)),
+    ],
+)
+def test_other_experts_compile_and_fit(arch, kind, launch, form):
+    (kernels,) = in_subprocess(arch, SIZES[kind], "bfloat16", launch, [64], "EOI", form)
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY[arch]
 
 
 @pytest.mark.parametrize("launch", ["megakernel", full("staged")])

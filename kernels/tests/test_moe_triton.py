@@ -13,7 +13,7 @@ from tileweave_kernels.triton.moe.tiling import COPIES, KINDS, MATMULS, OpTile, 
 from tileweave_plan.table import TASK
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.memory import empty_is_nan
-from tileweave_testing.moe_cases import assert_same_bits, moe_case
+from tileweave_testing.moe_cases import EVERYTHING, assert_same_bits, moe_case
 
 ON_GPU = DEVICE.type == "cuda"
 SLOW_WITHOUT_GPU = [] if ON_GPU else pytest.mark.full
@@ -67,21 +67,52 @@ def test_megakernel_and_stages_give_the_same_bits(use_tiling, copies):
     assert_same_bits(results, run(case, "staged"))
 
 
+@pytest.mark.parametrize(
+    ("copies", "kind"),
+    [
+        (COPIES, EVERYTHING),
+        pytest.param(
+            (), EVERYTHING | {"activation": "swiglu", "ranks": (70, 33)}, marks=SLOW_WITHOUT_GPU
+        ),
+        pytest.param(
+            (), EVERYTHING | {"activation": "relu2", "layout": "EOI"}, marks=SLOW_WITHOUT_GPU
+        ),
+        pytest.param((), EVERYTHING | {"ranks": (0, 0), "layout": "EOI"}, marks=SLOW_WITHOUT_GPU),
+    ],
+)
+def test_other_experts_match_on_many_tiles(use_tiling, copies, kind):
+    use_tiling(replace(TINY, copies=copies))
+    case = moe_case(21, 48, 40, 2, 1, device=DEVICE, lowest_id=-1, **kind)
+    results = run(case, "megakernel")
+    case.check(results)
+    assert_same_bits(results, run(case, "staged"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_shipped_tiling_matches_with_other_experts(use_tiling, kind):
+    use_tiling(built_in_table()[kind])
+    dtype = torch.float32 if kind == "float32" else torch.float16
+    more = EVERYTHING | {"activation": tileweave.Activation("geglu", interleaved=True)}
+    case = moe_case(257, 256, 160, 2, 1, dtype=dtype, device=DEVICE, **more)
+    case.check(run(case, "megakernel"))
+
+
 @pytest.mark.parametrize("launch", ["megakernel", "staged"])
 def test_frozen_experts_need_no_second_copy_of_x(use_tiling, monkeypatch, launch):
     use_tiling(replace(TINY, copies=COPIES))
     case = moe_case(12, 32, 16, 2, device=DEVICE)
     expected, x = run(case, launch), case.x.clone().requires_grad_()
-    ops, make_stage = [], stages.make_stage
+    made = []
     monkeypatch.setattr(
-        stages, "make_stage", lambda op, *rest: ops.append(op) or make_stage(op, *rest)
+        launcher, "stages_of", lambda *a: made.append(stages.stages_of(*a)) or made[-1]
     )
     y = tileweave.mega_moe(
         x, case.ids, case.weights, *case.experts, backend="triton", launch=launch
     )
     y.backward(case.dy)
     assert torch.equal(x.grad, expected["dx"])
-    assert ops == ["dispatch", "act_grad", "gate_grad", "combine"]
+    assert {stage.op for stage in made[0]} == {"dispatch", "act_grad", "gate_grad", "combine"}
 
 
 @pytest.mark.parametrize("scale", [1.0, pytest.param(0.02, marks=SLOW_WITHOUT_GPU)])

@@ -12,7 +12,7 @@ from tileweave_testing import npu_double
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.ep_cases import SplitCase
 from tileweave_testing.mhc_cases import mhc_case
-from tileweave_testing.moe_cases import moe_case
+from tileweave_testing.moe_cases import EVERYTHING, KINDS, moe_case
 from tileweave_testing.npu_double import calls, npu_on_cpu
 from tileweave_testing.ranks import run_ranks
 
@@ -25,6 +25,8 @@ from tileweave_testing.ranks import run_ranks
         ({"pair": True, "dtype": torch.bfloat16}, 9),
         ({"dtype": torch.float16, "tokens": 2, "experts": 9}, 7),
         ({"tokens": 1, "top_k": 1}, 5),
+        (EVERYTHING, 7),
+        (KINDS["ungated"] | {"tokens": 2, "experts": 9}, 7),
         ({"tokens": 0}, 0),
         ({"experts": 1}, 0),
         ({"tokens": 900, "experts": 1026, "hidden": 2, "width": 1, "top_k": 4}, 14),
@@ -58,6 +60,8 @@ def across_ranks(rank, size):
     for case in (
         SplitCase(tokens, experts=7 * size, top_k=4, lowest_id=-1, limit=0.7),
         SplitCase(tokens[::-1], experts=2 * size, pair=True, layout="EIO"),
+        SplitCase(tokens, experts=5 * size, **EVERYTHING),
+        SplitCase(tokens, experts=size, **KINDS["ungated"]),
         SplitCase(tokens, experts=32 * size, dtype=torch.bfloat16),
         SplitCase([4] * size, [[0, 1]] * 4 * size, experts=8 * size),
     ):

@@ -14,7 +14,7 @@ from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import layouts
 from tileweave_plan.moe.spec import BLOCK_ROWS, OneSided
 
-_EVENTS_PER_BLOCK = 5
+_EVENTS_PER_BLOCK = 8
 
 
 class Place(NamedTuple):

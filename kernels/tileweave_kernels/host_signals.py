@@ -7,7 +7,7 @@ from tileweave_kernels.fence import fence
 from tileweave_kernels.peer_error import Wait, name_experts
 from tileweave_plan import Plan, Task
 from tileweave_plan.cache import PLANS_KEPT
-from tileweave_plan.moe.graph import ROW_MATMULS, WEIGHT_GRADS
+from tileweave_plan.moe.graph import ON_BLOCKS, ON_EXPERTS
 from tileweave_plan.table import task_table
 
 
@@ -38,9 +38,9 @@ class HostSignals:
 
         count = plan.spec.shape.num_experts
         first = plan.rank * count
-        if task.op in ROW_MATMULS + WEIGHT_GRADS:
+        if task.op in ON_BLOCKS + ON_EXPERTS:
             first, count = (
-                first + (task.tile.row if task.op in ROW_MATMULS else task.tile.expert),
+                first + (task.tile.row if task.op in ON_BLOCKS else task.tile.expert),
                 1,
             )
         wait = Wait(plan.rank, task.op, name, threshold, name_experts(first, count))

@@ -4,7 +4,7 @@ T tokens, H hidden size, I expert width, L experts, K routes a token.
 """
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor
@@ -34,6 +34,49 @@ class Experts(NamedTuple):
         return self.gate_up if len(self.gate_up) == 2 else self.gate_up[0].chunk(2, dim=1)
 
 
+class Stacks(dict[str, Tensor]):
+    """All of the experts' parameters, or the gradients that are wanted, by the graph's names.
+
+    They are views as in `Experts`, and a bias has one input. Of a (gate, up) pair, "w1" is the gate
+    and "up" the other. `Program` takes these in place of `Experts`.
+    """
+
+    @classmethod
+    def of(cls, experts: Any, spec: MoeSpec) -> "Stacks":
+        if isinstance(experts, Sealed):
+            return experts.open(spec)
+        if isinstance(experts, Stacks):
+            return experts
+        return cls(zip(("w1", "up"), experts.gate_up, strict=False), w2=experts.down)
+
+    def parts(self, name: str) -> tuple[Tensor, ...]:
+        return (self[name], self["up"]) if name == "w1" and "up" in self else (self[name],)
+
+    @property
+    def down(self) -> Tensor:
+        return self["w2"]
+
+
+class Sealed:
+    """What a plug-in gets for `Experts` that are more than SwiGLU. It may hand them on to the torch
+    backend's program. Code that reads them itself would leave out the rest, so that raises."""
+
+    def __init__(self, stacks: Stacks, spec: MoeSpec, refusal: str) -> None:
+        self._stacks, self._spec, self._refusal = stacks, spec, refusal
+
+    def open(self, spec: MoeSpec) -> Stacks:
+        if any(
+            getattr(spec, n) != getattr(self._spec, n) for n in ("activation", "gate_up", "down")
+        ):
+            raise ValueError(self._refusal)
+        return self._stacks
+
+    def __getattr__(self, _: object) -> NoReturn:
+        raise ValueError(self._refusal)
+
+    __getitem__ = __getattr__
+
+
 class MoeInputs(NamedTuple):
     """What both passes read."""
 
@@ -53,6 +96,17 @@ class WeightGrads(NamedTuple):
 
     into: Experts
     accumulate: bool
+
+
+class Grads(NamedTuple):
+    """`WeightGrads` for any of the parameters."""
+
+    into: Stacks
+    accumulate: bool
+
+    @classmethod
+    def of(cls, grads: "WeightGrads | Grads | None", spec: MoeSpec) -> "Grads | None":
+        return None if grads is None else cls(Stacks.of(grads.into, spec), grads.accumulate)
 
 
 class MoeProgram(Protocol):

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from tileweave_kernels import observe
 from tileweave_kernels.ep_interface import Link, Place
-from tileweave_kernels.moe_interface import Experts, MoeInputs, MoeKernels, WeightGrads
+from tileweave_kernels.moe_interface import Grads, MoeInputs, MoeKernels, Stacks, WeightGrads
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Direction, Plan
 from tileweave_plan.moe import Activation, MoeSpec, MoeSplit, ParallelMoe, SplitMoe
-from tileweave_plan.moe.graph import AXES, WEIGHT_GRADS, Layout, layouts_of
+from tileweave_plan.moe.graph import AXES, ON_EXPERTS, Layout, layouts_of
 from tileweave_plan.moe.schedule import plan_parallel_moe
 from tileweave_plan.moe.spec import Problem
 from tileweave_plan.table import in_two
@@ -31,9 +31,9 @@ class Pass(NamedTuple):
     """By the plan's names, all but the weights. z is missing if no backward follows."""
     routing: Tensor
     """Of this rank's own routes."""
-    experts: Experts
+    experts: Stacks
     activation: Activation
-    weight_grads: WeightGrads | None
+    weight_grads: Grads | None
     link: Link | None
 
 
@@ -67,7 +67,7 @@ class Program(ABC):
     def forward(self, inputs: MoeInputs, z: Tensor | None, link: Link | None = None) -> Tensor:
         x = inputs.x
         if z is None and observe.reads_buffers():
-            z = x.new_empty((_num_rows(inputs, link), 2 * self.spec.intermediate_size))
+            z = x.new_empty((_num_rows(inputs, link), self.spec.z_width))
         y = torch.empty_like(x)
         self._start(
             self._bind("forward", inputs, {"y": y} if z is None else {"y": y, "z": z}, link)
@@ -79,17 +79,17 @@ class Program(ABC):
         inputs: MoeInputs,
         z: Tensor,
         dy: Tensor,
-        weight_grads: WeightGrads | None,
+        weight_grads: WeightGrads | Grads | None,
         link: Link | None = None,
     ) -> tuple[Tensor, Tensor]:
-        buffers = _backward_buffers(inputs, z, dy)
-        job = self._bind("backward", inputs, buffers, link, frozen=weight_grads is None)
-        self._start(job, weight_grads)
+        buffers, grads = _backward_buffers(inputs, z, dy), Grads.of(weight_grads, self.spec)
+        frozen = grads is None or "w1" not in grads.into
+        self._start(self._bind("backward", inputs, buffers, link, frozen), grads)
         return buffers["dx"], buffers["dweights"]
 
     def backward_in_two(
         self, inputs: MoeInputs, z: Tensor, dy: Tensor
-    ) -> tuple[Tensor, Tensor, Callable[[WeightGrads], None]]:
+    ) -> tuple[Tensor, Tensor, Callable[[Grads], None]]:
         """One rank's `backward`, less the weight gradients' tasks, and what runs those later."""
         buffers = _backward_buffers(inputs, z, dy)
         if job := self._bind("backward", inputs, buffers, None, frozen=False):
@@ -103,14 +103,14 @@ class Program(ABC):
     @cached_property
     def _backward_plans(self) -> tuple[Plan[Problem], Plan[Problem]]:
         """No event orders a task after a weight gradient, so none overwrites what it reads."""
-        return in_two(self.plan("backward"), WEIGHT_GRADS)
+        return in_two(self.plan("backward"), ON_EXPERTS)
 
     def plan(self, direction: Direction, frozen: bool = False) -> Plan[Problem]:
         spec, split, place = self.spec, self.split, self.place
         if place:
             problem = ParallelMoe(spec, split, place.num_ranks, place.num_rows, place.transport)
             return plan_parallel_moe(problem, direction, place.rank)
-        if frozen:  # Only w1_grad reads that copy.
+        if frozen:  # Only w1_grad gains from that copy.
             split = replace(split, copies=split.copies - {"x_rows_again"})
         return plan_parallel_moe(SplitMoe(spec, split), direction, 0)
 
@@ -153,12 +153,13 @@ class Program(ABC):
         activation = self.spec.activation
         if inputs.swiglu_limit != activation.limit:
             activation = replace(activation, limit=inputs.swiglu_limit)
-        return Pass(plan, buffers, inputs.routing, inputs.experts, activation, None, link)
+        experts = Stacks.of(inputs.experts, self.spec)
+        return Pass(plan, buffers, inputs.routing, experts, activation, None, link)
 
-    def _start(self, job: Pass | None, weight_grads: WeightGrads | None = None) -> None:
+    def _start(self, job: Pass | None, weight_grads: Grads | None = None) -> None:
         if job is None:
             if weight_grads is not None and not weight_grads.accumulate:
-                for grad in (*weight_grads.into.gate_up, weight_grads.into.down):
+                for grad in weight_grads.into.values():
                     grad.zero_()
             return
         job = job if weight_grads is None else job._replace(weight_grads=weight_grads)
@@ -170,10 +171,9 @@ class Program(ABC):
         if job.link is not None:
             named = {n: v for n, v in named.items() if AXES.get(n) in ("tokens", "rows")}
             named = {n: v for n, v in named.items() if not n.startswith("published")}
-        grads = job.weight_grads.into if job.weight_grads else None
+        grads = job.weight_grads.into if job.weight_grads else Stacks()
         for prefix, stacks in (("", job.experts), ("d", grads)):
-            if stacks:
-                named |= {f"{prefix}w1": torch.cat(stacks.gate_up, 1), f"{prefix}w2": stacks.down}
+            named |= {prefix + n: torch.cat(stacks.parts(n), 1) for n in stacks if n != "up"}
         return named
 
 

@@ -5,10 +5,24 @@ from functools import cached_property
 
 import torch
 
-from tileweave import DelayedGrads, grouped_experts, mega_moe
-from tileweave_kernels.moe_interface import Experts
+from tileweave import Activation, DelayedGrads, Lora, grouped_experts, mega_moe
+from tileweave_kernels.moe_interface import Experts, Stacks
 from tileweave_kernels.reference.moe import moe_reference
+from tileweave_plan.moe.activation import activation_of
+from tileweave_plan.moe.graph import PARAMETERS, layouts
 from tileweave_testing.accuracy import assert_matches
+
+KINDS = {
+    "gpt-oss": {
+        "activation": Activation(limit=1.5, alpha=1.702, offset=1, interleaved=True),
+        "biases": (True, True),
+        "layout": "EIO",
+    },
+    "ungated": {"activation": Activation("gelu"), "biases": (True, True), "ranks": (0, 3)},
+    "lora": {"ranks": (5, 8)},
+}
+"""Keywords of `moe_case` that between them reach every op and every layout of z."""
+EVERYTHING = KINDS["gpt-oss"] | KINDS["lora"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +34,31 @@ class MoeCase:
     dy: torch.Tensor
     layout: str = "EOI"
     limit: float | None = None
+    activation: Activation | str = "swiglu"
+    added: tuple = ()
+    """The names of the last of `experts`, which are biases and factors."""
+    frozen: tuple = ()
+    """The names of the gradients that are not wanted."""
+
+    @property
+    def names(self):
+        """Of the leaves' gradients."""
+        weights = ("w1",) if len(self.experts) - len(self.added) == 2 else ("gate", "up")
+        return [f"d{name}" for name in ("x", "weights", *weights, "w2", *self.added)]
+
+    def arguments(self, experts):
+        """The weights, and the keywords, that say these tensors to `mega_moe`."""
+        *gate_up, down = experts[: len(experts) - len(self.added)]
+        added = dict(zip(self.added, experts[len(gate_up) + 1 :], strict=True))
+        keywords = {name: added[name] for name in ("gate_up_bias", "down_bias") if name in added}
+        lora = [
+            Lora(added[f"a{n}"], added[f"b{n}"], scale) if f"a{n}" in added else None
+            for n, scale in ((1, 0.75), (2, -1.5))
+        ]
+        keywords |= {"lora": lora} if any(lora) else {}
+        keywords |= {} if self.activation == "swiglu" else {"activation": self.activation}
+        keywords |= {"layout": self.layout, "swiglu_limit": self.limit}
+        return (gate_up[0] if len(gate_up) == 1 else tuple(gate_up), down), keywords
 
     def with_ids(self, ids):
         return replace(self, ids=torch.as_tensor(ids, device=self.x.device).view(self.ids.shape))
@@ -27,21 +66,19 @@ class MoeCase:
     def start(self, function=mega_moe, dtype=None, **keywords):
         """Runs the forward on fresh leaves. Returns y and the leaves."""
         leaves = [
-            tensor.detach().to(dtype or tensor.dtype).requires_grad_()
-            for tensor in (self.x, self.weights, *self.experts)
+            tensor.detach().to(dtype or tensor.dtype).requires_grad_(name not in self.frozen)
+            for name, tensor in zip(self.names, (self.x, self.weights, *self.experts), strict=True)
         ]
-        x, weights, *gate_up, down = leaves
-        gate_up = gate_up[0] if len(gate_up) == 1 else tuple(gate_up)
-        keywords |= {"layout": self.layout, "swiglu_limit": self.limit}
-        return function(x, self.ids, weights, gate_up, down, **keywords), leaves
+        experts, own = self.arguments(leaves[2:])
+        return function(leaves[0], self.ids, leaves[1], *experts, **keywords | own), leaves
 
     def gradients(self, y, leaves):
         return torch.autograd.grad(y, leaves, self.dy.to(y.dtype))
 
     def finish(self, y, leaves):
-        grads = self.gradients(y, leaves)
-        experts = ("dw1", "dw2") if len(self.experts) == 2 else ("dgate", "dup", "dw2")
-        return dict(zip(("y", "dx", "dweights", *experts), (y.detach(), *grads), strict=True))
+        grads = self.gradients(y, [leaf for leaf in leaves if leaf.requires_grad])
+        names = [name for name in self.names if name not in self.frozen]
+        return dict(zip(("y", *names), (y.detach(), *grads), strict=True))
 
     def run(self, function=mega_moe, dtype=None, **keywords):
         return self.finish(*self.start(function, dtype, **keywords))
@@ -107,16 +144,20 @@ def moe_case(
     scale=1.0,
     lowest_id=0,
     seed=0,
+    activation="swiglu",
+    biases=(False, False),
+    ranks=(0, 0),
 ):
     generator = torch.Generator().manual_seed(seed)
 
     def normal(*shape, std=1.0):
         return (torch.randn(shape, generator=generator) * std).to(device, dtype)
 
-    matrices = [normal(experts, 2 * width, hidden, std=hidden**-0.5)]
+    outputs = width * activation_of(activation, None).arity
+    matrices = [normal(experts, outputs, hidden, std=hidden**-0.5)]
     matrices = list(matrices[0].chunk(2, 1)) if pair else matrices
     matrices.append(normal(experts, hidden, width, std=width**-0.5))
-    return MoeCase(
+    case = MoeCase(
         x=normal(tokens, hidden, std=scale),
         ids=torch.randint(lowest_id, experts, (tokens, top_k), generator=generator).to(device),
         weights=torch.rand((tokens, top_k), generator=generator).to(device),
@@ -124,7 +165,16 @@ def moe_case(
         dy=normal(tokens, hidden),
         layout=layout,
         limit=limit,
+        activation=activation,
     )
+    shapes, added = ((outputs, hidden), (hidden, width)), {}
+    for name, wanted, (rows, _) in zip(("gate_up_bias", "down_bias"), biases, shapes, strict=True):
+        added |= {name: normal(experts, rows, std=0.5 * scale)} if wanted else {}
+    for n, rank, (rows, columns) in zip((1, 2), ranks, shapes, strict=True):
+        if rank:
+            added[f"a{n}"] = normal(experts, rank, columns, std=columns**-0.5)
+            added[f"b{n}"] = normal(experts, rows, rank, std=0.5 * rank**-0.5)
+    return replace(case, experts=(*case.experts, *added.values()), added=(*added,))
 
 
 def assert_same_bits(first, second):
@@ -133,7 +183,10 @@ def assert_same_bits(first, second):
 
 
 def meta_experts(spec, dtype):
-    """Contiguous weights in the "EOI" layout."""
-    stack, hidden, width = spec.num_experts, spec.hidden_size, spec.intermediate_size
-    gate_up = torch.empty((stack, 2 * width, hidden), dtype=dtype, device="meta")
-    return Experts((gate_up,), gate_up.new_empty((stack, hidden, width)))
+    """Contiguous parameters in the "EOI" layout."""
+    stacks = Stacks()
+    for name, (_, halves, height, width, _) in layouts(spec).items():
+        if name in PARAMETERS and height * width:
+            shape = (spec.num_experts, halves * height, width)
+            stacks[name] = torch.empty(shape, dtype=dtype, device="meta")
+    return Experts(stacks.parts("w1"), stacks.down) if len(stacks) == 2 else stacks

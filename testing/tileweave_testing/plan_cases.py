@@ -6,6 +6,8 @@ from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_mhc
 from tileweave_plan.mhc import plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.moe import (
+    Activation,
+    Addition,
     CollectiveMoe,
     Extent,
     MoeSpec,
@@ -20,6 +22,12 @@ from tileweave_plan.moe import (
 DIRECTIONS = ("forward", "backward")
 SMALL_ASCEND = AscendMoe(10, 8, 6, num_experts=4, top_k=2, ep=2, num_cube_cores=2, split=4)
 SHAPE = MoeSpec(16, 24, 12, num_experts=2, top_k=2, dtype="float32")
+LORA = replace(
+    SHAPE,
+    activation=Activation(interleaved=True),
+    gate_up=Addition(True, 70, 2.0),
+    down=Addition(True, 2),
+)
 COPIES = frozenset({"x_rows", "dy_rows", "x_rows_again"})
 BLOCKS = MoeSplit(16, 8, 16, 8, 16, Extent(8, 16), Extent(16, 8), 8, lag=1, group=2, copies=COPIES)
 
@@ -41,6 +49,7 @@ def every_kind(direction):
         for transport in ("push", "pull"):
             spec = ParallelMoe(SHAPE, split, 2, 40, transport)
             kinds[f"{target} {transport}"] = [plan_parallel_moe(spec, direction, r) for r in (0, 1)]
+    kinds["sm90 lora"] = [plan_moe(LORA, BLOCKS, direction)]
     return kinds
 
 

@@ -33,6 +33,10 @@ struct Arguments {
 
   float real(const std::string& name) const { return static_cast<float>(numbers.at(name)); }
 
+  float real(const std::string& name, float otherwise) const {
+    return numbers.contains(name) ? real(name) : otherwise;
+  }
+
   Index whole(const std::string& name) const { return static_cast<Index>(numbers.at(name)); }
 
   const at::Tensor* find(std::string_view name) const {

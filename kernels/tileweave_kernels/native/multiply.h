@@ -74,13 +74,14 @@ class Multiplier {
     const Index height = round_up(ceil_div(num_rows, ceil_div(num_rows, kMostRows)), kRowsAtOnce);
     for (Index top = 0; top < num_rows; top += height) {
       const Index rows = std::min(height, num_rows - top);
-      if (num_rows <= kFewRows && terms.size() == 1 && has_dense_lines(terms[0])) {
-        by_dots(terms[0], rows, num_columns);
-      } else {
-        for (const Term& term : terms) {
+      for (const Term& term : terms) {
+        const bool add = &term != terms.data();
+        if (num_rows <= kFewRows && has_dense_lines(term)) {
+          by_dots(term, rows, num_columns, add);
+        } else {
           const Matrix last = touched && &term == &terms.back() ? touched.from(top) : Matrix{};
           by_blocks({term.left.from(top, 0), term.rights, term.depth}, rows, num_columns,
-                    allow_pairs && has_pairs(term), &term != terms.data(), last);
+                    allow_pairs && has_pairs(term), add, last);
         }
       }
       for (Index row = 0; row < rows; ++row) {
@@ -149,7 +150,7 @@ class Multiplier {
   }
 
   // For a few rows the time is the weights' way from memory, so they are read once, in place.
-  void by_dots(const Term& term, Index rows, Index num_columns) {
+  void by_dots(const Term& term, Index rows, Index num_columns, bool add) {
     lines_.resize(rows * term.depth);
     for (Index row = 0; row < rows; ++row) {
       term.left.matrix.load(row, &lines_[row * term.depth], term.depth);
@@ -168,8 +169,9 @@ class Multiplier {
           }
           for (Index row = 0; row < rows; ++row) {
             const auto results = dots<1>({&lines_[row * term.depth]}, lines, term.depth);
-            for (Index run = 0; run < 4; ++run) {
-              sums[row * kSumsStride + columns[run]] = results[0][run];
+            for (Index run = 0; run < 4 && first + run * quarter < num_columns; ++run) {
+              float& sum = sums[row * kSumsStride + columns[run]];
+              sum = results[0][run] + (add ? sum : 0);
             }
           }
         }

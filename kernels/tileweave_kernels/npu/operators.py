@@ -4,6 +4,7 @@ import torch
 import torch_npu
 from torch import Tensor
 
+from tileweave_kernels.torch.moe import activation as plain
 from tileweave_plan.moe import Activation
 
 MOST_GROUPS = 1024
@@ -56,10 +57,15 @@ def _clamped(z: Tensor, limit: float) -> Tensor:
 
 def activate(z: Tensor, activation: Activation) -> Tensor:
     limit = activation.limit
+    if activation != Activation(limit=limit):
+        return plain.activate(plain.gate_and_up(z, activation), activation)
     return torch_npu.npu_swiglu(z if limit is None else _clamped(z, limit), dim=-1)
 
 
 def activation_grad(da: Tensor, z: Tensor, activation: Activation) -> Tensor:
+    if activation != Activation(limit=activation.limit):
+        dz = plain.activation_grad(da, plain.gate_and_up(z, activation), activation)
+        return plain.joined(dz, activation)
     if activation.limit is None:
         return torch_npu.npu_swiglu_backward(da, z, dim=-1)
     clamped = _clamped(z, activation.limit)

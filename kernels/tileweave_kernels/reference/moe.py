@@ -1,16 +1,59 @@
 """The routed expert FFN, one expert at a time."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from tileweave_kernels.moe_interface import Experts
+from tileweave_plan.moe.activation import Activation, activation_of
+
+_FUNCTIONS: dict[str, Any] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "relu2": lambda values: F.relu(values).square(),
+}
+_SHARES: dict[str, Any] = {
+    "gelu": torch.special.ndtr,
+    "gelu_tanh": lambda g: (1 + ((2 / torch.pi) ** 0.5 * (g + 0.044715 * g**3)).tanh()) / 2,
+    "relu": lambda g: g > 0,
+    "relu2": F.relu,
+}
 
 
 def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
-    if limit is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    return F.silu(gate) * up
+    return activation_reference(torch.cat([gate, up], -1), Activation(limit=limit))
+
+
+def activation_reference(z: Tensor, activation: Activation) -> Tensor:
+    """Of the first matmul's outputs, which are the last axis."""
+
+    def cap(values: Tensor, at: float | None) -> Tensor:
+        return values if at is None else at * (values / at).tanh()
+
+    function, limit, alpha = activation.function, activation.limit, activation.alpha
+    gate, *ups = (
+        (z[..., ::2], z[..., 1::2]) if activation.interleaved else z.chunk(activation.arity, -1)
+    )
+    if limit is not None and not activation.limit_after:
+        gate = gate.clamp(max=limit)
+    capped = cap(gate, activation.gate_cap)
+    inner = gate if activation.gated else capped
+    if alpha == 1 and inner is capped:
+        a = _FUNCTIONS[function](inner)
+    else:
+        a = capped * _SHARES.get(function, torch.sigmoid)(alpha * inner)
+    if activation.limit_after:
+        a = a.clamp(max=limit)
+    for up in ups:
+        up = cap(up if limit is None else up.clamp(-limit, limit), activation.up_cap)
+        a = a * (up + activation.offset if activation.offset else up)
+    return a
 
 
 def moe_reference(
@@ -22,17 +65,32 @@ def moe_reference(
     *,
     layout: str = "EOI",
     swiglu_limit: float | None = None,
+    activation: Activation | str = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    lora: Sequence[Any] | None = None,
 ) -> Tensor:
     """What `tileweave.mega_moe` computes when one rank holds every expert."""
     gate_up = (gate_up_weight,) if isinstance(gate_up_weight, Tensor) else gate_up_weight
     experts = Experts.from_tensors((*gate_up, down_weight), layout)
+    activation, factors = activation_of(activation, swiglu_limit), lora or (None, None)
     tokens = x.reshape(-1, x.shape[-1])
     ids = topk_ids.reshape(-1, topk_ids.shape[-1])
     weights = topk_weights.reshape(ids.shape)
     y = torch.zeros_like(tokens, dtype=torch.promote_types(x.dtype, torch.float32))
-    for expert, (gate, up, down) in enumerate(zip(*experts.halves(), experts.down, strict=True)):
+    for expert, (*first, down) in enumerate(zip(*experts.gate_up, experts.down, strict=True)):
         token, slot = torch.where(ids == expert)
-        rows = tokens[token]
-        out = swiglu(rows @ gate.T, rows @ up.T, swiglu_limit) @ down.T
+        z = _linear(tokens[token], first, expert, gate_up_bias, factors[0])
+        out = _linear(activation_reference(z, activation), [down], expert, down_bias, factors[1])
         y = y.index_add(0, token, out.to(y.dtype) * weights[token, slot, None].to(y.dtype))
     return y.to(x.dtype).reshape(x.shape)
+
+
+def _linear(
+    rows: Tensor, matrices: Sequence[Tensor], expert: int, bias: Tensor | None, lora: Any
+) -> Tensor:
+    out = torch.cat([rows @ matrix.T for matrix in matrices], 1)
+    if lora is not None:
+        a, b, scale = lora
+        out = out + scale * (rows @ a[expert].T) @ b[expert].T
+    return out if bias is None else out + bias[expert]

@@ -22,8 +22,9 @@ class _Constants:
     def __init__(self, config: Any) -> None:
         self.config = config
         self._name = hashlib.sha256(repr(config).encode()).hexdigest()[:24]
-        for field in fields(config):
-            setattr(self, field.name, _constant(getattr(config, field.name)))
+        derived = [name for name, kind in vars(type(config)).items() if isinstance(kind, property)]
+        for name in (*(field.name for field in fields(config)), *derived):
+            setattr(self, name, _constant(getattr(config, name)))
 
     def __repr__(self) -> str:
         return self._name

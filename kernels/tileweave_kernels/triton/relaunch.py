@@ -62,8 +62,9 @@ def direct_stream() -> int | None:
 
 
 def signature(*tensors: Tensor | None) -> Hashable:
-    """What Triton specialises a kernel on, for tensors that may come from the caller."""
-    return tuple([t if t is None else (t.dtype, t.data_ptr() % ALIGNMENT == 0) for t in tensors])
+    """What Triton specialises a kernel on, for tensors that may come from the caller, and for any
+    view of them at a fixed offset."""
+    return tuple([t if t is None else (t.dtype, t.data_ptr() % ALIGNMENT) for t in tensors])
 
 
 def launch(kernel: Any, num_programs: int, key: Hashable, *arguments: Any, **options: int) -> None:

@@ -15,17 +15,18 @@ from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
-from tileweave_plan.moe import Activation, MoeSpec
+from tileweave_plan.moe import Activation, Addition, MoeSpec
 from tileweave_testing.moe_cases import meta_experts
 
 
 def compile_steps(arch, transport, sizes):
     """Runs in a process of its own. Describes the kernels that each step adds."""
-    steps = []
+    steps, (*sizes, lora_rank) = [], sizes
+    added = [Addition(bool(lora_rank), lora_rank)] * 2
     with compile_only(arch) as kernels:
         for rank, num_tokens in enumerate((256, 512, 1024)):
             shape, known = (
-                MoeSpec(num_tokens, *sizes, activation=Activation(limit=10.0)),
+                MoeSpec(num_tokens, *sizes, "bfloat16", Activation(limit=10.0), *added),
                 len(kernels),
             )
             experts = meta_experts(shape, torch.bfloat16)
@@ -41,11 +42,12 @@ def compile_steps(arch, transport, sizes):
 @pytest.mark.parametrize(
     ("arch", "transport", "sizes"),
     [
-        (90, "push", (7168, 2048, 2, 8)),
-        pytest.param(90, "pull", (2048, 768, 2, 8), marks=pytest.mark.full),
-        pytest.param(90, "push", (1536, 256, 2, 8), marks=pytest.mark.full),
-        pytest.param(90, "push", (2048, 768, 128, 2), marks=pytest.mark.full),
-        pytest.param(86, "push", (2048, 768, 2, 8), marks=pytest.mark.full),
+        (90, "push", (7168, 2048, 2, 8, 0)),
+        pytest.param(90, "pull", (2048, 768, 2, 8, 0), marks=pytest.mark.full),
+        pytest.param(90, "push", (1536, 256, 2, 8, 0), marks=pytest.mark.full),
+        pytest.param(90, "push", (2048, 768, 128, 2, 0), marks=pytest.mark.full),
+        pytest.param(86, "push", (2048, 768, 2, 8, 0), marks=pytest.mark.full),
+        pytest.param(90, "pull", (2048, 768, 2, 8, 16), marks=pytest.mark.full),
     ],
 )
 def test_kernels_compile_once_and_fit(arch, transport, sizes):

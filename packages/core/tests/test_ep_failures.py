@@ -131,6 +131,9 @@ def make_mistakes(rank, separate_hosts):
         "top_k": {"problem": moe_case(experts=2, top_k=1)},
         "dtype": {"dtype": torch.bfloat16},
         "swiglu_limit": {"problem": moe_case(experts=2, limit=10)},
+        "activation: .*'swiglu'.*'geglu'": {"problem": moe_case(experts=2, activation="geglu")},
+        "what is added to down_weight": {"problem": moe_case(experts=2, biases=(False, True))},
+        "what is added to gate_up_weight.*rank=4": {"problem": moe_case(experts=2, ranks=(4, 0))},
         "transport: 'auto' on rank 0; 'collective' on rank 1": {"transport": "collective"},
         "capacity": {"capacity": 100},
     }.items():

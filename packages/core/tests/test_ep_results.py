@@ -3,6 +3,7 @@
 import copy
 import os
 import time
+from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
@@ -15,7 +16,7 @@ import tileweave
 from tileweave_kernels.torch.moe import links, matmuls
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process
-from tileweave_testing.moe_cases import assert_same_bits, moe_case
+from tileweave_testing.moe_cases import EVERYTHING, KINDS, assert_same_bits, moe_case
 from tileweave_testing.ranks import run_ranks
 
 
@@ -37,6 +38,8 @@ def match_one_process(rank, size, backend):
         {"experts": 2 * size, "pair": True, "top_k": 1},
         {"experts": 2 * size, "dtype": torch.bfloat16},
         {"experts": 2 * size, "dtype": torch.float16, "lowest_id": -1},
+        {"experts": 2 * size, "lowest_id": -1, **EVERYTHING},
+        {"experts": size, **KINDS["ungated"]},
     ):
         case = SplitCase(unequal, **keywords)
         assert_same_bits(check(case), case.share_of(case.whole.run(backend=backend)))
@@ -62,6 +65,10 @@ def leave_a_rank_idle(rank):
     for num_tokens in ([8, 8], [8, 0]):
         results = check_every_transport(SplitCase(num_tokens, [[0, 1]] * sum(num_tokens)))
         assert rank == 0 or not (results["dw1"].any() or results["dw2"].any())
+    case = SplitCase([8, 0], [[0, 1]] * 8, **EVERYTHING)
+    frozen = ("dw1", "dw2") if rank == 0 else case.own.names[2:]
+    case.own, case.whole = (replace(c, frozen=frozen) for c in (case.own, case.whole))
+    check_every_transport(case)
 
 
 def test_a_rank_whose_experts_nobody_picks_gets_zero_gradients():

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import tileweave
 from tileweave_testing.accuracy import DEVICE
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process
+from tileweave_testing.moe_cases import EVERYTHING, KINDS
 from tileweave_testing.ranks import run_ranks
 
 
@@ -51,6 +52,8 @@ def match_one_process(rank, num_tokens, keywords):
         ([23, 14], {"dtype": torch.bfloat16, "lowest_id": -1, "hidden": 40}),
         pytest.param([5, 0, 19], {"layout": "EIO", "limit": 0.5}, marks=pytest.mark.full),
         pytest.param([3, 9, 0, 1], {"pair": True, "experts": 4}, marks=pytest.mark.full),
+        pytest.param([23, 9], {"lowest_id": -1, **EVERYTHING}, marks=pytest.mark.full),
+        pytest.param([5, 0, 19], KINDS["ungated"], marks=pytest.mark.full),
     ],
 )
 def test_every_transport_gives_the_results_of_one_process(num_tokens, keywords):

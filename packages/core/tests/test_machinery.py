@@ -18,7 +18,7 @@ from tileweave import mega_mhc, mega_moe
 from tileweave_testing.accuracy import BACKENDS, DEVICE
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
 from tileweave_testing.mhc_cases import mhc_case
-from tileweave_testing.moe_cases import assert_same_bits, grouped_case, moe_case
+from tileweave_testing.moe_cases import EVERYTHING, assert_same_bits, grouped_case, moe_case
 from tileweave_testing.ranks import run_ranks
 
 SAVED = {
@@ -38,11 +38,13 @@ def two_layers(x, *others, layer=mega_moe, **keywords):
 
 
 def kind_on(kind, backend):
-    is_slow = kind in ("grouped", "delayed") and (backend, DEVICE.type) == ("triton", "cpu")
+    is_slow = kind not in ("moe", "mhc") and (backend, DEVICE.type) == ("triton", "cpu")
     return pytest.param((kind, backend), id=f"{kind}-{backend}", marks=[pytest.mark.full] * is_slow)
 
 
-@pytest.fixture(params=starmap(kind_on, product(["moe", "grouped", "delayed", "mhc"], BACKENDS)))
+@pytest.fixture(
+    params=starmap(kind_on, product(["moe", "lora", "grouped", "delayed", "mhc"], BACKENDS))
+)
 def choice(request):
     return request.param
 
@@ -55,11 +57,12 @@ def backend(choice):
 @pytest.fixture
 def block(choice):
     kind, _ = choice
-    if kind == "moe":
-        return moe_case(5, 16, 16, 2, device=DEVICE, lowest_id=-1), two_layers
+    more = EVERYTHING if kind in ("lora", "delayed") else {}
+    if kind in ("moe", "lora"):
+        return moe_case(5, 16, 16, 2, device=DEVICE, lowest_id=-1, **more), two_layers
     if kind == "mhc":
         return mhc_case(5, 16, 2, device=DEVICE, num_iters=2), two_boundaries
-    case = grouped_case((3, 1), 1, 16, 16, device=DEVICE, delays=kind == "delayed")
+    case = grouped_case((3, 1), 1, 16, 16, device=DEVICE, delays=kind == "delayed", **more)
     return case, partial(two_layers, layer=case.call)
 
 
@@ -151,8 +154,8 @@ def test_storage_that_is_still_freed_is_an_error(block, backend, leaf):
         case.finish(results, leaves)
 
 
-def in_a_group(rank, backend, transports):
-    case = SplitCase([5, 3], hidden=16, width=16)
+def in_a_group(rank, backend, transports, kind):
+    case = SplitCase([5, 3], hidden=16, width=16, **kind)
     own = case.own  # Each tensor gets storage of its own, which can then be freed.
     experts = tuple(weight.clone() for weight in own.experts)
     case.own = replace(own, x=own.x.clone(), weights=own.weights.clone(), experts=experts)
@@ -175,10 +178,11 @@ def in_a_group(rank, backend, transports):
         pytest.param("triton", TRANSPORTS, marks=pytest.mark.full),
     ],
 )
-def test_all_of_that_holds_between_ranks(backend, transports):
+@pytest.mark.parametrize("kind", [{}, pytest.param(EVERYTHING, marks=pytest.mark.full)])
+def test_all_of_that_holds_between_ranks(backend, transports, kind):
     if backend == "triton" and DEVICE.type == "cuda":
         pytest.skip("these ranks use CPU tensors, which need Triton's interpreter")
-    run_ranks(2, in_a_group, backend, transports)
+    run_ranks(2, in_a_group, backend, transports, kind)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")

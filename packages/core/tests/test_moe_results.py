@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tileweave import MegaMoe, mega_moe
+from tileweave import Activation, MegaMoe, mega_moe
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.moe import moe_reference
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
-from tileweave_testing.moe_cases import assert_same_bits, moe_case
+from tileweave_testing.moe_cases import EVERYTHING, KINDS, assert_same_bits, moe_case
 
 pytestmark = pytest.mark.usefixtures("nan_memory")
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -19,6 +19,21 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 def case_of(*sizes, **keywords):
     return moe_case(*sizes, device=DEVICE, **keywords)
+
+
+every_kind = pytest.mark.parametrize(
+    ("backend", "kind"),
+    [
+        pytest.param(backend, kind, id=f"{backend}-{name}", marks=[pytest.mark.full] * is_slow)
+        for backend in BACKENDS
+        for name, kind in (
+            ("swiglu", {}),
+            ("everything", EVERYTHING),
+            ("ungated", KINDS["ungated"]),
+        )
+        for is_slow in [bool(kind) and (backend, DEVICE.type) == ("triton", "cpu")]
+    ],
+)
 
 
 @pytest.mark.parametrize(
@@ -71,19 +86,23 @@ def test_gradient_beyond_and_at_the_limit(backend, value, has_gradient):
     assert (gate_up.grad != 0).flatten().tolist() == [has_gradient] * 2
 
 
-def test_idle_experts_get_exact_zeros(backend):
-    case = case_of(top_k=1)
+@every_kind
+def test_idle_experts_get_exact_zeros(backend, kind):
+    case = case_of(top_k=1, **kind)
     case.with_ids([0, 1, 2, 3] * 2).run(backend=backend)
     case = case.with_ids([0, 2, 0, 0, 2, 0, 2, 0])
     results = case.run(backend=backend)
     case.check(results)
-    assert not results["dw1"][1::2].any()
-    assert not results["dw2"][1::2].any()
+    assert not any(results[name][1::2].any() for name in case.names[2:])
 
 
+@every_kind
 @pytest.mark.parametrize(("dtype", "pair"), [(torch.bfloat16, False), (torch.float32, True)])
-def test_main_grads_accumulate_in_fp32(backend, dtype, pair):
-    case = case_of(top_k=1, dtype=dtype, pair=pair).with_ids([0, 2, 0, 0, 2, 0, 2, 0])
+def test_main_grads_accumulate_in_fp32(backend, kind, dtype, pair):
+    kind = kind | {"activation": "geglu"} if kind and dtype == torch.bfloat16 else kind
+    case = case_of(top_k=1, dtype=dtype, pair=pair and not kind, **kind).with_ids(
+        [0, 2, 0, 0, 2, 0, 2, 0]
+    )
     before = [torch.randn_like(weight, dtype=torch.float32) for weight in case.experts]
     main_grads = [grad.clone() for grad in before]
     for _ in range(2):
@@ -97,8 +116,9 @@ def test_main_grads_accumulate_in_fp32(backend, dtype, pair):
         assert torch.equal(after[1::2], start[1::2])
 
 
-def test_results_do_not_depend_on_what_the_workspaces_held(backend, monkeypatch):
-    case = case_of(top_k=1).with_ids([3, 1, 3, 0, 1, 3, 1, 3])
+@every_kind
+def test_results_do_not_depend_on_what_the_workspaces_held(backend, kind, monkeypatch):
+    case = case_of(top_k=1, **kind).with_ids([3, 1, 3, 0, 1, 3, 1, 3])
     runs = [case.run(backend=backend) for _ in range(2)]
     monkeypatch.setattr(torch, "empty", torch.zeros)
     zeroed = case.run(backend=backend)
@@ -106,8 +126,9 @@ def test_results_do_not_depend_on_what_the_workspaces_held(backend, monkeypatch)
         assert_same_bits(run, zeroed)
 
 
-def test_slots_without_a_route_contribute_nothing(backend):
-    case = case_of(3).with_ids([[0, -1], [-1, 1], [-1, -1]])
+@every_kind
+def test_slots_without_a_route_contribute_nothing(backend, kind):
+    case = case_of(3, **kind).with_ids([[0, -1], [-1, 1], [-1, -1]])
     expected = case.reference()
     poisoned = replace(case, weights=case.weights.masked_fill(case.ids < 0, torch.nan))
     results = poisoned.run(backend=backend)
@@ -118,8 +139,9 @@ def test_slots_without_a_route_contribute_nothing(backend):
     assert not results["dx"][2].any()
 
 
-def test_a_non_finite_token_spoils_only_its_own_experts(backend):
-    case = case_of(top_k=1).with_ids([0, 1, 2, 3] * 2)
+@every_kind
+def test_a_non_finite_token_spoils_only_its_own_experts(backend, kind):
+    case = case_of(top_k=1, **kind).with_ids([0, 1, 2, 3] * 2)
     case.x[0] = torch.inf
     case.dy[0] = torch.nan
     results = case.run(backend=backend)
@@ -129,16 +151,18 @@ def test_a_non_finite_token_spoils_only_its_own_experts(backend):
 
 
 @pytest.mark.parametrize("ids", [[], [[-1, -1]] * 2], ids=["no tokens", "no routes"])
-def test_nothing_to_compute_gives_zeros(backend, ids):
-    case = case_of(len(ids))
+@every_kind
+def test_nothing_to_compute_gives_zeros(backend, kind, ids):
+    case = case_of(len(ids), **kind)
     case = replace(case, ids=torch.tensor(ids, device=DEVICE).long().view(len(ids), 2))
     for name, tensor in case.run(backend=backend).items():
         assert tensor.shape == case.reference()[name].shape
         assert not tensor.any()
 
 
-def test_two_forwards_may_wait_for_their_backwards(backend):
-    first, second = case_of(seed=1), case_of(seed=2)
+@every_kind
+def test_two_forwards_may_wait_for_their_backwards(backend, kind):
+    first, second = case_of(seed=1, **kind), case_of(seed=2, **kind)
     started = [case.start(backend=backend) for case in (first, second)]
     for case, (y, leaves) in zip((first, second), started, strict=True):
         assert_same_bits(case.finish(y, leaves), case.run(backend=backend))
@@ -201,6 +225,9 @@ def test_matches_the_experts_of_qwen3_moe(backend):
 def cases(draw):
     experts, top_k = draw(st.integers(1, 5)), draw(st.integers(1, 3))
     tokens = draw(st.integers(1, 70))
+    activation = draw(
+        st.sampled_from([Activation(), Activation(interleaved=True), Activation("gelu")])
+    )
     case = case_of(
         tokens,
         draw(st.integers(8, 70)),
@@ -208,8 +235,11 @@ def cases(draw):
         experts,
         top_k,
         layout=draw(st.sampled_from(["EOI", "EIO"])),
-        pair=draw(st.booleans()),
+        pair=draw(st.booleans()) and activation.halves == 2,
         limit=draw(st.sampled_from([None, 1.0])),
+        activation=activation,
+        biases=draw(st.tuples(st.booleans(), st.booleans())),
+        ranks=draw(st.tuples(*[st.sampled_from([0, 0, 1, 17])] * 2)),
     )
     favourites = draw(st.lists(st.integers(-1, experts - 1), min_size=1, max_size=6))
     picks = torch.randint(len(favourites), (tokens, top_k), generator=torch.manual_seed(tokens))

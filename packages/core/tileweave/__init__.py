@@ -7,13 +7,17 @@ from tileweave.moe.delayed import DelayedGrads
 from tileweave.moe.functional import mega_moe
 from tileweave.moe.grouped import grouped_experts
 from tileweave.moe.module import MegaMoe
+from tileweave.moe.parameters import Lora
 from tileweave.transports.session import close
 from tileweave_kernels.peer_error import PeerError
 from tileweave_kernels.status import check
 from tileweave_kernels.triton.moe.tiling import use_tile_table
+from tileweave_plan.moe import Activation
 
 __all__ = [
+    "Activation",
     "DelayedGrads",
+    "Lora",
     "MegaMhc",
     "MegaMhcGrad",
     "MegaMoe",

@@ -4,12 +4,16 @@ from dataclasses import replace
 
 import pytest
 
+from tileweave_kernels.ep_interface import window_fields
 from tileweave_plan.moe import (
+    Activation,
+    Addition,
     CollectiveMoe,
     MoeSpec,
     ParallelMoe,
     cpu_split,
     plan_collective_moe,
+    plan_moe,
     plan_parallel_moe,
 )
 from tileweave_plan.verify import verify
@@ -42,6 +46,28 @@ def test_senders_rotate_and_every_task_follows_its_producers(target, transport, 
     # Counters are zeroed between passes, so no signal from a peer may still be on its way.
     sent = {event for task in plans[0].tasks for event in task.peer_signals}
     assert sent <= {event for task in plans[0].tasks for event in task.waits}
+
+
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize(
+    "form",
+    [
+        (Activation(interleaved=True), Addition(True, 70), Addition(True, 2)),
+        (Activation("gelu"), Addition(rank=4), Addition(True)),
+        (Activation(), Addition(True), Addition(rank=4)),
+    ],
+)
+def test_plans_with_biases_and_lora_are_safe_on_every_transport(form, direction):
+    shape = MoeSpec(16, 64, 32, 2, 2, "bfloat16", *form)
+    verify([plan_collective_moe(CollectiveMoe(shape, 2, 2), direction, rank) for rank in (0, 1)])
+    for split in SPLITS.values():
+        verify(plan_moe(shape, split, direction))
+        for transport in ("push", "pull"):
+            spec = ParallelMoe(shape, split, 2, 40, transport)
+            plans = [plan_parallel_moe(spec, direction, rank) for rank in (0, 1)]
+            verify(plans)
+            counters, _ = window_fields(shape, 2, True, 16, 40)["counters"]
+            assert len(plans[0].events) < counters[0]
 
 
 @pytest.mark.parametrize(("num_experts", "num_chunks"), [(1, 4), (4, 4), (16, 2), (32, 1)])

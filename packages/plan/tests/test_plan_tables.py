@@ -13,9 +13,10 @@ from tileweave_plan.moe import plan_moe
 from tileweave_plan.moe.empty_blocks import skipping_empty_blocks
 from tileweave_plan.table import launch_order, task_table
 from tileweave_plan.verify import verify
-from tileweave_testing.plan_cases import BLOCKS, COPIES, DIRECTIONS, SHAPE, every_kind
+from tileweave_testing.plan_cases import BLOCKS, COPIES, DIRECTIONS, LORA, SHAPE, every_kind
 
 directions = pytest.mark.parametrize("direction", DIRECTIONS)
+shapes = pytest.mark.parametrize("shape", [SHAPE, LORA])
 copying = pytest.mark.parametrize("copies", [frozenset(), frozenset({"dy_rows"}), COPIES])
 
 
@@ -30,8 +31,9 @@ def test_a_table_is_the_same_from_the_schedule_and_from_the_tasks(kind, directio
 
 @directions
 @copying
-def test_without_the_empty_blocks_every_wait_is_for_all_that_signal(direction, copies):
-    plan = plan_moe(SHAPE, replace(BLOCKS, copies=copies), direction)
+@shapes
+def test_without_the_empty_blocks_every_wait_is_for_all_that_signal(direction, copies, shape):
+    plan = plan_moe(shape, replace(BLOCKS, copies=copies), direction)
     table = skipping_empty_blocks(plan)
     for in_use in range(plan.spec.num_blocks + 1):
         running = table[table["block"] < in_use]
@@ -51,8 +53,9 @@ def assert_satisfies_every_event(plan, order):
 
 @directions
 @copying
-def test_one_launch_for_each_moe_op_satisfies_every_event(direction, copies):
-    plan = plan_moe(SHAPE, replace(BLOCKS, copies=copies), direction)
+@shapes
+def test_one_launch_for_each_moe_op_satisfies_every_event(direction, copies, shape):
+    plan = plan_moe(shape, replace(BLOCKS, copies=copies), direction)
     assert_satisfies_every_event(plan, launch_order(plan))
 
 

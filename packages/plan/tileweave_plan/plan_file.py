@@ -25,8 +25,8 @@ from tileweave_plan.verify import malformed_parts
 
 MAGIC = b"TILEPLAN"
 VERSION = 2
-"""Version 2 adds the MoE spec's activation, and collective plans that have a shape. A plan that
-needs neither is written as version 1."""
+"""Version 2 adds what the MoE's experts compute, and collective plans that have a shape. A plan
+that needs neither is written as version 1."""
 
 _PREFIX = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<I")

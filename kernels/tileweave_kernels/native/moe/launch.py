@@ -1,7 +1,7 @@
 """Binds a MoE plan to a call's tensors and starts the native workers."""
 
 import logging
-import math
+from dataclasses import fields
 from functools import cache, lru_cache
 
 import torch
@@ -17,7 +17,9 @@ from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.torch.moe.routing import check_ids, routing_of_sorted, routing_size
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
-from tileweave_plan.moe import Extent, MoeSpec, MoeSplit
+from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
+from tileweave_plan.moe.activation import GATED
+from tileweave_plan.moe.spec import RANK_TILE
 from tileweave_plan.table import task_table
 
 _COLUMNS = 256
@@ -36,7 +38,7 @@ def native_split(spec: MoeSpec) -> MoeSplit:
     tile = Extent(_COLUMNS, _COLUMNS)
     return MoeSplit(
         block_rows=None,
-        up_proj=_COLUMNS // 2,
+        up_proj=_COLUMNS // spec.activation.arity,
         down_proj=_COLUMNS,
         act_grad=_COLUMNS,
         gate_grad=_COLUMNS,
@@ -55,10 +57,13 @@ class NativeMoeProgram(Program):
         self._numbers = {name: getattr(spec, name) for name in sizes} | {
             "gated_columns": self.split.up_proj,
             "columns": _COLUMNS,
+            "ranks": RANK_TILE,
             "tokens": _TOKENS,
             "pulls": place is not None and place.transport == "pull",
             "pairs": pairs,
         }
+        for number, addition in enumerate((spec.gate_up, spec.down), 1):
+            self._numbers |= {f"scale{number}": addition.scale} if addition.rank else {}
 
     def route(self, topk_ids: Tensor) -> Tensor:
         num_routes, num_experts = topk_ids.numel(), self.num_ranks * self.spec.num_experts
@@ -75,14 +80,16 @@ class NativeMoeProgram(Program):
         return routing_of_sorted(rows)
 
     def run(self, job: Pass) -> Tensor | None:
-        plan, link, grads, limit = job.plan, job.link, job.weight_grads, job.activation.limit
+        plan, link, grads = job.plan, job.link, job.weight_grads
         kept = _INPUTS.union(link.windows[self.rank]) if link else _INPUTS
         fresh = {name: tensor for name, tensor in job.buffers.items() if name not in kept}
-        others = job.buffers | _named(job.experts, "") | {"routing": job.routing}
+        others = job.buffers | job.experts | {"routing": job.routing}
         if grads:
-            (others if grads.accumulate else fresh).update(_named(grads.into, "d"))
+            (others if grads.accumulate else fresh).update(
+                {f"d{name}": grad for name, grad in grads.into.items()}
+            )
         numbers = self._numbers | {
-            "limit": math.inf if limit is None else limit,
+            **_numbers_of(job.activation),
             "accumulate": grads is not None and grads.accumulate,
             "sends_x": link is None or link.sends_x,
         }
@@ -103,9 +110,17 @@ class NativeMoeProgram(Program):
         return times
 
 
-def _named(stacks: Experts, prefix: str) -> dict[str, Tensor]:
-    halves = zip((f"{prefix}gate", f"{prefix}up"), stacks.gate_up, strict=False)
-    return {**dict(halves), f"{prefix}w2": stacks.down}
+@lru_cache(maxsize=PLANS_KEPT)
+def _numbers_of(activation: Activation) -> dict[str, float]:
+    """What differs from plain SwiGLU: each number costs host time."""
+    name, *others = fields(activation)
+    numbers = {f.name: v for f in others if (v := getattr(activation, f.name)) != f.default}
+    if activation.name != name.default:
+        numbers |= {
+            "function": [*GATED.values()].index(activation.function),
+            "gated": activation.gated,
+        }
+    return numbers
 
 
 def has_bf16_products() -> bool:

@@ -1,4 +1,4 @@
-// The six matmul ops, each as the function that computes one task.
+// The matmul ops, each as the function that computes one task.
 #pragma once
 
 #include "../multiply.h"
@@ -16,93 +16,222 @@ inline void multiply(const State& s, c10::ArrayRef<Term> terms, Index num_rows, 
   }
 }
 
+// A sum of products of an expert's rows and its matrices, on some columns of the result.
+class Sum {
+ public:
+  Sum(const State& s, Index expert, Span columns)
+      : s_(s), expert_(expert), rows_(s.rows_of(expert)), columns_(columns) {}
+
+  // rows · matrixᵀ. The halves' columns lie side by side in the result.
+  Sum& outputs(const Matrix& rows, const Parameter& matrix) {
+    if (matrix) {
+      for (Index half = 0; half < matrix.halves; ++half) {
+        factors_[num_terms_][half] = summing_columns(matrix(expert_, half).from(columns_.first));
+      }
+      add(rows, matrix.halves, matrix.width);
+    }
+    return *this;
+  }
+
+  // rows · matrix
+  Sum& input_grads(const Matrix& rows, const Parameter& matrix) {
+    for (Index half = 0; matrix && half < matrix.halves; ++half) {
+      factors_[num_terms_][0] = summing_rows(matrix(expert_, half).from(0, columns_.first));
+      add(rows.from(0, half * matrix.height), 1, matrix.height);
+    }
+    return *this;
+  }
+
+  Sum& bias(const Parameter& values) {
+    const Index offset = Multiplier::offset(columns_.count);
+    for (Index half = 0; values && half < values.halves; ++half) {
+      std::fill_n(&bias_[half * offset], offset, 0.0F);
+      values(expert_, half)
+          .from(columns_.first)
+          .transposed()
+          .load(0, &bias_[half * offset], columns_.count);
+      num_biases_ = half * offset + columns_.count;
+    }
+    return *this;
+  }
+
+  // Hands `finish` each row, by its number in the pass's buffers.
+  template <class Finish>
+  void run(const Matrix& touched, Finish finish) const {
+    multiply(s_, {terms_.data(), num_terms_}, rows_.count, columns_.count,
+             touched ? touched.from(rows_.first) : touched, [&](Index line, float* values) {
+               add_scaled(values, 1, bias_.data(), num_biases_);
+               finish(rows_.first + line, values);
+             });
+  }
+
+  void store(const Matrix& out, float scale = 1) const {
+    const Matrix tile = out.from(0, columns_.first);
+    run(tile, [&](Index row, float* values) {
+      for (Index at = 0; scale != 1 && at < columns_.count; ++at) {
+        values[at] *= scale;
+      }
+      tile.store(row, values, columns_.count);
+    });
+  }
+
+ private:
+  void add(const Matrix& rows, size_t num_factors, Index depth) {
+    terms_[num_terms_] = {
+        summing_columns(rows.from(rows_.first)), {factors_[num_terms_].data(), num_factors}, depth};
+    ++num_terms_;
+  }
+
+  const State& s_;
+  Index expert_;
+  Span rows_, columns_;
+  std::array<Term, 3> terms_{};
+  std::array<std::array<Factor, 2>, 3> factors_;
+  size_t num_terms_ = 0;
+  Line bias_{};
+  Index num_biases_ = 0;
+};
+
 // z = x · W1ᵀ and a = activation(z). A tile holds the same columns of the gate and of the up.
+// z keeps the gate first, also where W1 and dz interleave it.
 inline void up_proj(const State& s, const Task& task) {
-  const Span rows = s.rows_of(task.row);
   const Span columns = part(task.column, s.split.gated_columns, s.width);
-  const std::array<Factor, 2> weights{summing_columns(s.w1[0][task.row].from(columns.first)),
-                                      summing_columns(s.w1[1][task.row].from(columns.first))};
-  const Term term{summing_columns(s.x_rows.from(rows.first)), weights, s.hidden};
-  multiply(
-      s, term, rows.count, columns.count, s.a.from(rows.first, columns.first),
-      [&](Index line, float* gate) {
-        const Index row = rows.first + line;
-        float* up = gate + Multiplier::offset(columns.count);
+  const Index stride = s.activation.interleaved ? 2 : 1;
+  const Matrix a = s.a.from(0, columns.first);
+  Line parted{};
+  Sum(s, task.row, {stride * columns.first, stride * columns.count})
+      .outputs(s.x_rows, s.up.weight)
+      .outputs(s.up.low, s.up.lora_b)
+      .bias(s.up.bias)
+      .run(a, [&](Index row, float* gate) {
+        float* up = gate + (s.activation.gated ? Multiplier::offset(columns.count) : 0);
+        if (s.activation.interleaved) {
+          up = parted.data();
+          for (Index at = 0; at < columns.count; at += kLanes) {
+            const auto [even, odd] = at::vec::deinterleave2(load_vector(gate + 2 * at),
+                                                            load_vector(gate + 2 * at + kLanes));
+            even.store(gate + at);
+            odd.store(up + at);
+          }
+        }
         // With no z to keep, they are rounded where a is going to lie.
-        const Matrix a = s.a.from(row, columns.first);
-        (s.z ? s.z.from(row, columns.first) : a).store_rounded(0, gate, columns.count);
-        (s.z ? s.z.from(row, s.width + columns.first) : a).store_rounded(0, up, columns.count);
-        each_vector(columns.count, [&](Index at, Index lanes) {
-          s.activation(load_vector(gate + at, lanes), load_vector(up + at, lanes)).store(gate + at);
+        (s.z ? s.z.from(0, columns.first) : a).store_rounded(row, gate, columns.count);
+        if (s.activation.gated) {
+          (s.z ? s.z.from(0, s.width + columns.first) : a).store_rounded(row, up, columns.count);
+        }
+        each_vector(columns.count, [&](Index at, Index lanes) __attribute__((always_inline)) {
+          s.activation.slopes(load_vector(gate + at, lanes), load_vector(up + at, lanes))
+              .value.store(gate + at);
         });
-        a.store(0, gate, columns.count);
+        a.store(row, gate, columns.count);
       });
 }
 
 inline void down_proj(const State& s, const Task& task) {
-  const Span rows = s.rows_of(task.row);
-  const Span columns = part(task.column, s.split.columns, s.hidden);
-  const Factor weights = summing_columns(s.w2[task.row].from(columns.first));
-  const Matrix y = s.out_rows.from(rows.first, columns.first);
-  multiply(s, Term{summing_columns(s.a.from(rows.first)), weights, s.width}, rows.count,
-           columns.count, y,
-           [&](Index row, float* values) { y.store(row, values, columns.count); });
+  Sum(s, task.row, part(task.column, s.split.columns, s.hidden))
+      .outputs(s.a, s.down.weight)
+      .outputs(s.down.low, s.down.lora_b)
+      .bias(s.down.bias)
+      .store(s.out_rows);
 }
 
-// da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient.
+inline void store_dz(const State& s, Index row, Span columns, const Line& gate, const Line& up) {
+  if (!s.activation.interleaved) {
+    s.dz.from(0, columns.first).store(row, gate.data(), columns.count);
+    if (s.activation.gated) {
+      s.dz.from(0, s.width + columns.first).store(row, up.data(), columns.count);
+    }
+    return;
+  }
+  float both[2 * Multiplier::kMostColumns];  // NOLINT: only what is read matters.
+  for (Index at = 0; at < columns.count; at += kLanes) {
+    const auto [first, second] = at::vec::interleave2(load_vector(&gate[at]), load_vector(&up[at]));
+    first.store(both + 2 * at);
+    second.store(both + 2 * at + kLanes);
+  }
+  s.dz.from(0, 2 * columns.first).store(row, both, 2 * columns.count);
+}
+
+// da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient. The
+// parts share that gradient's dy · bias.
 inline void act_grad(const State& s, const Task& task) {
-  const Span rows = s.rows_of(task.row);
   const Span columns = part(task.column, s.split.columns, s.width);
-  const Factor weights = summing_rows(s.w2[task.row].from(0, columns.first));
-  const Term term{summing_columns(s.dy_rows.from(rows.first)), weights, s.hidden};
+  const Index num_parts = ceil_div(s.width, s.split.columns);
+  const Span share = part(task.column, ceil_div(s.hidden, num_parts), s.hidden);
+  std::vector<float> bias(s.down.bias ? share.count : 0);
+  s.down.bias(task.row, 0).from(share.first).transposed().load(0, bias.data(), std::ssize(bias));
   Line gate{};
   Line up{};
-  multiply(s, term, rows.count, columns.count, s.z.from(rows.first, columns.first),
-           [&](Index line, float* values) {
-             const Index row = rows.first + line;
-             const Vec weight(*s.row_weights.at<float>(row));
-             s.z.from(0, columns.first).load(row, gate.data(), columns.count);
-             s.z.from(0, s.width + columns.first).load(row, up.data(), columns.count);
-             Vec products(0);
-             each_vector(columns.count, [&](Index at, Index lanes) {
-               const auto a =
-                   s.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
-               const Vec da = load_vector(values + at, lanes);
-               products = at::vec::fmadd(da, a.value, products);
-               (da * weight * a.gate).store(&gate[at]);
-               (da * weight * a.up).store(&up[at]);
-               (a.value * weight).store(values + at);
-             });
-             s.dz.from(0, columns.first).store(row, gate.data(), columns.count);
-             s.dz.from(0, s.width + columns.first).store(row, up.data(), columns.count);
-             s.a.from(0, columns.first).store(row, values, columns.count);
-             *s.dweight_parts.at<float>(row, task.column) = sum_of(products);
-           });
+  Sum(s, task.row, columns)
+      .input_grads(s.dy_rows, s.down.weight)
+      .input_grads(s.down.dlow, s.down.lora_a)
+      .run(s.z.from(0, columns.first), [&](Index row, float* values) {
+        const Vec weight(*s.row_weights.at<float>(row));
+        s.z.from(0, columns.first).load(row, gate.data(), columns.count);
+        if (s.activation.gated) {
+          s.z.from(0, s.width + columns.first).load(row, up.data(), columns.count);
+        }
+        Vec products(0);
+        each_vector(columns.count, [&](Index at, Index lanes) __attribute__((always_inline)) {
+          const auto a =
+              s.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
+          const Vec da = load_vector(values + at, lanes);
+          products = at::vec::fmadd(da, a.value, products);
+          (da * weight * a.gate).store(&gate[at]);
+          (da * weight * a.up).store(&up[at]);
+          (a.value * weight).store(values + at);
+        });
+        s.dy_rows.with_row(row, [&](const auto* dy) {
+          each_vector(std::ssize(bias), [&](Index at, Index lanes) {
+            products = at::vec::fmadd(load_vector(dy + share.first + at, lanes),
+                                      load_vector(&bias[at], lanes), products);
+          });
+        });
+        store_dz(s, row, columns, gate, up);
+        s.a.from(0, columns.first).store(row, values, columns.count);
+        *s.dweight_parts.at<float>(row, task.column) = sum_of(products);
+      });
 }
 
 inline void gate_grad(const State& s, const Task& task) {
-  const Span rows = s.rows_of(task.row);
-  const Span columns = part(task.column, s.split.columns, s.hidden);
-  const Factor gate = summing_rows(s.w1[0][task.row].from(0, columns.first));
-  const Factor up = summing_rows(s.w1[1][task.row].from(0, columns.first));
-  const std::array<Term, 2> terms{
-      Term{summing_columns(s.dz.from(rows.first)), gate, s.width},
-      Term{summing_columns(s.dz.from(rows.first, s.width)), up, s.width}};
-  const Matrix dx = s.out_rows.from(rows.first, columns.first);
-  multiply(s, terms, rows.count, columns.count, dx,
-           [&](Index row, float* values) { dx.store(row, values, columns.count); });
+  Sum(s, task.row, part(task.column, s.split.columns, s.hidden))
+      .input_grads(s.dz, s.up.weight)
+      .input_grads(s.up.dlow, s.up.lora_a)
+      .store(s.out_rows);
 }
 
-// A tile of doutᵀ · inputs over one expert's rows, written over `grad` or added to it.
-inline void weight_grad(const State& s, Span rows, Matrix dout, Span outputs, Matrix inputs,
-                        Span columns, Matrix grad) {
-  if (!grad || (rows.count == 0 && s.accumulate)) {
+template <Linear State::* kLinear>
+void low(const State& s, const Task& task) {
+  const Linear& linear = s.*kLinear;
+  Sum(s, task.row, part(task.column, s.split.ranks, linear.lora_a.height))
+      .outputs(linear.inputs, linear.lora_a)
+      .store(linear.low, linear.scale);
+}
+
+template <Linear State::* kLinear>
+void low_grad(const State& s, const Task& task) {
+  const Linear& linear = s.*kLinear;
+  Sum(s, task.row, part(task.column, s.split.ranks, linear.lora_a.height))
+      .input_grads(linear.dout, linear.lora_b)
+      .store(linear.dlow, linear.scale);
+}
+
+// A tile of doutᵀ · inputs over one expert's rows, written over a gradient or added to it.
+inline void parameter_grad(const State& s, const Task& task, const Parameter& whole, Matrix dout,
+                           Matrix inputs, Index tile_rows, Index tile_columns) {
+  const Span rows = s.rows_of(task.expert);
+  if (!whole || (rows.count == 0 && s.accumulate)) {
     return;
   }
-  grad = grad.from(outputs.first, columns.first);
-  dout = dout.from(rows.first, outputs.first);
+  const Index tiles_a_half = ceil_div(whole.height, tile_rows);
+  const Index half = task.row / tiles_a_half;
+  Span outputs = part(task.row % tiles_a_half, tile_rows, whole.height);
+  Span columns = part(task.column, tile_columns, whole.width);
+  Matrix grad = whole(task.expert, half).from(outputs.first, columns.first);
+  dout = dout.from(rows.first, half * whole.height + outputs.first);
   inputs = inputs.from(rows.first, columns.first);
-  if (grad.column_stride != 1 && grad.row_stride == 1) {
+  // The micro-kernel wastes less on a few rows than on a few columns.
+  if (tile_columns < tile_rows || (grad.column_stride != 1 && grad.row_stride == 1)) {
     grad = grad.transposed();
     std::swap(dout, inputs);
     std::swap(outputs, columns);
@@ -122,17 +251,28 @@ inline void weight_grad(const State& s, Span rows, Matrix dout, Span outputs, Ma
            });
 }
 
-inline void w1_grad(const State& s, const Task& task) {
-  const Index tiles_a_half = ceil_div(s.width, s.split.columns);
-  const Index half = task.row / tiles_a_half;
-  const Span outputs = part(task.row % tiles_a_half, s.split.columns, s.width);
-  weight_grad(s, s.rows_of(task.expert), s.dz.from(0, half * s.width), outputs, s.x_rows,
-              part(task.column, s.split.columns, s.hidden), s.dw1[half][task.expert]);
+template <Linear State::* kLinear>
+void weight_grad(const State& s, const Task& task) {
+  const Linear& of = s.*kLinear;
+  parameter_grad(s, task, of.dweight, of.dout, of.inputs, s.split.columns, s.split.columns);
 }
 
-inline void w2_grad(const State& s, const Task& task) {
-  weight_grad(s, s.rows_of(task.expert), s.dy_rows, part(task.row, s.split.columns, s.hidden), s.a,
-              part(task.column, s.split.columns, s.width), s.dw2[task.expert]);
+template <Linear State::* kLinear>
+void lora_a_grad(const State& s, const Task& task) {
+  const Linear& of = s.*kLinear;
+  parameter_grad(s, task, of.dlora_a, of.dlow, of.inputs, s.split.ranks, s.split.columns);
+}
+
+template <Linear State::* kLinear>
+void lora_b_grad(const State& s, const Task& task) {
+  const Linear& of = s.*kLinear;
+  parameter_grad(s, task, of.dlora_b, of.dout, of.low, s.split.columns, s.split.ranks);
+}
+
+template <Linear State::* kLinear>
+void bias_grad(const State& s, const Task& task) {
+  const Linear& of = s.*kLinear;
+  parameter_grad(s, task, of.dbias, of.dout, of.bias_inputs, s.split.columns, 1);
 }
 
 }  // namespace tileweave::moe

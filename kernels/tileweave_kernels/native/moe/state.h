@@ -15,6 +15,23 @@ inline Span part(Index index, Index size, Index total) {
   return {index * size, std::clamp<Index>(total - index * size, 0, size)};
 }
 
+// The experts' matrices of one name, or their gradients. False if the pass has none.
+struct Parameter {
+  std::array<Stack, 2> stacks;
+  Index halves = 1, height = 0, width = 0;
+
+  explicit operator bool() const { return height > 0; }
+
+  Matrix operator()(Index expert, Index half) const { return stacks[half][expert]; }
+};
+
+// One of an expert's two matmuls, with what is added to it.
+struct Linear {
+  Matrix inputs, dout, bias_inputs, low, dlow;
+  Parameter weight, bias, lora_a, lora_b, dweight, dbias, dlora_a, dlora_b;
+  float scale;
+};
+
 // A member that is named like a buffer of the graph is that buffer. A pass lacks the others'.
 struct State {
   const Arguments& in;
@@ -25,11 +42,11 @@ struct State {
         rank = in.whole("rank");
   bool backward = in.find("dy"), pulls = in.whole("pulls"), sends_x = in.whole("sends_x");
   bool accumulate = in.whole("accumulate"), pairs = in.whole("pairs");
-  Activation activation{in.real("limit")};
+  Activation activation{in};
 
   struct Split {
-    Index gated_columns, columns, tokens;
-  } split{in.whole("gated_columns"), in.whole("columns"), in.whole("tokens")};
+    Index gated_columns, columns, ranks, tokens;
+  } split{in.whole("gated_columns"), in.whole("columns"), in.whole("ranks"), in.whole("tokens")};
 
   const int32_t* row_route = in.pointer<int32_t>("routing");
   const int32_t* route_row = row_route + num_tokens * top_k;
@@ -52,8 +69,10 @@ struct State {
   Matrix published_weights = in.matrix("published_weights");
   int32_t* published_routes = in.pointer<int32_t>("published_routes");
 
-  std::array<Stack, 2> w1 = halves("gate", "up"), dw1 = halves("dgate", "dup");
-  Stack w2 = in.stack("w2"), dw2 = in.stack("dw2");
+  float one = 1;
+  Linear up = linear("1", activation.gated && !activation.interleaved ? 2 : 1, x_rows, dz,
+                     {reinterpret_cast<char*>(&one)});
+  Linear down = linear("2", 1, a, dy_rows, row_weights);
 
   Span rows_of(Index expert) const {
     return {first_rows[expert], first_rows[expert + 1] - first_rows[expert]};
@@ -80,11 +99,36 @@ struct State {
     return firsts;
   }
 
-  // One tensor may hold both.
-  std::array<Stack, 2> halves(std::string_view gate, std::string_view up) const {
-    const Stack first = in.stack(gate);
-    const bool both = first.first && !in.find(up);
-    return {first, both ? Stack{first.first.from(width), first.stride} : in.stack(up)};
+  // One tensor holds both halves, unless there is a `second`.
+  Parameter parameter(const std::string& name, Index halves, const char* second = "") const {
+    const at::Tensor* tensor = in.find(name);
+    if (!tensor) {
+      return {};
+    }
+    const Stack first = in.stack(name);
+    if (halves == 2 && in.find(second)) {
+      return {{first, in.stack(second)}, halves, tensor->size(1), tensor->size(2)};
+    }
+    const Index height = tensor->size(1) / halves;
+    return {{first, {first.first.from(height), first.stride}}, halves, height, tensor->size(2)};
+  }
+
+  Linear linear(const std::string& number, Index halves, const Matrix& inputs, const Matrix& dout,
+                const Matrix& bias_inputs) const {
+    return {inputs,
+            dout,
+            bias_inputs,
+            in.matrix("low" + number),
+            in.matrix("dlow" + number),
+            parameter("w" + number, halves, "up"),
+            parameter("bias" + number, halves),
+            parameter("lora_a" + number, 1),
+            parameter("lora_b" + number, halves),
+            parameter("dw" + number, halves, "dup"),
+            parameter("dbias" + number, halves),
+            parameter("dlora_a" + number, 1),
+            parameter("dlora_b" + number, halves),
+            in.real("scale" + number, 1)};
   }
 };
 

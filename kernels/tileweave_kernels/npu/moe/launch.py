@@ -85,6 +85,8 @@ def _weight_grad(state: State, op: Op, experts: range) -> None:
     rows, wave = state.traffic.rows_of(experts), slice(experts.start, experts.stop)
     inputs, dout = (state.buffers[name][rows] for name in op.reads)
     counts, columns = state.expert_counts[wave], (0, dout.shape[1])
+    if not any(state.grads_of(op, columns)):
+        return
     if not operators.can_group_sums(dout, inputs, counts):
         for expert in experts:
             state.weight_grad(op, expert, columns)
@@ -96,9 +98,12 @@ def _weight_grad(state: State, op: Op, experts: range) -> None:
 
 
 def _matmul(state: State, op: Op, experts: range) -> None:
-    if op.name in WEIGHT_GRADS:
-        _weight_grad(state, op, experts)
-        return
+    (_weight_grad if op.name in WEIGHT_GRADS else _by_weights)(state, op, experts)
+    for expert in () if state.shape.is_plain else experts:
+        state.add_the_rest(op, expert, (0, state.plan.spec.width(op.writes[0])))
+
+
+def _by_weights(state: State, op: Op, experts: range) -> None:
     columns = (0, state.plan.spec.width(op.writes[0]))
     rows, wave = state.traffic.rows_of(experts), slice(experts.start, experts.stop)
     for product in state.products(op, columns):
@@ -118,7 +123,7 @@ def _activate(state: State, op: Op, experts: range) -> None:
     if rows.start < rows.stop:
         operator: Any = operators.activate if op.name == "swiglu" else operators.activation_grad
         inputs = (state.buffers[name][rows] for name in op.reads)
-        state.buffers[op.writes[0]][rows] = operator(*inputs, state.activation)
+        state.buffers[op.writes[0]][rows] = operator(*inputs, state.shape.activation)
 
 
 _LAUNCHERS = {"link": _exchange, "cube": _matmul, "vector": _activate}

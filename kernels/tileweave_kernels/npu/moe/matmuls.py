@@ -8,12 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave_kernels.moe_interface import Grads, Stacks
 from tileweave_kernels.npu.moe.routing import Traffic
 from tileweave_kernels.torch.moe.matmuls import weight_grad
 from tileweave_plan import Op, Plan
 from tileweave_plan.ascend import AscendMoe
-from tileweave_plan.moe import Activation
+from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe.graph import WEIGHT_GRADS
 
 
 class Product(NamedTuple):
@@ -36,19 +37,20 @@ class State:
     plan: Plan[AscendMoe]
     buffers: dict[str, Tensor]
     """Under the plan's names, with only the rows that exist."""
-    experts: Experts
-    activation: Activation
+    experts: Stacks
+    shape: MoeSpec
+    """Says what the experts compute."""
     traffic: Traffic
     expert_counts: Tensor
     group: dist.ProcessGroup | None
-    weight_grads: WeightGrads | None = None
+    weight_grads: Grads | None = None
     skipped: tuple[str, ...] = ()
     """Ops whose results are already there, or not wanted. Their tasks only signal."""
 
     def products(self, op: Op, columns: tuple[int, int]) -> Iterator[Product]:
         """What gives `columns` of the output of a matmul by weights."""
         left, out = self.buffers[op.reads[0]], self.buffers[op.writes[0]]
-        weights = self.experts.gate_up if op.reads[1] == "w1" else (self.experts.down,)
+        weights = self.experts.parts(op.reads[1])
         if self.plan.direction == "forward":
             for weight, outputs in _outputs(weights, columns):
                 yield Product(left, weight.mT, out[:, outputs], accumulate=False)
@@ -62,8 +64,8 @@ class State:
     def grads_of(self, op: Op, columns: tuple[int, int]) -> Iterator[tuple[Tensor, slice]]:
         """Where `columns` of a weight gradient go."""
         assert self.weight_grads is not None
-        into = self.weight_grads.into
-        return _outputs(into.gate_up if op.name == "w1_grad" else (into.down,), columns)
+        into, name = self.weight_grads.into, op.name.removesuffix("_grad")
+        return _outputs(into.parts(name) if name in into else (), columns)
 
     def weight_grad(self, op: Op, expert: int, columns: tuple[int, int]) -> None:
         """An expert with no rows gets zeros, without an empty matmul."""
@@ -72,6 +74,41 @@ class State:
         inputs, dout = (self.buffers[name][rows] for name in op.reads)
         for grad, outputs in self.grads_of(op, columns):
             weight_grad(dout[:, outputs], inputs, grad[expert], self.weight_grads.accumulate)
+
+    def add_the_rest(self, op: Op, expert: int, columns: tuple[int, int]) -> None:
+        """What biases and LoRA bring to `columns` of any matmul. The plan has no ops for them."""
+        rows, part = self.traffic.rows_of(range(expert, expert + 1)), slice(*columns)
+        number = op.name[1] if op.name in WEIGHT_GRADS else op.reads[1][1]
+        addition = self.shape.gate_up if number == "1" else self.shape.down
+        if op.name in WEIGHT_GRADS:
+            self._added_grads(op, expert, rows, part, addition.scale)
+        elif rows.start < rows.stop and (addition.bias or addition.rank):
+            left, out = self.buffers[op.reads[0]][rows], self.buffers[op.writes[0]][rows, part]
+            forward = self.plan.direction == "forward"
+            if addition.rank:
+                a, b = (self.experts[f"lora_{name}{number}"][expert] for name in "ab")
+                first, second = (a.T, b.T) if forward else (b, a)
+                out.addmm_(left @ first, second[:, part], alpha=addition.scale)
+            if addition.bias and forward:
+                out += self.experts[f"bias{number}"][expert, part].T
+
+    def _added_grads(self, op: Op, expert: int, rows: slice, part: slice, scale: float) -> None:
+        assert self.weight_grads is not None
+        into, accumulate = self.weight_grads
+        a, b, bias = (name + op.name[1] for name in ("lora_a", "lora_b", "bias"))
+        inputs, dout = (self.buffers[name][rows] for name in op.reads)
+
+        def low(values: Tensor, factor: Tensor) -> Tensor:
+            return scale * (values @ factor) if len(values) else values
+
+        if bias in into:
+            ones = dout.new_ones((len(dout), 1))
+            weight_grad(dout[:, part], ones, into[bias][expert, part], accumulate)
+        if b in into:
+            lowered = low(inputs, self.experts[a][expert].T)
+            weight_grad(dout[:, part], lowered, into[b][expert, part], accumulate)
+        if a in into and part.start == 0 < part.stop:
+            weight_grad(low(dout, self.experts[b][expert]), inputs, into[a][expert], accumulate)
 
 
 def _outputs(

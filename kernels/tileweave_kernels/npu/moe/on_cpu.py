@@ -11,7 +11,7 @@ from torch import Tensor
 from tileweave_kernels.host_loop import run_tasks
 from tileweave_kernels.npu.moe.matmuls import State
 from tileweave_kernels.npu.moe.plans import AscendKernels
-from tileweave_kernels.torch.moe.activation import activate, activation_grad
+from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up, joined
 from tileweave_plan import Op, Task, Tile
 from tileweave_plan.ascend import AscendMoe
 from tileweave_plan.cache import ceil_div
@@ -91,18 +91,20 @@ class _Worker:
         columns = self.spec.core_columns(op.writes[0], tile.column)
         if op.name in ("w1_grad", "w2_grad"):
             self.state.weight_grad(op, tile.expert, columns)
-            return
-        rows = self.state.traffic.rows_of(range(tile.expert, tile.expert + 1))
-        for product in self.state.products(op, columns):
-            product.run(tile.expert, rows)
+        else:
+            rows = self.state.traffic.rows_of(range(tile.expert, tile.expert + 1))
+            for product in self.state.products(op, columns):
+                product.run(tile.expert, rows)
+        self.state.add_the_rest(op, tile.expert, columns)
 
     def _vector(self, op: Op, tile: Tile) -> None:
         all_rows = self.state.traffic.rows_of(range(tile.expert, tile.expert + 1))
         rows = self._run_of(all_rows.start, all_rows.stop, tile)
-        buffers, activation = self.state.buffers, self.state.activation
-        gate, up = buffers["z"][rows].chunk(2, 1)
+        buffers, activation = self.state.buffers, self.state.shape.activation
+        z = gate_and_up(buffers["z"][rows], activation)
         if op.name == "swiglu":
-            buffers["a"][rows] = activate(gate, up, activation)
+            buffers["a"][rows] = activate(z, activation)
         else:
-            grads = activation_grad(buffers["da"][rows].float(), gate, up, activation)
-            buffers["dz"][rows] = torch.cat(grads, 1)
+            buffers["dz"][rows] = joined(
+                activation_grad(buffers["da"][rows], z, activation), activation
+            )

@@ -1,7 +1,7 @@
 """All of a MoE call that lies outside an `ascend910b` plan: the routes and their weights."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tileweave_kernels.moe_interface import (
-    Experts,
+    Grads,
     Launch,
     MoeInputs,
     MoeProgram,
+    Stacks,
     WeightGrads,
 )
 from tileweave_kernels.npu.moe.matmuls import State
@@ -22,7 +23,7 @@ from tileweave_kernels.torch.moe.routing import check_ids
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Direction, Plan, token_bucket
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
-from tileweave_plan.moe import Activation, MoeSpec
+from tileweave_plan.moe import MoeSpec
 
 
 class AscendKernels(ABC):
@@ -43,7 +44,7 @@ class AscendKernels(ABC):
         return _OneRank(self, spec)
 
     def bind(
-        self, ids: Tensor, experts: Experts, most_tokens: int, group: dist.ProcessGroup | None
+        self, ids: Tensor, experts: Stacks, most_tokens: int, group: dist.ProcessGroup | None
     ) -> tuple["BoundPlans", Routes]:
         """Finds the plans for a call whose ids are valid. Every rank of `group` takes part."""
         num_tokens = token_bucket(most_tokens)
@@ -51,6 +52,8 @@ class AscendKernels(ABC):
         spec = AscendMoe(
             num_tokens, hidden, width, local * ep, ids.shape[1], ep, experts.down.element_size()
         )
+        if sum(weight.shape[1] for weight in experts.parts("w1")) == width:
+            spec = replace(spec, gated=False)
         routes, traffic = find_routes(ids, local, group)
         return BoundPlans(self, self.fit(spec, ids.device), traffic, group), routes
 
@@ -71,8 +74,8 @@ class RoutedInputs(NamedTuple):
     weights: Tensor
     """[T, K] FP32"""
     routes: Routes
-    experts: Experts
-    activation: Activation
+    experts: Stacks
+    shape: MoeSpec
 
 
 @dataclass(frozen=True)
@@ -100,7 +103,7 @@ class BoundPlans:
         return sum_routes(kept.returned, routed.routes.route_row, routed.weights)
 
     def backward(
-        self, dy: Tensor, kept: Kept, routed: RoutedInputs, weight_grads: WeightGrads | None
+        self, dy: Tensor, kept: Kept, routed: RoutedInputs, weight_grads: Grads | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradients of x and of the routing weights."""
         plan, (row_token, route_row, _) = self._plan("backward"), routed.routes
@@ -137,10 +140,10 @@ class BoundPlans:
         plan: Plan[AscendMoe],
         buffers: dict[str, Tensor],
         routed: RoutedInputs,
-        weight_grads: WeightGrads | None,
+        weight_grads: Grads | None,
         skipped: tuple[str, ...],
     ) -> None:
-        weights, counts = (routed.experts, routed.activation), routed.routes.expert_counts
+        weights, counts = (routed.experts, routed.shape), routed.routes.expert_counts
         self.kernels.run(
             State(plan, buffers, *weights, self.traffic, counts, self.group, weight_grads, skipped)
         )
@@ -170,9 +173,9 @@ class _OneRank:
     ) -> tuple[Tensor, Tensor]:
         plans, routed = self._bind(inputs)
         kept = plans.forward(inputs.x, routed, z, z_is_filled=True)
-        return plans.backward(dy, kept, routed, weight_grads)
+        return plans.backward(dy, kept, routed, Grads.of(weight_grads, self.spec))
 
     def _bind(self, inputs: MoeInputs) -> tuple[BoundPlans, RoutedInputs]:
-        ids = inputs.routing.view_as(inputs.weights)
-        plans, routes = self.kernels.bind(ids, inputs.experts, len(ids), None)
-        return plans, RoutedInputs(inputs.weights, routes, inputs.experts, self.spec.activation)
+        ids, experts = inputs.routing.view_as(inputs.weights), Stacks.of(inputs.experts, self.spec)
+        plans, routes = self.kernels.bind(ids, experts, len(ids), None)
+        return plans, RoutedInputs(inputs.weights, routes, experts, self.spec)

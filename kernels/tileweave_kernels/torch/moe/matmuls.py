@@ -1,74 +1,120 @@
-"""The six matmul ops, each as the function that computes one task."""
+"""The matmul ops, each as the function that computes one task."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from torch import Tensor
 
-from tileweave_kernels.torch.moe.activation import activate, activation_grad
+from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up
 from tileweave_kernels.torch.moe.state import State, TaskFunction, part
 from tileweave_plan import Op, Tile
 from tileweave_plan.cache import ceil_div
+from tileweave_plan.moe.graph import (
+    ON_BLOCKS,
+    ON_EXPERTS,
+    TRANSPOSING,
+    bias_of,
+    factors_of,
+    scale_of,
+    terms_of,
+)
+
+type Split = Callable[[Tensor], Sequence[Tensor]]
 
 
-def _halves(state: State, name: str, rows: slice, columns: slice) -> list[Tensor]:
-    return [half[:, columns] for half in state.buffers[name][rows].chunk(2, 1)]
+def _locate(state: State, op: Op, tile: Tile) -> tuple[int, slice, slice]:
+    """A tile's expert, rows and columns."""
+    return *state.block(tile.row), part(tile.column, state.split.columns(op.name))
+
+
+def _cut(stacks: Sequence[Tensor], split: Split) -> Sequence[Tensor]:
+    """A (gate, up) pair needs no cutting."""
+    return split(stacks[0]) if len(stacks) == 1 else stacks
+
+
+def _outputs(state: State, op: Op, tile: Tile, split: Split) -> list[Tensor]:
+    """rows · matrixᵀ, summed over the op's terms, and its bias: for each part of the outputs."""
+    (expert, rows, columns), experts = _locate(state, op, tile), state.job.experts
+
+    def tiles(name: str) -> list[Tensor]:
+        return [stack[expert, columns] for stack in _cut(experts.parts(name), split)]
+
+    (left, right), *others = ((state.read(name, rows), tiles(m)) for name, m in terms_of(op))
+    totals = [left @ matrix.T for matrix in right]
+    for left, right in others:
+        totals = [total.addmm_(left, m.T) for total, m in zip(totals, right, strict=True)]
+    if bias := bias_of(op):
+        totals = [total.add_(values.T) for total, values in zip(totals, tiles(bias), strict=True)]
+    return totals
+
+
+def _input_grads(state: State, op: Op, tile: Tile) -> Tensor:
+    """rows · matrix, summed over the op's terms."""
+    expert, rows, columns = _locate(state, op, tile)
+    terms: list[tuple[Tensor, Tensor]] = []
+    for name, matrix in terms_of(op):
+        right = [stack[expert, :, columns] for stack in state.job.experts.parts(matrix)]
+        terms += zip(state.read(name, rows).chunk(len(right), 1), right, strict=True)
+    total = terms[0][0] @ terms[0][1]
+    for term in terms[1:]:
+        total.addmm_(*term)
+    return total
+
+
+def _parts(state: State, name: str, rows: slice, columns: slice) -> list[Tensor]:
+    return [p[:, columns] for p in gate_and_up(state.buffers[name][rows], state.job.activation)]
 
 
 def up_proj(state: State, op: Op, tile: Tile) -> None:
-    (expert, rows), columns = state.block(tile.row), part(tile.column, state.split.up_proj)
-    x = state.read(op.reads[0], rows)
-    gate, up = (x @ weight[expert, columns].T for weight in state.job.experts.halves())
-    state.buffers["a"][rows, columns] = activate(gate, up, state.job.activation)
+    (_, rows, columns), activation = _locate(state, op, tile), state.job.activation
+    z = _outputs(state, op, tile, partial(gate_and_up, activation=activation))
+    state.buffers["a"][rows, columns] = activate(z, activation)
     if "z" in state.buffers:
-        for half, values in zip(_halves(state, "z", rows, columns), (gate, up), strict=True):
-            half.copy_(values)
+        for kept, values in zip(_parts(state, "z", rows, columns), z, strict=True):
+            kept.copy_(values)
 
 
-def down_proj(state: State, op: Op, tile: Tile) -> None:
-    (expert, rows), columns = state.block(tile.row), part(tile.column, state.split.down_proj)
-    weight = state.job.experts.down[expert, columns]
-    state.buffers["y_rows"][rows, columns] = state.read("a", rows) @ weight.T
+def project(state: State, op: Op, tile: Tile) -> None:
+    """Any matmul on a block that has nothing fused into it."""
+    (_, rows, columns), scale = _locate(state, op, tile), scale_of(op.name, state.shape)
+    if op.name in TRANSPOSING:
+        (total,) = _outputs(state, op, tile, lambda stack: [stack])
+    else:
+        total = _input_grads(state, op, tile)
+    state.buffers[op.writes[0]][rows, columns] = total if scale == 1 else scale * total
 
 
 def act_grad(state: State, op: Op, tile: Tile) -> None:
     """da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient."""
-    (expert, rows), columns = state.block(tile.row), part(tile.column, state.split.act_grad)
-    dy, *_, route_weights = op.reads
-    da = (state.read(dy, rows) @ state.job.experts.down[expert, :, columns]).float()
-    (gate, up), weights = _halves(state, "z", rows, columns), state.read(route_weights, rows)
-    grads = activation_grad(da * weights, gate, up, state.job.activation)
-    for half, grad in zip(_halves(state, "dz", rows, columns), grads, strict=True):
-        half.copy_(grad)
-    a = activate(gate, up, state.job.activation)
+    (expert, rows, columns), activation = _locate(state, op, tile), state.job.activation
+    da, z = _input_grads(state, op, tile).float(), _parts(state, "z", rows, columns)
+    weights = state.read(op.reads[-1], rows)
+    grads = activation_grad(da * weights, z, activation)
+    for kept, grad in zip(_parts(state, "dz", rows, columns), grads, strict=True):
+        kept.copy_(grad)
+    a = activate(z, activation)
     state.buffers["weighted_a"][rows, columns] = a * weights
-    state.buffers["dweight_parts"][rows, tile.column] = (da * a).sum(1)
+    products = (da * a).sum(1)
+    if (bias := bias_of(op)) and tile.column == 0:
+        dy = state.read(op.reads[0], rows).float()
+        products += (dy * state.job.experts[bias][expert].T).sum(1)
+    state.buffers["dweight_parts"][rows, tile.column] = products
 
 
-def gate_grad(state: State, op: Op, tile: Tile) -> None:
-    (expert, rows), columns = state.block(tile.row), part(tile.column, state.split.gate_grad)
-    first, *second = (weight[expert, :, columns] for weight in state.job.experts.gate_up)
-    dz = state.read("dz", rows)
-    dx = dz[:, : len(first)] @ first
-    for weight in second:
-        dx.addmm_(dz[:, len(first) :], weight)
-    state.buffers["dx_rows"][rows, columns] = dx
-
-
-def w1_grad(state: State, op: Op, tile: Tile) -> None:
-    if grads := state.job.weight_grads:
-        extent, rows = state.split.w1_grad, state.expert_rows[tile.expert]
-        half, row = divmod(tile.row, ceil_div(state.shape.intermediate_size, extent.rows))
-        outputs, inputs = part(row, extent.rows), part(tile.column, extent.columns)
-        dz, x = state.read("dz", rows).chunk(2, 1)[half], state.read(op.reads[0], rows)
-        into = grads.into.halves()[half][tile.expert, outputs, inputs]
-        weight_grad(dz[:, outputs], x[:, inputs], into, grads.accumulate)
-
-
-def w2_grad(state: State, op: Op, tile: Tile) -> None:
-    if grads := state.job.weight_grads:
-        extent, rows = state.split.w2_grad, state.expert_rows[tile.expert]
-        outputs, inputs = part(tile.row, extent.rows), part(tile.column, extent.columns)
-        dy, a = (state.read(name, rows) for name in op.reads)
-        into = grads.into.down[tile.expert, outputs, inputs]
-        weight_grad(dy[:, outputs], a[:, inputs], into, grads.accumulate)
+def parameter_grad(state: State, op: Op, tile: Tile) -> None:
+    """A bias's input is 1, or where the routing weight comes after it, that weight."""
+    grads, name = state.job.weight_grads, op.name.removesuffix("_grad")
+    if grads is None or name not in grads.into:
+        return
+    extent, rows = state.split.extent(op.name), state.expert_rows[tile.expert]
+    _, halves, height, *_ = state.layouts[name]
+    half, row = divmod(tile.row, ceil_div(height, extent.rows))
+    outputs, columns = part(row, extent.rows), part(tile.column, extent.columns)
+    dout, *given = (state.read(buffer, rows) for buffer in factors_of(op))
+    inputs = given[0] if given else dout.new_ones((len(dout), 1))
+    into = _cut(grads.into.parts(name), lambda stack: stack.chunk(halves, 1))[half]
+    dout = dout.chunk(halves, 1)[half][:, outputs].to(inputs.dtype)
+    weight_grad(dout, inputs[:, columns], into[tile.expert, outputs, columns], grads.accumulate)
 
 
 def weight_grad(dout: Tensor, inputs: Tensor, into: Tensor, accumulate: bool) -> None:
@@ -80,5 +126,8 @@ def weight_grad(dout: Tensor, inputs: Tensor, into: Tensor, accumulate: bool) ->
 
 
 TASKS: dict[str, TaskFunction] = {
-    task.__name__: task for task in (up_proj, down_proj, act_grad, gate_grad, w1_grad, w2_grad)
+    **dict.fromkeys(ON_BLOCKS, project),
+    **dict.fromkeys(ON_EXPERTS, parameter_grad),
+    "up_proj": up_proj,
+    "act_grad": act_grad,
 }

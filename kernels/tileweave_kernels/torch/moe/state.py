@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tileweave_kernels.moe_program import Pass
 from tileweave_plan import Op, Tile
-from tileweave_plan.moe.graph import AXES
+from tileweave_plan.moe.graph import AXES, layouts
 
 type TaskFunction = Callable[[State, Op, Tile], None]
 
@@ -17,6 +17,7 @@ class State:
         self.job, self.buffers = job, job.buffers
         self.shape, self.split = job.plan.spec.shape, job.plan.spec.split
         self.ops = {op.name: op for op in job.plan.ops}
+        self.layouts = layouts(self.shape)
         num_routes = job.buffers["weights"].numel()
         self.row_route = job.routing[:num_routes]
         self.route_row = job.routing[num_routes : 2 * num_routes].view(-1, self.shape.top_k)

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts
+from tileweave_kernels.moe_interface import Stacks
 from tileweave_kernels.moe_program import Pass
 from tileweave_kernels.triton.moe.operands import bind, is_aligned
-from tileweave_kernels.triton.moe.stages import GATHERED_FROM, OPERANDS, Stage, Storage, Variant
+from tileweave_kernels.triton.moe.stages import Stage, Storage, Variant
 from tileweave_plan.moe.graph import AXES
 
 _captured: dict[int, Tensor] = {}
@@ -78,59 +78,60 @@ def owner_of(job: Pass, source: Call, routing: Tensor) -> Call:
     )
 
 
+class Added(NamedTuple):
+    """The operands of a matmul's low-rank term, and its bias. None for what it lacks."""
+
+    low: Any
+    factor: Any
+    bias: Any
+
+
 @contextmanager
-def operand_buffers(job: Pass) -> Iterator[Buffers]:
-    """What the matmuls read and write, by their names in `OPERANDS`, for launches made inside."""
-    buffers: Buffers = {name: (tensor,) for name, tensor in job.buffers.items()}
-    if job.link:
-        buffers["x_rows_again"] = buffers["x_rows"]
-    for name, source in GATHERED_FROM.items():
-        if name not in buffers and source in buffers:
-            buffers[name] = buffers[source]
-    experts = _with_equal_strides(job.experts)
-    buffers["w1"], buffers["w2"] = experts.gate_up, (experts.down,)
-    if job.weight_grads is None:
-        yield buffers
-        return
-    grads = _with_equal_strides(into := job.weight_grads.into)
-    buffers["dw1"], buffers["dw2"] = grads.gate_up, (grads.down,)
-    yield buffers
-    if grads is not into:
-        for grad, computed in zip(into.gate_up, grads.gate_up, strict=True):
+def operand_stacks(job: Pass) -> Iterator[Buffers]:
+    """The parameters and the gradients that are wanted, for launches made inside."""
+    into = job.weight_grads.into if job.weight_grads else Stacks()
+    stacks = {
+        prefix + name: _with_equal_strides(named.parts(name))
+        for prefix, named in (("", job.experts), ("d", into))
+        for name in named
+        if name != "up"
+    }
+    yield stacks
+    if "up" in into and stacks["dw1"][0] is not into["w1"]:
+        for grad, computed in zip(into.parts("w1"), stacks["dw1"], strict=True):
             grad.copy_(computed)
 
 
-def _with_equal_strides(experts: Experts) -> Experts:
+def _with_equal_strides(halves: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """One tile reads both halves of W1 with one set of strides."""
-    if experts.gate_up[0].stride() == experts.gate_up[-1].stride():
-        return experts
-    dense = torch.contiguous_format
-    return experts._replace(gate_up=tuple(t.clone(memory_format=dense) for t in experts.gate_up))
+    if halves[0].stride() == halves[-1].stride():
+        return halves
+    return tuple(half.clone(memory_format=torch.contiguous_format) for half in halves)
 
 
-def variant_of(buffers: Buffers, job: Pass) -> Variant:
+def variant_of(stacks: Buffers, job: Pass) -> Variant:
     def storage(tensors: tuple[Tensor, ...]) -> Storage:
         first = tensors[0]
         return Storage(first.stride(), first.itemsize, len(tensors) == 1 and is_aligned(first))
 
-    w1, w2 = storage(buffers["w1"]), storage(buffers["w2"])
-    tf32 = w1.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    precision = "tf32" if tf32 else "ieee"
-    sends_x = job.link is None or job.link.sends_x
-    if job.weight_grads is None:
-        return Variant(w1, w2, None, None, False, job.activation, precision, sends_x)
-    dw1, dw2 = storage(buffers["dw1"]), storage(buffers["dw2"])
+    wide = job.experts.down.itemsize == 4
+    tf32 = wide and torch.backends.cuda.matmul.fp32_precision == "tf32"
     return Variant(
-        w1, w2, dw1, dw2, job.weight_grads.accumulate, job.activation, precision, sends_x
+        tuple([(name, storage(tensors)) for name, tensors in stacks.items()]),
+        job.weight_grads is not None and job.weight_grads.accumulate,
+        job.activation,
+        "tf32" if tf32 else "ieee",
+        job.link is None or job.link.sends_x,
     )
 
 
-def operands_of(stage: Stage, buffers: Buffers) -> list[Any]:
-    """The left, right and output operand. An op that is no matmul has none."""
-    if stage.op not in OPERANDS:
-        return [None] * 3
-    views, names = (stage.left, stage.right, stage.out), OPERANDS[stage.op]
-    return [bind(view, buffers[name]) for view, name in zip(views, names, strict=True) if view]
+def operands_of(stage: Stage, job: Pass, stacks: Buffers) -> list[Any]:
+    """The left, right and output operand and the `Added`, with None for any that the op lacks."""
+    left, right, out, *added = [
+        view and bind(view, stacks.get(view.name) or (job.buffers[view.name],))
+        for view in (stage.left, stage.right, stage.out, stage.low, stage.factor, stage.bias)
+    ]
+    return [left, right, out, Added(*added) if any(added) else None]
 
 
 def hold(*tables: Tensor) -> None:

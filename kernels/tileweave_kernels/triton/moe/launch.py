@@ -19,7 +19,6 @@ from tileweave_kernels.triton.constants import as_constants
 from tileweave_kernels.triton.moe import binding, failures, group, routing, workers
 from tileweave_kernels.triton.moe.binding import Buffers, Call
 from tileweave_kernels.triton.moe.stages import (
-    OPERANDS,
     Megakernel,
     Variant,
     fit_tiling,
@@ -60,7 +59,7 @@ class Launches:
     ) -> None:
         stages = stages_of(plan, tiling, variant)
         order = launch_order(plan)
-        stages.sort(key=lambda stage: order.index(stage.op) if staged else stage.op not in OPERANDS)
+        stages.sort(key=lambda stage: order.index(stage.op) if staged else not stage.left)
         self.stages = stages
         self.table = build_task_table(plan, [stage.op for stage in self.stages], staged, device)
         self.staged, self.copies, self.label = staged, tiling.copies, failures.label(plan)
@@ -70,7 +69,7 @@ class Launches:
         )
         self.num_workers = WORKERS_AN_SM * gpu_of(device).num_sms
         self.options = {
-            "num_warps": max(stage.warps for stage in stages if stage.op in OPERANDS),
+            "num_warps": max(stage.warps for stage in stages if stage.left),
             "num_stages": min(tiling.w1_grad.stages, tiling.w2_grad.stages),
         }
 
@@ -79,13 +78,13 @@ class Launches:
         call, table, device = binding.call_of(job), self.table, self.table.tasks.device
         binding.hold(table.tasks, table.cuts)
         times = observe.new_times(table.tasks.shape[0], device)
-        weights = [t for name in ("w1", "w2", "dw1", "dw2") for t in buffers.get(name, ())]
+        weights = [tensor for tensors in buffers.values() for tensor in tensors]
         key = (
             device,
             signature(call.routing, call.weights, call.x, call.z, call.dy, times, *weights),
         )
         if self.staged:
-            self._start_stages(call, buffers, times, key)
+            self._start_stages(job, call, buffers, times, key)
         else:
             self._start_megakernel(job, call, buffers, times, key)
         if times is None:
@@ -94,7 +93,7 @@ class Launches:
         return times.new_zeros((len(job.plan.tasks), 4)).index_copy_(0, order, times)
 
     def _start_stages(
-        self, call: Call, buffers: Buffers, times: Tensor | None, key: Hashable
+        self, job: Pass, call: Call, buffers: Buffers, times: Tensor | None, key: Hashable
     ) -> None:
         record = failures.FAILED.record(call.x.device)
         for stage, constants, tasks in zip(
@@ -105,7 +104,7 @@ class Launches:
                 tasks.shape[0],
                 (key, constants, self.copies),
                 *(call, call.x.shape[0], tasks, record, times),
-                *(*binding.operands_of(stage, buffers), constants),
+                *(*binding.operands_of(stage, job, buffers), constants),
                 num_warps=stage.warps,
                 num_stages=stage.stages,
             )
@@ -138,7 +137,7 @@ class Launches:
             (key, self.whole, constants, *self.options.values()),
             *(*sides, queue, num_tokens, num_rows, plan.rank),
             *(table.tasks.shape[0], table.tail, patience, self.label),
-            *(operand for stage in self.stages for operand in binding.operands_of(stage, buffers)),
+            *(each for stage in self.stages for each in binding.operands_of(stage, job, buffers)),
             *(self.whole, constants),
             **self.options,
         )
@@ -157,7 +156,7 @@ class TritonMoeProgram(Program):
     ) -> None:
         # Rows land in whole blocks, which the matmuls then read as they would their own copies.
         self.tiling = fit_tiling(replace(tiling, copies=COPIES) if place else tiling, spec)
-        super().__init__(spec, split_of(self.tiling), place)
+        super().__init__(spec, split_of(self.tiling, spec.activation.arity), place)
         self.device, self.launch = device, launch
         self._launches = cache(self._prepare)
 
@@ -185,7 +184,7 @@ class TritonMoeProgram(Program):
             shape = self.rows_shape(Layout("rows", 1, 1, self.spec.hidden_size, ""), 0)
             for name in received:
                 job.buffers[name] = job.buffers[name][: shape[0] * shape[1]].view(shape)
-        with binding.operand_buffers(job) as buffers, on_device(self.device):
+        with binding.operand_stacks(job) as buffers, on_device(self.device):
             variant = binding.variant_of(buffers, job)
             times = self._launches(job.plan, variant).run(job, buffers)
         if self.device.type == "cpu" and not link:

@@ -1,7 +1,7 @@
 """How a matmul tile reads and writes its matrices.
 
 Every operand is a stack [matrix, half, row, column]. The matrix is an expert or a block of rows.
-W1, its gradient and dz have two halves, gate and up; the others have one.
+Those along the first matmul's outputs have the activation's halves; the others have one.
 """
 
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ _TMA_ALIGNMENT = 16
 class View:
     """The compile-time part of an operand. "gather" reads a block's rows from [T, H] by token."""
 
+    name: str
     access: Access
     halves: int
     height: int

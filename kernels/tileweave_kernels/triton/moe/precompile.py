@@ -37,6 +37,6 @@ def rehearse(
         routing, *tables = program.connect(link, ids, None) if link else [program.route(ids)]
     link = link and link._replace(tables=tables)
     inputs = MoeInputs(x, ids.float(), routing, experts, spec.activation.limit)
-    z = x.new_empty((spec.top_k, 2 * spec.intermediate_size))
+    z = x.new_empty((spec.top_k, spec.z_width))
     program.forward(inputs, z, link)
     program.backward(inputs, z, x, grads, link)

@@ -1,21 +1,34 @@
 """Fits a tiling to a shape: the planner's split, and each op's compile-time constants."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton import next_power_of_2
 
 from tileweave_kernels.triton.moe.operands import View, fits_tma
 from tileweave_kernels.triton.moe.tiling import OpTile, Tiling
-from tileweave_plan import Plan
+from tileweave_plan import Op, Plan
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
-from tileweave_plan.moe.graph import MATMULS, WEIGHT_GRADS, layouts
-from tileweave_plan.moe.spec import Problem
+from tileweave_plan.moe.graph import (
+    LOW_RANK,
+    MATMULS,
+    ON_EXPERTS,
+    TRANSPOSING,
+    bias_of,
+    factors_of,
+    layouts,
+    scale_of,
+    terms_of,
+)
+from tileweave_plan.moe.spec import RANK_TILE, Problem
 
 _COMBINE_TOKENS = 8
 _MOVED_COLUMNS = 512
 _DISPATCH_ROWS = 32
+_OTHER_EPILOGUE = 32
+"""In wider steps, the derivatives of other activations spill more registers than SwiGLU's."""
+_TERMS = (("left", "right"), ("low", "factor"))
 
 
 @dataclass(frozen=True)
@@ -34,13 +47,35 @@ class Stage:
     depth: int = 0
     stages: int = 1
     span: int = 1
+    epilogue: int = 0
     warps: int = 4
     precision: str = "ieee"
     activation: Activation | None = None
     accumulate: bool = False
+    scale: float = 1.0
     left: View | None = None
     right: View | None = None
     out: View | None = None
+    low: View | None = None
+    factor: View | None = None
+    bias: View | None = None
+
+    @property
+    def on_expert(self) -> bool:
+        return self.op in ON_EXPERTS
+
+    @property
+    def transposes(self) -> bool:
+        return self.op in TRANSPOSING
+
+    @property
+    def z_width(self) -> int:
+        return self.width * (self.activation.arity if self.activation else 0)
+
+    @property
+    def reach(self) -> int:
+        """The columns of one tile's result."""
+        return self.columns // (self.z_width // self.width if self.op == "up_proj" else 1)
 
 
 @dataclass(frozen=True)
@@ -64,10 +99,8 @@ class Storage(NamedTuple):
 class Variant(NamedTuple):
     """What a call's kernels depend on, beyond the shape."""
 
-    w1: Storage
-    w2: Storage
-    dw1: Storage | None
-    dw2: Storage | None
+    stacks: tuple[tuple[str, Storage], ...]
+    """The parameters, and the gradients that are wanted."""
     accumulate: bool
     activation: Activation
     precision: str
@@ -85,7 +118,7 @@ def fit_tiling(tiling: Tiling, spec: MoeSpec) -> Tiling:
         "w1_grad": (hidden, tiling.block_rows),
         "w2_grad": (width, tiling.block_rows),
     }
-    tiles = {op: _fit_tile(op, getattr(tiling, op), *sizes[op]) for op in MATMULS}
+    tiles = {op: _fit_tile(op, getattr(tiling, op), *sizes[op], spec) for op in MATMULS}
     weight_rows = min(tiling.weight_rows, _cover(max(hidden, width)))
     return replace(tiling, weight_rows=weight_rows, **tiles)  # type: ignore[arg-type]
 
@@ -94,25 +127,32 @@ def _cover(size: int) -> int:
     return max(16, next_power_of_2(size))
 
 
-def _fit_tile(op: str, tile: OpTile, num_columns: int, depth: int) -> OpTile:
-    halves = 2 if op == "up_proj" else 1
-    columns = min(tile.columns // halves, _cover(num_columns))
+def _fit_tile(op: str, tile: OpTile, num_columns: int, depth: int, spec: MoeSpec) -> OpTile:
+    arity = spec.activation.arity if op == "up_proj" else 1
+    columns = min(tile.columns // arity, _cover(num_columns))
     num_tiles = ceil_div(num_columns, columns)
-    spans = range(1, 2 if op == "act_grad" else tile.span + 1)
+    # A loop that runs on into the next tile leaves no shared memory for LoRA's operands.
+    ranks = {
+        "up_proj": spec.gate_up.rank,
+        "gate_grad": spec.gate_up.rank,
+        "down_proj": spec.down.rank,
+    }
+    spans = range(1, 2 if op == "act_grad" or ranks.get(op) else tile.span + 1)
+    is_heavy = op == "act_grad" and spec.activation != Activation(limit=spec.activation.limit)
     return tile._replace(
-        columns=columns * halves,
+        columns=columns * arity,
         depth=min(tile.depth, _cover(depth)),
         span=max(span for span in spans if num_tiles % span == 0),
-        epilogue=min(tile.epilogue, columns),
+        epilogue=min(tile.epilogue, columns, _OTHER_EPILOGUE if is_heavy else columns),
     )
 
 
-def split_of(tiling: Tiling) -> MoeSplit:
+def split_of(tiling: Tiling, arity: int = 2) -> MoeSplit:
     """The tasks of a fitted tiling."""
     widths = {op: getattr(tiling, op).columns * getattr(tiling, op).span for op in MATMULS}
     return MoeSplit(
         block_rows=tiling.block_rows,
-        up_proj=widths["up_proj"] // 2,
+        up_proj=widths["up_proj"] // arity,
         down_proj=widths["down_proj"],
         act_grad=widths["act_grad"],
         gate_grad=widths["gate_grad"],
@@ -125,46 +165,71 @@ def split_of(tiling: Tiling) -> MoeSplit:
     )
 
 
-def make_stage(op: str, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
+def _tile_of(op: Op, spec: MoeSpec, tiling: Tiling) -> OpTile:
+    """An op of LoRA or a bias takes the tile of a like matmul, narrowed to its own columns."""
+    if op.name in MATMULS:
+        return getattr(tiling, op.name)
+    like = (
+        tiling.up_proj
+        if op.name in LOW_RANK
+        else tiling.w1_grad
+        if "1" in op.name
+        else tiling.w2_grad
+    )
+    if op.name.startswith("lora_a"):
+        return like
+    columns = min(RANK_TILE, _cover(layouts(spec)[op.writes[0]].width))
+    return like._replace(columns=columns, span=1, epilogue=columns)
+
+
+def _movement(op: str, spec: MoeSpec, tiling: Tiling) -> Stage:
     hidden, width = spec.hidden_size, spec.intermediate_size
     num_parts = ceil_div(width, tiling.act_grad.columns)
     stage = Stage(op, hidden, spec.top_k, width, spec.num_experts, tiling.block_rows, num_parts)
-    if op not in MATMULS:
-        rows = _COMBINE_TOKENS if op == "combine" else min(_DISPATCH_ROWS, tiling.block_rows)
-        return replace(stage, rows=rows, columns=min(_MOVED_COLUMNS, _cover(hidden)), warps=8)
-    tile: OpTile = getattr(tiling, op)
-    left, right, out = _Views(spec, tiling, variant, tile).of(op)
+    rows = _COMBINE_TOKENS if op == "combine" else min(_DISPATCH_ROWS, tiling.block_rows)
+    return replace(stage, rows=rows, columns=min(_MOVED_COLUMNS, _cover(hidden)), warps=8)
+
+
+def _matmul(op: Op, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
+    tile = _tile_of(op, spec, tiling)
+    views = _Views(spec, tiling, variant, tile)
     return replace(
-        stage,
+        _movement(op.name, spec, tiling),
+        rows=0,
         columns=tile.columns,
         depth=tile.depth,
         stages=tile.stages,
         span=tile.span,
+        epilogue=tile.epilogue,
         warps=tile.warps,
         precision=variant.precision,
-        activation=variant.activation if op in ("up_proj", "act_grad") else None,
-        accumulate=variant.accumulate and op in WEIGHT_GRADS,
-        left=left,
-        right=right,
-        out=out,
+        activation=variant.activation if op.name in ("up_proj", "act_grad") else None,
+        accumulate=variant.accumulate and op.name in ON_EXPERTS,
+        scale=scale_of(op.name, spec),
+        **(views.on_expert(op) if op.name in ON_EXPERTS else views.on_block(op)),
     )
 
 
 def stages_of(plan: Plan[Problem], tiling: Tiling, variant: Variant) -> list[Stage]:
-    """Of the ops that have work, in the plan's order. Frozen weights get no gradients."""
-    idle = WEIGHT_GRADS * (variant.dw1 is None) + ("redispatch",) * (not variant.sends_x)
-    shape = plan.spec.shape
+    """Of the ops that have work, in the plan's order. Frozen parameters get no gradients."""
+    shape, stacks = plan.spec.shape, dict(variant.stacks)
     source = replace(shape, num_experts=plan.num_ranks * shape.num_experts)
 
-    def stage(op: str) -> Stage:
-        if op in MATMULS or plan.spec.transport is None:
-            return make_stage(op, plan.spec.owner.shape, tiling, variant)
-        if op in ("publish", "reduce"):
-            by_token = make_stage("combine", source, tiling, variant)
-            return replace(by_token, op=op, num_dweight_parts=1)
-        return replace(make_stage("dispatch", source, tiling, variant), op=op)
+    def has_work(op: Op) -> bool:
+        if op.name in ON_EXPERTS:
+            return op.writes[0] in stacks
+        return bool(op.writes) and (op.name != "redispatch" or variant.sends_x)
 
-    return [stage(op.name) for op in plan.ops if op.writes and op.name not in idle]
+    def stage(op: Op) -> Stage:
+        if op.unit == "cube":
+            return _matmul(op, plan.spec.owner.shape, tiling, variant)
+        if plan.spec.transport is None:
+            return _movement(op.name, shape, tiling)
+        if op.name in ("publish", "reduce"):
+            return replace(_movement("combine", source, tiling), op=op.name, num_dweight_parts=1)
+        return replace(_movement("dispatch", source, tiling), op=op.name)
+
+    return [stage(op) for op in plan.ops if has_work(op)]
 
 
 def reduce_stage(hidden: int, top_k: int) -> Stage:
@@ -173,52 +238,61 @@ def reduce_stage(hidden: int, top_k: int) -> Stage:
     return Stage("reduce", hidden, top_k, rows=_COMBINE_TOKENS, columns=columns, warps=8)
 
 
-OPERANDS = {
-    "up_proj": ("x_rows", "w1", "a"),
-    "down_proj": ("a", "w2", "y_rows"),
-    "act_grad": ("dy_rows", "w2", "dz"),
-    "gate_grad": ("dz", "w1", "dx_rows"),
-    "w1_grad": ("dz", "x_rows_again", "dw1"),
-    "w2_grad": ("dy_rows", "weighted_a", "dw2"),
-}
-"""The left, right and output buffer of each matmul."""
-
-GATHERED_FROM = {"x_rows": "x", "x_rows_again": "x", "dy_rows": "dy"}
-"""Where a matmul finds these rows when no task copies them."""
-
-
 class _Views(NamedTuple):
+    """A tile's shape is its halves, rows and columns."""
+
     spec: MoeSpec
     tiling: Tiling
     variant: Variant
     tile: OpTile
 
-    def of(self, op: str) -> tuple[View, View, View]:
-        left, right, out = OPERANDS[op]
-        columns, depth, tma = self.tile.columns, self.tile.depth, self.tiling.tma
-        if op in WEIGHT_GRADS:
-            height = self.tiling.weight_rows
-            left_tile, right_tile = (1, depth, height), (1, depth, columns)
-        else:
-            height = self.tiling.block_rows
-            transposed = {"up_proj": (2, columns // 2, depth), "down_proj": (1, columns, depth)}
-            left_tile, right_tile = (1, height, depth), transposed.get(op, (1, depth, columns))
-        adds = self.variant.accumulate and out in ("dw1", "dw2")
-        tma_store = tma and self.tile.tma_store and not adds
-        written = self._view(out, (1, height, self.tile.epilogue), tma_store)
-        return (
-            self._view(left, left_tile, tma),
-            self._view(right, right_tile, tma),
-            replace(written, reach=columns // 2 if op == "up_proj" else columns),
+    def on_block(self, op: Op) -> dict[str, Any]:
+        activation, height, columns = (
+            self.variant.activation,
+            self.tiling.block_rows,
+            self.tile.columns,
         )
+        halves = activation.halves if op.name == "up_proj" else 1
+        outputs, views = (halves, columns // halves), {}
+        for (left, right), (rows, matrix) in zip(_TERMS, terms_of(op), strict=False):
+            depth = min(self.tile.depth, _cover(layouts(self.spec)[rows].width))
+            depth = self.tile.depth if left == "left" else depth
+            views[left] = self._view(rows, (1, height, depth))
+            shape = (*outputs, depth) if op.name in TRANSPOSING else (1, depth, columns)
+            views[right] = self._view(matrix, shape)
+        if bias := bias_of(op):
+            shape = (*outputs, 1) if op.name in TRANSPOSING else (1, self.tile.depth, 1)
+            views["bias"] = self._view(bias, shape)
+        if op.name == "up_proj":
+            return views | {"out": self._out("a", height, columns // activation.arity)}
+        stride = 2 if op.name == "act_grad" and activation.interleaved else 1
+        return views | {"out": self._out(op.writes[0], height, columns, stride)}
 
-    def _view(self, name: str, tile: tuple[int, int, int], tma: bool) -> View:
-        axis, halves, height, width, _ = layouts(self.spec)[name]
+    def on_expert(self, op: Op) -> dict[str, Any]:
+        """A bias's gradient has no right operand."""
+        (dout, *inputs), (out,), depth = factors_of(op), op.writes, self.tile.depth
+        height = self.tiling.weight_rows
+        if op.name.startswith("lora_a"):
+            height = min(RANK_TILE, _cover(layouts(self.spec)[out].height))
+        views = {"left": self._view(dout, (1, depth, height))}
+        if not op.name.startswith("bias"):
+            views["right"] = self._view(inputs[0], (1, depth, self.tile.columns))
+        adds = self.variant.accumulate
+        return views | {"out": self._out(out, height, self.tile.columns, tma=not adds)}
+
+    def _out(self, name: str, height: int, reach: int, stride: int = 1, tma: bool = True) -> View:
+        tile = (1, height, stride * self.tile.epilogue)
+        return replace(self._view(name, tile, tma and self.tile.tma_store), reach=stride * reach)
+
+    def _view(self, name: str, tile: tuple[int, int, int], tma: bool = True) -> View:
+        axis, halves, height, width, dtype = layouts(self.spec)[name]
         height = height if axis == "experts" else self.tiling.block_rows
         shape, (*_, reach) = (halves, height, width), tile
-        if name in GATHERED_FROM and name not in self.tiling.copies:
-            return View("gather", *shape, 0, width, 1, *tile, reach)
-        dense = Storage((halves * height * width, width, 1), self.variant.w1.itemsize, True)
-        strides, itemsize, whole = getattr(self.variant, name, dense)
-        tma = tma and whole and fits_tma(strides, itemsize)
-        return View("tma" if tma else "pointers", *shape, *strides, *tile, reach)  # type: ignore[call-arg]
+        if axis == "tokens":
+            return View(name, "gather", *shape, 0, width, 1, *tile, reach)
+        dense = Storage((halves * height * width, width, 1), 4 if dtype == "float32" else 2, True)
+        strides, itemsize, whole = dict(self.variant.stacks).get(name, dense)
+        # A descriptor costs host time at each launch, which a small operand does not repay.
+        is_small = any(word in name for word in ("low", "lora", "bias"))
+        tma = tma and self.tiling.tma and whole and not is_small and fits_tma(strides, itemsize)
+        return View(name, "tma" if tma else "pointers", *shape, *strides, *tile, reach)  # type: ignore[call-arg]

@@ -67,15 +67,14 @@ def run_tile(
     call: tl.tuple, num_tokens: tl.tensor, operands: tl.tuple, tile: tl.tuple, S: tl.constexpr
 ) -> None:
     rows = sections(call.routing, num_tokens * S.top_k, S.num_experts)
-    left, right, out = operands
     if S.op == "up_proj":
-        up_proj(call, rows, left, right, out, tile.row, tile.column, S)
+        up_proj(call, rows, operands, tile.row, tile.column, S)
     elif S.op == "act_grad":
-        act_grad(call, rows, left, right, out, tile.row, tile.column, S)
-    elif S.op == "down_proj" or S.op == "gate_grad":
-        project(rows, left, right, out, tile.row, tile.column, S)
-    elif S.op == "w1_grad" or S.op == "w2_grad":
-        weight_grad(call, rows, left, right, out, tile.row, tile.column, tile.expert, S)
+        act_grad(call, rows, operands, tile.row, tile.column, S)
+    elif S.on_expert:
+        weight_grad(call, rows, operands, tile.row, tile.column, tile.expert, S)
+    elif S.left is not None:
+        project(rows, operands, tile.row, tile.column, S)
     elif S.op == "combine":
         if tile.row * S.rows < num_tokens:
             combine(call, rows, num_tokens, tile.row, S)
@@ -107,10 +106,8 @@ def run_linked_tile(
         publish(source, peers, sent, sizes.num_tokens, row, S, G)
     elif S.op == "reduce":
         combine(source, sent, sizes.num_tokens, row, S)
-    else:
-        ON_EXPERT: tl.constexpr = S.op == "w1_grad" or S.op == "w2_grad"
-        if ON_EXPERT or row < tl.load(call.routing):
-            run_tile(call, sizes.num_rows, operands, _read_tile(task), S)
+    elif S.on_expert or row < tl.load(call.routing):
+        run_tile(call, sizes.num_rows, operands, _read_tile(task), S)
 
 
 @triton.jit(do_not_specialize=["num_tokens"], do_not_specialize_on_alignment=["tasks", "times"])
@@ -123,6 +120,7 @@ def stage_kernel(
     left: Operand,
     right: Operand,
     out: Operand,
+    added: tl.tuple,
     S: tl.constexpr,
 ) -> None:
     """One program for each task of an op. The order of the launches stands in for the events."""
@@ -135,7 +133,7 @@ def stage_kernel(
         if times is not None:
             stamp_drawn(times, tl.program_id(0), multiprocessor())
         stamp(times, tl.program_id(0), STARTED)
-        run_tile(call, num_tokens, (left, right, out), tile, S)
+        run_tile(call, num_tokens, (left, right, out, added), tile, S)
         stamp(times, tl.program_id(0), ENDED)
 
 
@@ -286,14 +284,14 @@ def megakernel(
 
 @cache
 def megakernel(num_ops: int) -> Any:
-    """The kernel around `work`, with a left, a right and an output operand for each op.
+    """The kernel around `work`, with four operands for each op.
 
     Triton takes a tensor descriptor only as an argument of its own, so the signature is written
     out for the number of ops.
     """
-    triples = [f"left{code}, right{code}, out{code}" for code in range(num_ops)]
-    operands = ", ".join(f"({triple})" for triple in triples)
-    text = _ENTRY.format(counts=_COUNTS, parameters=", ".join(triples), operands=operands)
+    groups = [f"left{code}, right{code}, out{code}, added{code}" for code in range(num_ops)]
+    operands = ", ".join(f"({group})" for group in groups)
+    text = _ENTRY.format(counts=_COUNTS, parameters=", ".join(groups), operands=operands)
     path = f"{__file__}:megakernel{num_ops}"
     linecache.cache[path] = (len(text), None, text.splitlines(True), path)
     scope = {"__name__": __name__, "tl": tl, "Sizes": Sizes, "work": work}

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from tileweave_kernels.observe import PassRecord, global_rank, watching
 from tileweave_plan import Op
-from tileweave_plan.moe.graph import AXES, MATMULS, SENDS
+from tileweave_plan.moe.graph import AXES, ON_BLOCKS, ON_EXPERTS, SENDS
 
 FORMAT_VERSION = 1
 
-_OPS = frozenset({*SENDS, *MATMULS, "combine", "reduce"})
+_OPS = frozenset({*SENDS, *ON_BLOCKS, *ON_EXPERTS, "combine", "reduce"})
 _BY_EXPERT = frozenset(name for name, axis in AXES.items() if axis == "experts")
 _BY_TOKEN = frozenset(name for name, axis in AXES.items() if axis == "tokens")
 

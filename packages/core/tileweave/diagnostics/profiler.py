@@ -14,7 +14,7 @@ import torch.distributed as dist
 from tileweave_kernels.observe import PassRecord, global_rank, watching
 from tileweave_plan import Task
 from tileweave_plan.cache import ceil_div
-from tileweave_plan.moe.graph import ROW_MATMULS, WEIGHT_GRADS
+from tileweave_plan.moe.graph import ON_BLOCKS, ON_EXPERTS
 from tileweave_plan.trace import Span, chrome_trace
 
 
@@ -148,9 +148,9 @@ def _with_experts(tasks: list[Task], load: dict[int, int], block_rows: int | Non
     ]
 
     def expert_of(task: Task) -> int:
-        if task.op in WEIGHT_GRADS:
+        if task.op in ON_EXPERTS:
             return experts[task.tile.expert]
-        multiplies = task.op in ROW_MATMULS
+        multiplies = task.op in ON_BLOCKS
         return blocks[task.tile.row] if multiplies and task.tile.row < len(blocks) else -1
 
     return [task._replace(tile=task.tile._replace(expert=expert_of(task))) for task in tasks]

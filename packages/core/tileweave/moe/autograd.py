@@ -9,7 +9,7 @@ from torch import Tensor
 from tileweave.machinery import first_order, is_traced
 from tileweave.moe.checks import MoeCall, MoeOptions
 from tileweave.moe.ops import moe_backward, moe_forward
-from tileweave.moe.run import ONE_RANK, Exchange, run_backward, run_forward
+from tileweave.moe.run import ONE_RANK, Exchange, new_grads, run_backward, run_forward
 
 
 def moe(call: MoeCall, exchange: Exchange = ONE_RANK) -> Tensor:
@@ -40,7 +40,7 @@ def _save(ctx: Any, call: MoeCall, exchange: Exchange, saved: Sequence[Tensor]) 
     ctx.exchange, ctx.options, ctx.num_stacks = exchange, call.options, len(call.experts)
     # Other microbatches add to these between our two passes, which a saved tensor would forbid.
     ctx.main_grads = call.main_grads
-    ctx.trains_experts = any(weight.requires_grad for weight in call.experts)
+    ctx.trained = call.trained()
 
 
 def _gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -54,14 +54,13 @@ def _gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
     experts, saved = tensors[: ctx.num_stacks], tensors[ctx.num_stacks :]
     with torch.no_grad(), exchange.turn():
         dy = torch.zeros_like(x) if dy is None else dy
-        trains = ctx.trains_experts and not ctx.main_grads
-        fresh = [torch.empty_like(weight) for weight in experts] if trains else []
+        fresh = [] if ctx.main_grads else new_grads(experts, ctx.trained)
         stacks = (experts, ctx.main_grads or fresh, bool(ctx.main_grads))
         if exchange is ONE_RANK and is_traced(dy, x):
             dx, dweights = moe_backward(dy, x, topk_weights, *saved, *stacks, *options.flat())
         else:
             dx, dweights = run_backward(exchange, dy, x, topk_weights, saved, *stacks, options)
-    expert_grads: Sequence[Tensor | None] = fresh or [None] * len(experts)
+    expert_grads = [g if g.dim() > 1 else None for g in fresh] or [None] * len(experts)
     sources = (dy, x, topk_weights, *experts)
     return first_order(options.names.call, (dx, dweights, *expert_grads), sources)
 
@@ -70,7 +69,7 @@ def _set_up_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ..
     (x, topk_ids, topk_weights, experts, main_grads, _, *values), (_, *saved) = inputs, output
     ctx.mark_non_differentiable(*saved)
     ctx.set_materialize_grads(False)
-    call = MoeCall(x, topk_ids, topk_weights, experts, main_grads, MoeOptions.of(*values))
+    call = MoeCall(x, topk_ids, topk_weights, experts, main_grads, MoeOptions.from_flat(*values))
     _save(ctx, call, ONE_RANK, saved)
 
 

@@ -1,16 +1,25 @@
 """Checks the arguments of `mega_moe` and `grouped_experts`, and brings them into one form."""
 
-from collections.abc import Sequence
-from numbers import Real
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tileweave.machinery import ACTIVATION_DTYPES
-from tileweave_plan.moe import Activation
+from tileweave.moe.parameters import ADDED, check_shapes, checked_main_grads, name_parameters
+from tileweave_kernels.moe_interface import Stacks
+from tileweave_plan.moe.activation import Activation, activation_of
 
-_LARGEST_LIMIT = torch.finfo(torch.float32).max
+_NUMBERS: dict[str, Callable[[float], Any]] = {
+    "limit_after": bool,
+    "interleaved": bool,
+    "alpha": float,
+    "offset": float,
+    "gate_cap": lambda cap: cap or None,
+    "up_cap": lambda cap: cap or None,
+}
+"""The fields of an activation that the operators take as a list, and how each is read back."""
 _CHOICES = {
     "layout": ("EOI", "EIO"),
     "transport": ("auto", "collective", "push", "pull"),
@@ -25,17 +34,63 @@ class MoeOptions(NamedTuple):
     launch: str
     rows: str = "routed"
     """Or "sorted" or "reversed", for `grouped_experts`: counts then stand in for `topk_ids`."""
+    added: str = ""
+    """The graph's names of the tensors that follow the weights, with spaces between them."""
+    scales: tuple[float, ...] = (1.0, 1.0)
+    """Of each matrix's LoRA."""
 
     @classmethod
     def of(
-        cls, layout: str, swiglu_limit: Any, backend: str, launch: str, rows: str = "routed"
+        cls, activation: Any, swiglu_limit: Any, backend: Any, rows: str = "routed", **choices: Any
     ) -> "MoeOptions":
-        """From the checked keywords, which is also how the operators take them."""
-        limit = None if swiglu_limit is None else float(swiglu_limit)
-        return MoeOptions(layout, Activation(limit=limit), backend, launch, rows)
+        """Checks a caller's keywords."""
+        if not isinstance(backend, str):
+            raise TypeError(f"backend={backend!r} must be a backend's name, or 'auto'")
+        for name, value in choices.items():
+            if value not in _CHOICES[name]:
+                raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
+        activation = activation_of(activation, swiglu_limit)
+        return MoeOptions(choices["layout"], activation, backend, choices["launch"], rows)
 
-    def flat(self) -> tuple[str, float | None, str, str, str]:
-        return self.layout, self.activation.limit, self.backend, self.launch, self.rows
+    def flat(self) -> tuple[Any, ...]:
+        """As the operators take them."""
+        activation = self.activation
+        numbers = [float(getattr(activation, name) or 0) for name in _NUMBERS] + [*self.scales]
+        first = (self.layout, activation.limit, self.backend, self.launch, self.rows)
+        return *first, self.added, activation.name, numbers
+
+    @classmethod
+    def from_flat(
+        cls,
+        layout: str,
+        limit: float | None,
+        backend: str,
+        launch: str,
+        rows: str = "routed",
+        added: str = "",
+        name: str = "swiglu",
+        numbers: Sequence[float] | None = None,
+    ) -> "MoeOptions":
+        values = zip(_NUMBERS.items(), numbers or (), strict=False)
+        activation = Activation(name, limit, **{field: read(v) for (field, read), v in values})
+        scales = tuple(numbers[-2:]) if numbers else (1.0, 1.0)
+        return MoeOptions(layout, activation, backend, launch, rows, added, scales)
+
+    def num_weights(self, tensors: Sequence[Any]) -> int:
+        return len(tensors) - len(self.added.split())
+
+    def stacks(self, tensors: Sequence[Tensor]) -> Stacks:
+        """Of a `MoeCall`'s parameters, or of their gradients less the empty ones."""
+        weights, stacks = (
+            ("w1", "w2") if self.num_weights(tensors) == 2 else ("w1", "up", "w2"),
+            Stacks(),
+        )
+        for name, tensor in zip((*weights, *self.added.split()), tensors, strict=True):
+            if tensor.dim() == 2:
+                stacks[name] = tensor[:, :, None]
+            elif tensor.dim() == 3:
+                stacks[name] = tensor.mT if name in weights and self.layout == "EIO" else tensor
+        return stacks
 
     @property
     def names(self) -> "Names":
@@ -65,39 +120,36 @@ class MoeCall(NamedTuple):
     topk_weights: Tensor
     """[T, K]"""
     experts: list[Tensor]
-    """[gate_up, down] or [gate, up, down], in `options.layout`"""
+    """[gate_up, down] or [gate, up, down], in `options.layout`, and then `options.added`"""
     main_grads: list[Tensor]
-    """Empty, or one for each of `experts`."""
+    """Empty, or one for each of `experts`: an empty tensor where no gradient is wanted."""
     options: MoeOptions
 
+    @property
+    def down(self) -> Tensor:
+        return self.experts[self.options.num_weights(self.experts) - 1]
 
-def check_options(swiglu_limit: Any, backend: Any = "auto", **choices: Any) -> None:
-    if not isinstance(backend, str):
-        raise TypeError(f"backend={backend!r} must be a backend's name, or 'auto'")
-    for name, value in choices.items():
-        if value not in _CHOICES[name]:
-            raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
-    if swiglu_limit is None:
-        return
-    if isinstance(swiglu_limit, bool) or not isinstance(swiglu_limit, Real):
-        raise TypeError(f"swiglu_limit={swiglu_limit!r} must be a number, or None for no limit")
-    if swiglu_limit <= 0 or not swiglu_limit <= _LARGEST_LIMIT:
-        raise ValueError(
-            f"swiglu_limit={swiglu_limit!r} must be positive and finite in float32; "
-            "use None for no limit"
+    def trained(self) -> list[bool]:
+        """Which of `experts` get gradients. The weights get all theirs, or none."""
+        wanted, count = (
+            [t.requires_grad for t in self.experts],
+            self.options.num_weights(self.experts),
         )
+        return [any(wanted[:count])] * count + wanted[count:]
 
 
 def make_call(
     x: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
-    gate_up_weight: Tensor | Sequence[Tensor],
-    down_weight: Tensor,
-    main_grads: Sequence[Tensor] | None,
+    parameters: Sequence[Any],
+    main_grads: Sequence[Tensor | None] | None,
     options: MoeOptions,
 ) -> MoeCall:
-    experts, names = _name_experts(gate_up_weight, down_weight), options.names
+    """`parameters` are the weights, the biases and `lora`, as the caller gave them."""
+    (experts, scales), names = name_parameters(*parameters), options.names
+    if added := " ".join([ADDED[name] for name in experts if name in ADDED]):
+        options = options._replace(added=added, scales=scales)
     is_routed = options.rows == "routed"
     _check_tensors({names.x: x, names.routes: topk_ids, names.weights: topk_weights, **experts})
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):
@@ -106,31 +158,20 @@ def make_call(
         experts = {name: _autocast(weight, dtype) for name, weight in experts.items()}
     _check_dtypes(x, topk_ids, topk_weights, experts, names)
     (_check_routes if is_routed else _check_rows)(x, topk_ids, topk_weights)
-    _check_expert_shapes(x.shape[-1], experts, options)
-    if main_grads is not None:
-        _check_main_grads(main_grads, experts)
+    check_shapes(experts, x.shape[-1], names.x, options.layout, options.activation)
+    grads = [] if main_grads is None else checked_main_grads(main_grads, experts)
     if not is_routed:
-        _check_counts(topk_ids, len(down_weight))
+        _check_counts(topk_ids, len(experts["down_weight"]))
         topk_weights = topk_weights[:, None]
     elif x.dim() != 2:
         x, topk_ids, topk_weights = (
             t.reshape(-1, t.shape[-1]) for t in (x, topk_ids, topk_weights)
         )
-    return MoeCall(x, topk_ids, topk_weights, [*experts.values()], [*(main_grads or ())], options)
+    return MoeCall(x, topk_ids, topk_weights, [*experts.values()], grads, options)
 
 
 def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.to(dtype) if tensor.dtype in ACTIVATION_DTYPES else tensor
-
-
-def _name_experts(gate_up: Tensor | Sequence[Tensor], down: Tensor) -> dict[str, Tensor]:
-    if isinstance(gate_up, Tensor):
-        return {"gate_up_weight": gate_up, "down_weight": down}
-    if not isinstance(gate_up, (tuple, list)) or len(gate_up) != 2:
-        raise TypeError(
-            f"gate_up_weight is a {type(gate_up).__name__}; pass one tensor or a (gate, up) pair"
-        )
-    return {"gate_up_weight[0]": gate_up[0], "gate_up_weight[1]": gate_up[1], "down_weight": down}
 
 
 def _check_tensors(tensors: dict[str, Tensor]) -> None:
@@ -197,42 +238,3 @@ def _check_counts(counts: Tensor, num_experts: int) -> None:
             f"tokens_per_expert has shape {tuple(counts.shape)}; it must have one count for each "
             f"expert of down_weight, ({num_experts},)"
         )
-
-
-def _check_expert_shapes(hidden_size: int, experts: dict[str, Tensor], options: MoeOptions) -> None:
-    down, layout = experts["down_weight"], options.layout
-    hidden_axis, width_axis = (1, 2) if layout == "EOI" else (2, 1)
-    if down.dim() != 3 or down.shape[hidden_axis] != hidden_size or down.numel() == 0:
-        wanted = "[L, H, I]" if layout == "EOI" else "[L, I, H]"
-        raise ValueError(
-            f"down_weight has shape {tuple(down.shape)}; layout={layout!r} needs {wanted} with "
-            f"H = {hidden_size}, the last axis of {options.names.x}, and no empty axis"
-        )
-    outputs = down.shape[width_axis] * (2 if len(experts) == 2 else 1)
-    matrix = (outputs, hidden_size) if layout == "EOI" else (hidden_size, outputs)
-    for name, weight in experts.items():
-        if name != "down_weight" and weight.shape != (down.shape[0], *matrix):
-            raise ValueError(
-                f"{name} has shape {tuple(weight.shape)}; with layout={layout!r} and down_weight "
-                f"of shape {tuple(down.shape)} it must be {(down.shape[0], *matrix)}"
-            )
-
-
-def _check_main_grads(main_grads: Sequence[Tensor], experts: dict[str, Tensor]) -> None:
-    if not isinstance(main_grads, (tuple, list)) or len(main_grads) != len(experts):
-        raise TypeError(f"main_grads must be a tuple with one tensor for each of {list(experts)}")
-    for index, (name, weight) in enumerate(experts.items()):
-        grad = main_grads[index]
-        if not isinstance(grad, Tensor) or grad.dtype != torch.float32:
-            found = grad.dtype if isinstance(grad, Tensor) else type(grad).__name__
-            raise TypeError(f"main_grads[{index}] is {found}; pass a float32 tensor")
-        if grad.shape != weight.shape or grad.device != weight.device:
-            raise ValueError(
-                f"main_grads[{index}] has shape {tuple(grad.shape)} on {grad.device}; it must be "
-                f"like {name}, {tuple(weight.shape)} on {weight.device}"
-            )
-        if any(grad.stride(axis) == 0 and grad.shape[axis] > 1 for axis in range(3)):
-            raise ValueError(
-                f"main_grads[{index}] has strides {grad.stride()}, so its elements share memory; "
-                "pass a tensor that is not expanded"
-            )

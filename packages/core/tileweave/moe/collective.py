@@ -24,7 +24,7 @@ from tileweave.transports.session import session_for
 from tileweave_kernels import observe
 from tileweave_kernels.ep_interface import overflow
 from tileweave_kernels.host_loop import run_tasks
-from tileweave_kernels.moe_interface import Experts, WeightGrads, bad_expert_id
+from tileweave_kernels.moe_interface import Grads, Stacks, bad_expert_id
 from tileweave_kernels.moe_program import LinkedKernels
 from tileweave_kernels.peer_error import Wait, name_experts
 from tileweave_plan import Direction, Task
@@ -49,16 +49,18 @@ class CollectiveExchange(Exchange):
         return state.y, state.saved
 
     def backward(
-        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
+        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: Grads | None
     ) -> tuple[Tensor, Tensor]:
         totals = grads
         if grads and not grads.accumulate and self.spec.num_chunks > 1:
-            wide = [torch.zeros_like(grad, dtype=torch.float32) for grad in _stacks(grads)]
-            totals = WeightGrads(Experts.from_tensors(wide, "EOI"), accumulate=True)
+            wide = {
+                n: torch.zeros_like(grad, dtype=torch.float32) for n, grad in grads.into.items()
+            }
+            totals = Grads(Stacks(wide), accumulate=True)
         state = _Backward(self, operands._replace(x=dy), saved, totals)
         state.run_plan()
         if grads and totals and totals is not grads:
-            torch._foreach_copy_(_stacks(grads), _stacks(totals))
+            torch._foreach_copy_([*grads.into.values()], [*totals.into.values()])
         return state.dx, state.dweights
 
     def _read_counts(self, counts: Tensor, ids: Tensor) -> None:
@@ -81,10 +83,6 @@ class CollectiveExchange(Exchange):
         self.num_sent: list[list[int]] = rows[session.rank].tolist()
         self.num_received: list[list[int]] = rows[..., session.rank].T.tolist()
         self.num_routes: list[int] = routes[..., session.rank].sum(0).tolist()
-
-
-def _stacks(grads: WeightGrads) -> list[Tensor]:
-    return [*grads.into.gate_up, grads.into.down]
 
 
 def _find_rows(ids: Tensor, spec: CollectiveMoe) -> tuple[Tensor, Tensor]:
@@ -211,7 +209,7 @@ class _Backward(_Chunks):
         call: CollectiveExchange,
         inputs: Operands,
         saved: Sequence[Tensor],
-        weight_grads: WeightGrads | None,
+        weight_grads: Grads | None,
     ) -> None:
         super().__init__(call, inputs, "backward")
         self.slot_row, self.row_token, *rest = saved

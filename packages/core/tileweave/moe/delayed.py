@@ -13,8 +13,8 @@ from torch.autograd.graph import get_gradient_edge
 from tileweave.machinery import check_memory, unwatched
 from tileweave.moe.autograd import moe
 from tileweave.moe.checks import MoeCall
-from tileweave.moe.run import Exchange, Operands
-from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave.moe.run import Exchange, Operands, new_grads
+from tileweave_kernels.moe_interface import Grads
 
 
 class DelayedGrads:
@@ -45,6 +45,7 @@ def delaying_moe(call: MoeCall, delayed: DelayedGrads) -> Tensor:
 class _Delaying(Exchange):
     def __init__(self, call: MoeCall, delayed: DelayedGrads) -> None:
         self.delayed, self.main_grads = delayed, call.main_grads
+        self.experts, self.trained = call.experts, call.trained()
         self.edges = {
             i: get_gradient_edge(w) for i, w in enumerate(call.experts) if w.requires_grad
         }
@@ -53,23 +54,23 @@ class _Delaying(Exchange):
         return unwatched()
 
     def backward(
-        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
+        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: Grads | None
     ) -> tuple[Tensor, Tensor]:
-        finish: Callable[[WeightGrads], object]
+        finish: Callable[[Grads], object]
         (z, routing), read = saved, [operands.x, dy]
         if program := operands.own(operands.program()):
             dx, dweights, finish = program.backward_in_two(operands.routed(routing), z, dy)
         else:  # All that such a program offers is a whole backward, so that runs twice.
             finish = partial(super().backward, operands, saved, dy)
             dx, dweights = super().backward(operands, saved, dy, None)
-            read += [operands.weights, *operands.experts.gate_up, operands.experts.down]
+            read += [operands.weights, *operands.experts.values()]
         versions = [(tensor, tensor._version) for tensor in read]
         self.delayed._waiting.append(partial(self._finish, finish, operands, versions))
         return dx, dweights
 
     def _finish(
         self,
-        finish: Callable[[WeightGrads], object],
+        finish: Callable[[Grads], object],
         operands: Operands,
         versions: list[tuple[Tensor, int]],
     ) -> None:
@@ -82,12 +83,9 @@ class _Delaying(Exchange):
                 )
         for grad in self.main_grads:
             check_memory(grad, "main_grads")
-        (gate_up, down), layout = operands.experts, operands.options.layout
         with torch.no_grad(), unwatched():
-            grads = self.main_grads or [
-                torch.empty_like(weight if layout == "EOI" else weight.mT)
-                for weight in (*gate_up, down)
-            ]
-            finish(WeightGrads(Experts.from_tensors(grads, layout), bool(self.main_grads)))
+            grads = self.main_grads or new_grads(self.experts, self.trained)
+            if into := operands.options.stacks(grads):
+                finish(Grads(into, bool(self.main_grads)))
         if not self.main_grads:
             torch.autograd.backward([*self.edges.values()], [grads[i] for i in self.edges])

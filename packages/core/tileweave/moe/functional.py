@@ -8,10 +8,12 @@ from torch import Tensor
 
 from tileweave.machinery import refuse_transforms
 from tileweave.moe.autograd import moe
-from tileweave.moe.checks import MoeCall, MoeOptions, check_options, make_call
+from tileweave.moe.checks import MoeCall, MoeOptions, make_call
 from tileweave.moe.group import parallel_moe
+from tileweave.moe.parameters import Lora
 from tileweave.transports.agreement import Label
 from tileweave.transports.options import GroupOptions, check_group_options
+from tileweave_plan.moe import Activation
 
 
 def mega_moe(
@@ -23,31 +25,39 @@ def mega_moe(
     *,
     layout: str = "EOI",
     swiglu_limit: float | None = None,
+    activation: Activation | str = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    lora: Sequence[Lora | None] | None = None,
     ep_group: dist.ProcessGroup | None = None,
     backend: str = "auto",
     transport: str = "auto",
     launch: str = "auto",
-    main_grads: Sequence[Tensor] | None = None,
+    main_grads: Sequence[Tensor | None] | None = None,
     capacity: int | None = None,
     timeout: float | None = None,
     layer: str | None = None,
 ) -> Tensor:
-    """y[t] = sum over k of topk_weights[t, k] * W2[e] · swiglu(W1[e] · x[t]), e = topk_ids[t, k].
+    """y[t] = sum over k of topk_weights[t, k] * W2[e] · act(W1[e] · x[t]), e = topk_ids[t, k].
 
     Args:
         x: [..., H] in BF16, FP16 or FP32.
         topk_ids: [..., K] global expert ids, int32 or int64. -1 means no route.
         topk_weights: [..., K].
         gate_up_weight: This rank's L experts, gate first: [L, 2I, H] for "EOI", [L, H, 2I] for
-            "EIO". Or a (gate, up) pair.
+            "EIO". Or a (gate, up) pair. Without a gate, I takes the place of 2I.
         down_weight: [L, H, I] for "EOI", [L, I, H] for "EIO".
         swiglu_limit: Clamps the gate from above, and the up projection from both sides.
+        activation: An `Activation`, or the name of one.
+        gate_up_bias: [L, 2I], added before the activation.
+        down_bias: [L, H], added before the routing weight.
+        lora: A `Lora` or None for `gate_up_weight`, and one for `down_weight`.
         ep_group: The ranks that share the experts. Rank r holds experts [r·L, (r+1)·L).
         backend: "auto", "native", "triton", "torch", "npu", or one that another package registered.
         transport: How rows travel in `ep_group`: "auto", "collective", "push" or "pull".
         launch: On Triton, "megakernel" for one launch a pass or "staged" for one an op.
-        main_grads: One FP32 tensor for each weight tensor, in the same order and shape. The
-            backward adds the weights' gradients to these and leaves their `.grad` alone.
+        main_grads: One FP32 tensor for each weight, bias and factor, in the same order and shape.
+            The backward adds their gradients to these and leaves their `.grad` alone.
         capacity: The most rows (routes) that a rank of `ep_group` may receive; more is an error on
             every rank. With it, push and pull on Triton read nothing back from the device.
         timeout: Seconds to wait for another rank before raising `PeerError`. The default is
@@ -56,10 +66,11 @@ def mega_moe(
     """
 
     def check() -> MoeCall:
-        check_options(swiglu_limit, backend, layout=layout, transport=transport, launch=launch)
-        options = MoeOptions.of(layout, swiglu_limit, backend, launch)
-        weights = (gate_up_weight, down_weight)
-        return make_call(x, topk_ids, topk_weights, *weights, main_grads, options)
+        options = MoeOptions.of(
+            activation, swiglu_limit, backend, layout=layout, transport=transport, launch=launch
+        )
+        parameters = (gate_up_weight, down_weight, gate_up_bias, down_bias, lora)
+        return make_call(x, topk_ids, topk_weights, parameters, main_grads, options)
 
     group = GroupOptions(ep_group, transport, capacity, timeout)
     label = None if layer is None else Label("name", str(layer))

@@ -24,7 +24,7 @@ from tileweave.transports.options import DEFAULT_TIMEOUT, GroupOptions, seconds_
 from tileweave.transports.session import Session, session_for
 from tileweave_kernels import observe
 from tileweave_kernels.ep_interface import overflow
-from tileweave_kernels.moe_interface import WeightGrads, bad_expert_id
+from tileweave_kernels.moe_interface import Grads, bad_expert_id
 from tileweave_kernels.npu.moe.plans import AscendKernels
 from tileweave_kernels.status import raise_deferred
 
@@ -49,7 +49,7 @@ def parallel_moe(
     except Exception:
         with unwatched(), session.turn(timeout):
             raise
-    return moe(call, GroupExchange(options, timeout, device, label, call.experts[-1]))
+    return moe(call, GroupExchange(options, timeout, device, label, call.down))
 
 
 class GroupExchange(Exchange):
@@ -86,6 +86,7 @@ class GroupExchange(Exchange):
         session, options, x = self.session, self.options, operands.x
         backend = select_backend(operands.options.backend, x.device)
         num_local, hidden_size, width = operands.experts.down.shape
+        shape = operands.spec(1)
         terms = {
             "hidden_size": hidden_size,
             "intermediate_size": width,
@@ -93,7 +94,10 @@ class GroupExchange(Exchange):
             "top_k": topk_ids.shape[1],
             "dtype": str(x.dtype),
             "device_type": x.device.type,
-            "swiglu_limit": operands.options.activation.limit,
+            "swiglu_limit": shape.activation.limit,
+            "activation": repr(shape.activation),
+            "what is added to gate_up_weight": repr(shape.gate_up),
+            "what is added to down_weight": repr(shape.down),
             "backend": backend.name,
             "launch": operands.options.launch,
             "transport": options.transport,
@@ -119,7 +123,7 @@ class GroupExchange(Exchange):
             return self.inner.forward(operands, topk_ids, keep)
 
     def backward(
-        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
+        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: Grads | None
     ) -> tuple[Tensor, Tensor]:
         session = self.session
         trainers = session.agree(self.step, {}, [grads is not None], self.timeout)

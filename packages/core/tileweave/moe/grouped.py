@@ -8,8 +8,10 @@ from torch import Tensor
 
 from tileweave.machinery import refuse_transforms
 from tileweave.moe.autograd import moe
-from tileweave.moe.checks import MoeOptions, check_options, make_call
+from tileweave.moe.checks import MoeOptions, make_call
 from tileweave.moe.delayed import DelayedGrads, delaying_moe
+from tileweave.moe.parameters import Lora
+from tileweave_plan.moe import Activation
 
 
 def grouped_experts(
@@ -21,13 +23,17 @@ def grouped_experts(
     *,
     layout: str = "EOI",
     swiglu_limit: float | None = None,
+    activation: Activation | str = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    lora: Sequence[Lora | None] | None = None,
     backend: str = "auto",
     launch: str = "auto",
-    main_grads: Sequence[Tensor] | None = None,
+    main_grads: Sequence[Tensor | None] | None = None,
     reverse: bool = False,
     delayed: DelayedGrads | None = None,
 ) -> Tensor:
-    """y[r] = row_weights[r] * W2[e] · swiglu(W1[e] · rows[r]), where e is the expert of row r.
+    """y[r] = row_weights[r] * W2[e] · act(W1[e] · rows[r]), where e is the expert of row r.
 
     Args:
         rows: [R, H]: the first expert's rows, then the second's, and so on. Any after the last
@@ -35,22 +41,22 @@ def grouped_experts(
         tokens_per_expert: Each expert's number of rows: a list, or an int32 or int64 tensor on the
             host or beside `rows`.
         row_weights: [R].
-        reverse: The weights and `main_grads` hold the last expert first.
+        reverse: The parameters and `main_grads` hold the last expert first.
         delayed: Each backward leaves the weights' gradients to `delayed.backward_dw()`.
 
     The other arguments are `mega_moe`'s.
     """
     refuse_transforms("grouped_experts")
-    check_options(swiglu_limit, backend, layout=layout, launch=launch)
     if not isinstance(delayed, DelayedGrads | None):
         raise TypeError(f"delayed={delayed!r} must be a tileweave.DelayedGrads, or None")
     if not isinstance(reverse, bool):
         raise TypeError(f"reverse={reverse!r} must be True or False")
-    options = MoeOptions.of(
-        layout, swiglu_limit, backend, launch, "reversed" if reverse else "sorted"
+    order = "reversed" if reverse else "sorted"
+    options = MoeOptions.of(activation, swiglu_limit, backend, order, layout=layout, launch=launch)
+    parameters = (gate_up_weight, down_weight, gate_up_bias, down_bias, lora)
+    call = make_call(
+        rows, _as_tensor(tokens_per_expert), row_weights, parameters, main_grads, options
     )
-    counts, weights = _as_tensor(tokens_per_expert), (gate_up_weight, down_weight)
-    call = make_call(rows, counts, row_weights, *weights, main_grads, options)
     if delayed is None:
         return moe(call)
     # A compiled graph cannot hold on to what its backward leaves.

@@ -1,5 +1,6 @@
 """`MegaMoe`: `mega_moe` with this rank's experts as parameters."""
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -10,17 +11,21 @@ from torch import Tensor, nn
 
 from tileweave.backends import load_backend
 from tileweave.machinery import check_counts
-from tileweave.moe.checks import ACTIVATION_DTYPES, MoeCall, MoeOptions, check_options, make_call
+from tileweave.moe.checks import ACTIVATION_DTYPES, MoeCall, MoeOptions, make_call
 from tileweave.moe.functional import run_call
+from tileweave.moe.parameters import Lora
 from tileweave.transports.agreement import Label
 from tileweave.transports.options import GroupOptions, check_group_options
+from tileweave_plan.moe import Activation
 
 _num_built: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
 
 
 class MegaMoe(nn.Module):
-    """Routed SwiGLU experts, split evenly over `ep_group`. The keywords are `mega_moe`'s."""
+    """Routed experts, split evenly over `ep_group`. The keywords are `mega_moe`'s, but those of the
+    biases say whether the module has them."""
 
+    activation: Activation | str = "swiglu"
     _number: tuple[int, list[int]] | None = None
 
     def __init__(
@@ -32,6 +37,9 @@ class MegaMoe(nn.Module):
         *,
         layout: str = "EOI",
         swiglu_limit: float | None = None,
+        activation: Activation | str = "swiglu",
+        gate_up_bias: bool = False,
+        down_bias: bool = False,
         ep_group: dist.ProcessGroup | None = None,
         backend: str = "auto",
         transport: str = "auto",
@@ -42,7 +50,9 @@ class MegaMoe(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_options(swiglu_limit, backend, layout=layout, transport=transport, launch=launch)
+        self.layout, self.swiglu_limit, self.activation = layout, swiglu_limit, activation
+        self.backend, self.transport, self.launch = backend, transport, launch
+        arity = self._options().activation.arity
         check_group_options(ep_group, capacity, timeout)
         if backend != "auto":
             load_backend(backend)
@@ -54,6 +64,9 @@ class MegaMoe(nn.Module):
             num_experts=num_experts,
             top_k=top_k,
         )
+        for name, value in (("gate_up_bias", gate_up_bias), ("down_bias", down_bias)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name}={value!r} must be True or False")
         ep_size, ep_rank = (1, 0) if ep_group is None else (ep_group.size(), ep_group.rank())
         if num_experts % ep_size:
             raise ValueError(
@@ -64,21 +77,20 @@ class MegaMoe(nn.Module):
         self.num_experts, self.top_k = num_experts, top_k
         self.num_local_experts = num_experts // ep_size
         self.first_expert = ep_rank * self.num_local_experts
-        self.layout, self.swiglu_limit, self.ep_group = layout, swiglu_limit, ep_group
-        self.backend, self.transport, self.launch = backend, transport, launch
-        self.capacity, self.timeout = capacity, timeout
+        self.ep_group, self.capacity, self.timeout = ep_group, capacity, timeout
         if ep_group is not None:
             num_built = _num_built.setdefault(ep_group, [0])
             self._number = (num_built[0], num_built)
             num_built[0] += 1
 
-        def stacked(outputs: int, inputs: int) -> nn.Parameter:
-            matrix = (outputs, inputs) if layout == "EOI" else (inputs, outputs)
-            shape = (self.num_local_experts, *matrix)
+        def stacked(*shape: int) -> nn.Parameter:
+            shape = (self.num_local_experts, *(shape if layout == "EOI" else shape[::-1]))
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        self.gate_up_weight = stacked(2 * intermediate_size, hidden_size)
+        self.gate_up_weight = stacked(arity * intermediate_size, hidden_size)
         self.down_weight = stacked(hidden_size, intermediate_size)
+        self.gate_up_bias = stacked(arity * intermediate_size) if gate_up_bias else None
+        self.down_bias = stacked(hidden_size) if down_bias else None
         self.reset_parameters()
 
     @torch.no_grad()
@@ -92,14 +104,28 @@ class MegaMoe(nn.Module):
         generator = torch.Generator(device)
         for expert in range(self.num_local_experts):
             generator.manual_seed(seed + self.first_expert + expert)
-            for weight, fan_in in (
-                (self.gate_up_weight, self.hidden_size),
-                (self.down_weight, self.intermediate_size),
-            ):
-                weight[expert].uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
+            fan_ins = (self.hidden_size, self.intermediate_size) * 2
+            for weight, fan_in in zip(self._stacks(), fan_ins, strict=True):
+                if weight is not None:
+                    weight[expert].uniform_(-(fan_in**-0.5), fan_in**-0.5, generator=generator)
 
-    def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor) -> Tensor:
-        gate_up, down = self.gate_up_weight, self.down_weight
+    def _stacks(self) -> tuple[Any, ...]:
+        """A module that an earlier release pickled has no entries for biases."""
+        biases = (getattr(self, name, None) for name in ("gate_up_bias", "down_bias"))
+        return self.gate_up_weight, self.down_weight, *biases
+
+    def _options(self) -> MoeOptions:
+        choices = {"layout": self.layout, "transport": self.transport, "launch": self.launch}
+        return MoeOptions.of(self.activation, self.swiglu_limit, self.backend, **choices)
+
+    def forward(
+        self,
+        x: Tensor,
+        topk_ids: Tensor,
+        topk_weights: Tensor,
+        lora: Sequence[Lora | None] | None = None,
+    ) -> Tensor:
+        stacks = self._stacks()
 
         def check() -> MoeCall:
             if isinstance(topk_ids, Tensor) and topk_ids.shape[-1:] != (self.top_k,):
@@ -107,18 +133,10 @@ class MegaMoe(nn.Module):
                     f"topk_ids has shape {tuple(topk_ids.shape)}; its last axis must be "
                     f"top_k={self.top_k}, with -1 in the slots that have no route"
                 )
-            limit, backend, layout, launch = (
-                self.swiglu_limit,
-                self.backend,
-                self.layout,
-                self.launch,
-            )
-            check_options(limit, backend, layout=layout, transport=self.transport, launch=launch)
-            options = MoeOptions.of(layout, limit, backend, launch)
-            return make_call(x, topk_ids, topk_weights, gate_up, down, None, options)
+            return make_call(x, topk_ids, topk_weights, (*stacks, lora), None, self._options())
 
         group = GroupOptions(self.ep_group, self.transport, self.capacity, self.timeout)
-        return run_call(check, group, self._label(), x, down)
+        return run_call(check, group, self._label(), x, stacks[1])
 
     def _label(self) -> Label | None:
         """Ranks that have built as many modules for a group have numbered them alike."""

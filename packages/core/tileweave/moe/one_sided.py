@@ -18,7 +18,7 @@ from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
 from tileweave.transports.symmetric import allocate_or_raise
 from tileweave_kernels.ep_interface import Link, Place, window_fields
-from tileweave_kernels.moe_interface import WeightGrads
+from tileweave_kernels.moe_interface import Grads
 from tileweave_kernels.moe_program import LinkedKernels
 from tileweave_kernels.status import raise_deferred
 from tileweave_plan import token_bucket
@@ -63,7 +63,7 @@ class OneSidedExchange(Exchange):
         return y, (z, routing, *tables)
 
     def backward(
-        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
+        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: Grads | None
     ) -> tuple[Tensor, Tensor]:
         (z, routing, *tables), link = saved, self._link(operands, self.place.num_rows)
         link = link._replace(num_rows=len(z), tables=tables, sends_x=self.sends_x)

@@ -9,7 +9,6 @@ from torch import Tensor
 from tileweave.backends import select_backend
 from tileweave.moe.checks import MoeOptions
 from tileweave.moe.run import ONE_RANK, run_backward, run_forward
-from tileweave_kernels.moe_interface import Experts
 
 
 @torch.library.custom_op("tileweave::moe_forward", mutates_args=())
@@ -25,9 +24,14 @@ def moe_forward(
     backend: str,
     launch: str,
     rows: str = "routed",
+    added: str = "",
+    activation: str = "swiglu",
+    numbers: Sequence[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, z and the routing table. `main_grads` is only handed on to the backward."""
-    options = MoeOptions.of(layout, swiglu_limit, backend, launch, rows)
+    options = MoeOptions.from_flat(
+        layout, swiglu_limit, backend, launch, rows, added, activation, numbers
+    )
     y, (z, routing) = run_forward(ONE_RANK, x, topk_ids, topk_weights, experts, keep_z, options)
     return y, z, routing
 
@@ -47,9 +51,14 @@ def moe_backward(
     backend: str,
     launch: str,
     rows: str = "routed",
+    added: str = "",
+    activation: str = "swiglu",
+    numbers: Sequence[float] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradients of x and `topk_weights`, and fills `expert_grads` if there are any."""
-    options = MoeOptions.of(layout, swiglu_limit, backend, launch, rows)
+    options = MoeOptions.from_flat(
+        layout, swiglu_limit, backend, launch, rows, added, activation, numbers
+    )
     stacks = (experts, expert_grads, accumulate)
     return run_backward(ONE_RANK, dy, x, topk_weights, (z, routing), *stacks, options)
 
@@ -57,12 +66,13 @@ def moe_backward(
 @moe_forward.register_fake
 def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     x, _, topk_weights, experts, _, keep_z, *values = arguments
-    options = MoeOptions.of(*values)
-    num_experts, _, width = Experts.from_tensors(experts, options.layout).down.shape
+    options = MoeOptions.from_flat(*values)
+    num_experts, _, width = options.stacks(experts).down.shape
     kernels = select_backend(options.backend, x.device).moe
     num_routes = topk_weights.numel()
     routing = x.new_empty(kernels.routing_size(num_routes, num_experts), dtype=torch.int32)
-    return x.new_empty(x.shape), x.new_empty(num_routes if keep_z else 0, 2 * width), routing
+    z = x.new_empty(num_routes if keep_z else 0, options.activation.arity * width)
+    return x.new_empty(x.shape), z, routing
 
 
 @moe_backward.register_fake

@@ -11,13 +11,23 @@ from torch import Tensor
 from tileweave.backends import is_built_in, select_backend
 from tileweave.machinery import check_memory, dense
 from tileweave.moe.checks import MoeOptions
-from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
+from tileweave_kernels.moe_interface import (
+    Experts,
+    Grads,
+    Launch,
+    MoeInputs,
+    MoeProgram,
+    Sealed,
+    Stacks,
+    WeightGrads,
+)
 from tileweave_kernels.moe_program import Program
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.status import raise_deferred
+from tileweave_kernels.torch.moe import TorchMoe
 from tileweave_plan import token_bucket
 from tileweave_plan.cache import PLANS_KEPT
-from tileweave_plan.moe import Activation, MoeSpec
+from tileweave_plan.moe import Activation, Addition, MoeSpec
 
 
 class Operands(NamedTuple):
@@ -27,7 +37,7 @@ class Operands(NamedTuple):
     """[T, H], contiguous"""
     weights: Tensor
     """[T, K] FP32, contiguous"""
-    experts: Experts
+    experts: Stacks
     options: MoeOptions
 
     @classmethod
@@ -36,13 +46,23 @@ class Operands(NamedTuple):
     ) -> "Operands":
         for stack in experts:
             check_memory(stack, "the experts' weights")
-        views = Experts.from_tensors(experts, options.layout)
-        names = options.names
-        return cls(dense(x, names.x), dense(weights, names.weights).float(), views, options)
+        names, stacks = options.names, options.stacks(experts)
+        operands = cls(dense(x, names.x), dense(weights, names.weights).float(), stacks, options)
+        if not is_built_in(options.backend) and not (spec := operands.spec(1)).is_plain:
+            kernels = select_backend(options.backend, x.device).moe
+            if not isinstance(kernels, TorchMoe):
+                raise ValueError(_refusal(options.backend, spec))
+        return operands
 
     def spec(self, num_tokens: int) -> MoeSpec:
-        sizes = (token_bucket(num_tokens), self.experts.down.shape, self.weights.shape[1])
-        return _spec(*sizes, self.x.dtype, self.options.activation)
+        experts, options = self.experts, self.options
+        sizes = (token_bucket(num_tokens), experts.down.shape, self.weights.shape[1])
+        additions = [
+            Addition(f"bias{n}" in experts, 0 if a is None else a.shape[1], scale)
+            for n, scale in enumerate(options.scales if options.added else (), 1)
+            for a in [experts.get(f"lora_a{n}")]
+        ]
+        return _spec(*sizes, self.x.dtype, options.activation, *additions)
 
     def program(self) -> MoeProgram:
         """The backend's cached plans for the bucket that x falls in."""
@@ -63,18 +83,41 @@ class Operands(NamedTuple):
         return own.route_sorted(rows) if (own := self.own(program)) else program.route(rows.ids())
 
     def routed(self, routing: Tensor) -> MoeInputs:
-        return MoeInputs(self.x, self.weights, routing, self.experts, self.options.activation.limit)
+        experts, limit = self.for_backend(self.experts), self.options.activation.limit
+        return MoeInputs(self.x, self.weights, routing, experts, limit)
+
+    def for_backend(self, stacks: Stacks) -> Any:
+        """A plug-in knows only `Experts`."""
+        if is_built_in(self.options.backend):
+            return stacks
+        if (spec := self.spec(1)).is_plain:
+            return Experts(stacks.parts("w1"), stacks.down)
+        return Sealed(stacks, spec, _refusal(self.options.backend, spec))
 
     def new_z(self, num_rows: int) -> Tensor:
-        return self.x.new_empty((num_rows, 2 * self.experts.down.shape[2]))
+        width = self.options.activation.arity * self.experts.down.shape[2]
+        return self.x.new_empty((num_rows, width))
 
 
 @lru_cache(PLANS_KEPT)
 def _spec(
-    num_tokens: int, down: torch.Size, top_k: int, dtype: torch.dtype, activation: Activation
+    num_tokens: int, down: torch.Size, top_k: int, dtype: torch.dtype, *computed: Any
 ) -> MoeSpec:
     (num_experts, hidden_size, width), name = down, str(dtype).removeprefix("torch.")
-    return MoeSpec(num_tokens, hidden_size, width, num_experts, top_k, name, activation)
+    return MoeSpec(num_tokens, hidden_size, width, num_experts, top_k, name, *computed)
+
+
+def _refusal(backend: str, spec: MoeSpec) -> str:
+    needs = {
+        f"activation={spec.activation}": spec.activation != Activation(limit=spec.activation.limit),
+        "gate_up_bias": spec.gate_up.bias,
+        "down_bias": spec.down.bias,
+        "lora": spec.gate_up.rank or spec.down.rank,
+    }
+    return (
+        f"backend={backend!r} is a plug-in whose own kernels compute SwiGLU, and this call has "
+        f"{' and '.join(filter(needs.get, needs))}; use backend='auto'"
+    )
 
 
 class Exchange:
@@ -94,14 +137,21 @@ class Exchange:
         return program.forward(operands.routed(routing), z if keep else None), (z, routing)
 
     def backward(
-        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: WeightGrads | None
+        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: Grads | None
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradients of x and of the routing weights, and fills `grads`."""
         z, routing = saved
-        return operands.program().backward(operands.routed(routing), z, dy, grads)
+        into = grads and WeightGrads(operands.for_backend(grads.into), grads.accumulate)
+        return operands.program().backward(operands.routed(routing), z, dy, into)
 
 
 ONE_RANK = Exchange()
+
+
+def new_grads(experts: Sequence[Tensor], trained: Sequence[bool]) -> list[Tensor]:
+    """None at all, or one for each: an empty tensor where none is wanted."""
+    pairs = zip(experts, trained, strict=True) if any(trained) else ()
+    return [torch.empty_like(tensor) if wanted else tensor.new_empty(0) for tensor, wanted in pairs]
 
 
 def run_forward(
@@ -131,10 +181,10 @@ def run_backward(
 ) -> tuple[Tensor, Tensor]:
     raise_deferred()
     operands, grads = Operands.of(x, topk_weights, experts, options), None
-    if expert_grads:
+    if expert_grads and (into := options.stacks(expert_grads)):
         for grad in expert_grads if accumulate else ():
             check_memory(grad, "main_grads")
-        grads = WeightGrads(Experts.from_tensors(expert_grads, options.layout), accumulate)
+        grads = Grads(into, accumulate)
     saved = [tensor.contiguous() for tensor in saved]
     dx, dweights = exchange.backward(operands, saved, dense(dy, "the gradient of y"), grads)
     return dx, dweights.to(topk_weights.dtype)

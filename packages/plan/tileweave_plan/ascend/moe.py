@@ -11,13 +11,14 @@ token's repeated routes are merged first. Routing weights are applied outside th
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, lru_cache
 from itertools import chain
 
 from tileweave_plan.ascend.cores import DEFAULT_CUBE_CORES, DEFAULT_SPLIT, TARGET, core_queues
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.model import Direction, Event, Op, Plan, Task, Tile, check_direction
+from tileweave_plan.moe.activation import Activation
 from tileweave_plan.moe.graph import AXES, Layout, fuse, layouts
 from tileweave_plan.moe.spec import MoeSpec
 
@@ -64,17 +65,18 @@ class AscendMoe:
     layout: str = "EIO"
     peer_rotation: bool = True
     backward_interleave: bool = True
+    gated: bool = field(default=True, metadata={"since_version": 2})
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if field.type in (int, bool) and type(value) is not field.type:
-                wanted = "an integer" if field.type is int else "True or False"
-                raise TypeError(f"{field.name}={value!r} must be {wanted}")
-            if field.type is int and value < 1:
-                raise ValueError(f"{field.name}={value} must be at least 1")
-            if field.name in _LARGEST and value > _LARGEST[field.name]:
-                raise ValueError(f"{field.name}={value} must be at most {_LARGEST[field.name]}")
+        for each in fields(self):
+            value = getattr(self, each.name)
+            if each.type in (int, bool) and type(value) is not each.type:
+                wanted = "an integer" if each.type is int else "True or False"
+                raise TypeError(f"{each.name}={value!r} must be {wanted}")
+            if each.type is int and value < 1:
+                raise ValueError(f"{each.name}={value} must be at least 1")
+            if each.name in _LARGEST and value > _LARGEST[each.name]:
+                raise ValueError(f"{each.name}={value} must be at most {_LARGEST[each.name]}")
         if self.dtype_size not in (2, 4):
             raise ValueError(f"dtype_size={self.dtype_size} is unknown; use 2 or 4 bytes")
         if self.num_experts % self.ep:
@@ -92,7 +94,8 @@ class AscendMoe:
     @cached_property
     def layouts(self) -> dict[str, Layout]:
         sizes = (self.hidden_size, self.intermediate_size, self.num_local_experts, self.top_k)
-        return layouts(MoeSpec(self.num_tokens, *sizes))
+        activation = Activation("swiglu" if self.gated else "silu")
+        return layouts(MoeSpec(self.num_tokens, *sizes, activation=activation))
 
     def width(self, buffer: str) -> int:
         """Values in a row of `buffer`. A weight's rows are its inputs."""

@@ -24,16 +24,16 @@ class Matmul(NamedTuple):
 
 
 def matmul_shape(spec: AscendMoe, op: str) -> Matmul:
-    hidden, width = spec.hidden_size, spec.intermediate_size
+    hidden, width, outputs = spec.hidden_size, spec.intermediate_size, spec.width("z")
     if op in ("w1_grad", "w2_grad"):
-        matrix = (hidden, 2 * width) if op == "w1_grad" else (width, hidden)
+        matrix = (hidden, outputs) if op == "w1_grad" else (width, hidden)
         m, n = matrix if spec.layout == "EIO" else reversed(matrix)
         return Matmul(m, n, _PLACEHOLDER, "k")
     n, k = {
-        "up_proj": (2 * width, hidden),
+        "up_proj": (outputs, hidden),
         "down_proj": (hidden, width),
         "act_grad": (width, hidden),
-        "gate_grad": (hidden, 2 * width),
+        "gate_grad": (hidden, outputs),
     }[op]
     return Matmul(_PLACEHOLDER, n, k, "m")
 

@@ -1,9 +1,10 @@
 """The routed expert FFN: its graph, and its plans for the `sm90` and `cpu` targets."""
 
+from tileweave_plan.moe.activation import Activation
 from tileweave_plan.moe.chunks import CollectiveMoe, plan_collective_moe
 from tileweave_plan.moe.schedule import plan_moe, plan_parallel_moe
 from tileweave_plan.moe.spec import (
-    Activation,
+    Addition,
     Extent,
     MoeSpec,
     MoeSplit,
@@ -15,6 +16,7 @@ from tileweave_plan.moe.spec import (
 
 __all__ = [
     "Activation",
+    "Addition",
     "CollectiveMoe",
     "Extent",
     "MoeSpec",

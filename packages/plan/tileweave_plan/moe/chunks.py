@@ -20,7 +20,7 @@ from tileweave_plan.builder import PlanBuilder
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.footprints import Buffer, Geometry, Region, Work
 from tileweave_plan.model import Direction, Op, Plan, Task, Tile, check_direction
-from tileweave_plan.moe.graph import STEPS, fuse, layouts
+from tileweave_plan.moe.graph import PARAMETERS, STEPS, fuse, layouts
 from tileweave_plan.moe.spec import MoeSpec
 
 _MOST_CHUNKS = 4
@@ -56,13 +56,15 @@ class ChunkedMoe(NamedTuple):
         return ceil_div(self.num_local_experts, ceil_div(self.num_local_experts, _MOST_CHUNKS))
 
 
-def _ops(direction: Direction) -> tuple[Op, ...]:
+def _ops(direction: Direction, shape: MoeSpec) -> tuple[Op, ...]:
     """Routing weights travel with x and are applied by the owner, which keeps both."""
     moves = ("dispatch", "redispatch", "combine", "reduce")
     inner = tuple(step.name for step in STEPS[direction] if step.name not in moves)
+    groups: dict[str, tuple[str, ...]]
     groups = {name: (name,) for name in ("dispatch", "experts", "combine", "reduce")}
     found = {"weights": None, "row_weights": "row_weights"}
-    dispatch, experts, *rest = fuse(direction, groups | {"experts": inner}, found, _RENAMED)
+    groups["experts"] = inner
+    dispatch, experts, *rest = fuse(direction, groups, found, _RENAMED, shape)
     if direction == "forward":
         dispatch = replace(dispatch, reads=("x", "weights"), writes=("x_rows", "row_weights"))
         experts = replace(experts, reads=(*experts.reads, "row_weights"))
@@ -84,7 +86,7 @@ def plan_collective_moe(
             builder.add("experts", [Tile(chunk)], ready, [f"computed[{chunk}]"])
             builder.add("combine", [Tile(chunk)], [f"computed[{chunk}]"], ["returned"])
     builder.add("reduce", [Tile()], ["returned"])
-    graph = (_ops(direction), builder.events(), builder.queues())
+    graph = (_ops(direction, spec.shape), builder.events(), builder.queues())
     return Plan("moe", direction, target, spec, *graph, rank, spec.num_ranks)
 
 
@@ -132,7 +134,7 @@ class CollectiveGeometry(ChunkedGeometry):
         layout = self.layouts["weights" if "weight" in buffer else buffer]
         entries = {"y": shape.num_tokens, "z": shape.num_tokens * shape.top_k}
         entries |= dict.fromkeys(("dx", "dweights"), shape.num_tokens)
-        entries |= dict.fromkeys(("dw1", "dw2"), shape.num_experts)
+        entries |= {f"d{name}": shape.num_experts for name in PARAMETERS}
         rows = shape.num_tokens * min(shape.top_k, self.spec.num_ranks)
         return entries.get(buffer, rows) * layout.entry_bytes
 

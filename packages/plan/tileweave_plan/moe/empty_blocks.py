@@ -9,7 +9,7 @@ the shares of the blocks in use. Between ranks nothing is left out, since a peer
 import numpy as np
 
 from tileweave_plan.model import Plan
-from tileweave_plan.moe.graph import ROW_MATMULS, SENDS
+from tileweave_plan.moe.graph import ON_BLOCKS, SENDS
 from tileweave_plan.moe.spec import SplitMoe
 from tileweave_plan.table import task_table
 
@@ -17,7 +17,7 @@ from tileweave_plan.table import task_table
 def skipping_empty_blocks(plan: Plan[SplitMoe]) -> np.ndarray:
     """A copy of the `task_table` of a plan with `block_rows`, with `block` and `per_block` set."""
     table = task_table(plan).copy()
-    on_block = np.array([op.name in SENDS + ROW_MATMULS for op in plan.ops])[table["op"]]
+    on_block = np.array([op.name in SENDS + ON_BLOCKS for op in plan.ops])[table["op"]]
     table["block"] = np.where(on_block, table["row"], -1)
     waits, shared = table["waits"], ~on_block[:, None]
     waits["per_block"] = waits["threshold"] // plan.spec.num_blocks * shared

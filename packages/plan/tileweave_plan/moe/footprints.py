@@ -11,7 +11,7 @@ from typing import Any
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.footprints import Buffer, Geometry, Interval, Region, Work, length, part
 from tileweave_plan.model import Plan, Task
-from tileweave_plan.moe.graph import ROW_MATMULS, SENDS, WEIGHT_GRADS, layouts_of
+from tileweave_plan.moe.graph import ON_BLOCKS, ON_EXPERTS, SENDS, layouts_of, terms_of
 from tileweave_plan.moe.schedule import plan_parallel_moe
 from tileweave_plan.moe.spec import Problem
 
@@ -38,8 +38,12 @@ class MoeGeometry(Geometry):
             if layout.axis in ("routes", "rows"):
                 num_rows = num_blocks * problem.num_ranks
             # The parts of the routing weights' gradient are cut as the columns that they sum.
-            width = shape.intermediate_size if name == "dweight_parts" else layout.width
-            self.buffers[name] = Buffer(layout.axis, num_rows, width, count * layout.entry_bytes)
+            width = (
+                shape.intermediate_size if name in ("z", "dz", "dweight_parts") else layout.width
+            )
+            # LoRA's rows are too small to be worth the proof that two can share storage.
+            axis = name if "low" in name else layout.axis
+            self.buffers[name] = Buffer(axis, num_rows, width, count * layout.entry_bytes)
         self.transient = frozenset(
             name for name, layout in self.layouts.items() if layout.axis == "rows" and name != "z"
         )
@@ -57,13 +61,13 @@ class MoeGeometry(Geometry):
             remote = writing and (op == "combine" or not self.pulls)
             holder, other = (tile.peer, rank) if remote else (rank, tile.peer)
             return holder, part(other, 1, num_ranks, tile.row * num_ranks), columns
-        if op in ROW_MATMULS:
+        if op in ON_BLOCKS:
             rows = part(tile.row, num_ranks, rows[1])
             if writing:
-                columns = part(tile.column, getattr(self.split, op), columns[1])
-        elif op in WEIGHT_GRADS and writing:
+                columns = part(tile.column, self.split.columns(op), columns[1])
+        elif op in ON_EXPERTS and writing:
             rows, columns = self._weight_tile(task)
-        elif op in WEIGHT_GRADS and self.split.block_rows is None:
+        elif op in ON_EXPERTS and self.split.block_rows is None:
             rows = part(tile.expert, num_ranks, rows[1])
         elif op in ("publish", "combine", "reduce") and writing:
             rows = part(tile.row, self.split.combine, rows[1])
@@ -71,7 +75,7 @@ class MoeGeometry(Geometry):
 
     def _weight_tile(self, task: Task) -> tuple[Interval, Interval]:
         layout, tile = self.layouts[self.ops[task.op].writes[0]], task.tile
-        extent = getattr(self.split, task.op)
+        extent = self.split.extent(task.op)
         half, row = divmod(tile.row, ceil_div(layout.height, extent.rows))
         first = (tile.expert * layout.halves + half) * layout.height
         rows = part(row, extent.rows, layout.height, first)
@@ -79,7 +83,7 @@ class MoeGeometry(Geometry):
 
     def work(self, task: Task) -> Work:
         hidden, size = self.shape.hidden_size, self.value_bytes
-        if task.op in WEIGHT_GRADS:
+        if task.op in ON_EXPERTS:
             outputs, inputs = self._weight_tile(task)
             key, column_bytes = (task.op, task.tile.expert), self.expert_rows * size
             reads = (
@@ -88,7 +92,7 @@ class MoeGeometry(Geometry):
             )
             values = length(outputs) * length(inputs)
             return Work(2 * self.expert_rows * values, reads, values * size)
-        if task.op in ROW_MATMULS:
+        if task.op in ON_BLOCKS:
             return self._block_work(task)
         if task.op in self.segment_ops:
             moved = self._rows_of_block(task.tile.row)[1] / self.problem.num_ranks * hidden
@@ -112,11 +116,13 @@ class MoeGeometry(Geometry):
         if not rows:
             return Work()
         op = self.ops[task.op]
-        left, result = self.layouts[op.reads[0]], self.layouts[op.writes[0]]
-        inner = left.halves * left.width
+        lefts = (self.layouts[name] for name, _ in terms_of(op))
+        inner, arity = sum(left.halves * left.width for left in lefts), self.shape.activation.arity
         # For each column: the products, and the other values moved.
-        products, moved = {"up_proj": (2, 3), "act_grad": (1, 5)}.get(task.op, (1, 1))
-        columns = length(part(task.tile.column, getattr(self.split, task.op), result.width))
+        fused = {"up_proj": (arity, arity + 1), "act_grad": (1, 2 * arity + 1)}
+        products, moved = fused.get(task.op, (1, 1))
+        width = self.buffers[op.writes[0]].num_columns
+        columns = length(part(task.tile.column, self.split.columns(task.op), width))
         reads = (
             ((task.op, task.tile.row), rows * inner * size),
             ((task.op, expert, task.tile.column), inner * columns * products * size),

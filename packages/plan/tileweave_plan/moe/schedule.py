@@ -11,6 +11,8 @@ expert, source rank and route. A segment is the part of an owner's block that on
     down_proj, gate_grad    row: a block; column: a part of H
     w1_grad                 expert; row: a part of I, the gate's parts first; column: a part of H
     w2_grad                 expert; row: a part of H; column: a part of I
+    up_low, down_low        row: a block; column: a part of the rank. So are their gradients.
+    bias and lora grads     expert; row and column: as the gradient of their matrix, or of the rank
     combine                 row: one of this rank's blocks; peer: the source. One segment, pushed.
     reduce                  row: a run of tokens. One rank does it in combine, which has this tile.
     finish                  ends the pass once no peer reads this rank's memory (pull)
@@ -29,16 +31,29 @@ import numpy as np
 
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.model import Direction, Op, Plan
-from tileweave_plan.moe.graph import SENDS, fuse, layouts_of
+from tileweave_plan.moe.graph import ON_EXPERTS, SENDS, fuse, layouts_of, width_of
 from tileweave_plan.moe.spec import MoeSpec, MoeSplit, ParallelMoe, Problem, SplitMoe
 from tileweave_plan.table import Run, TableBuilder
 
 _FUSED = {"up_proj": ("up_proj", "swiglu"), "act_grad": ("act_grad", "swiglu_grad")}
+_BEFORE = {
+    "up_proj": "up_low",
+    "down_proj": "down_low",
+    "act_grad": "down_low_grad",
+    "gate_grad": "up_low_grad",
+}
+_FORWARD = "dispatch up_low up_proj down_low down_proj combine"
+_W2_GRADS, _W1_GRADS = " ".join(ON_EXPERTS[:4]), " ".join(ON_EXPERTS[4:])
+_ACT_GRAD, _GATE_GRAD = "down_low_grad act_grad down_low", "up_low_grad gate_grad combine"
 _OP_ORDER = {
-    ("forward", False): "dispatch up_proj down_proj combine",
-    ("forward", True): "dispatch up_proj down_proj combine reduce",
-    ("backward", False): "dispatch act_grad w2_grad gate_grad combine redispatch w1_grad",
-    ("backward", True): "dispatch redispatch act_grad gate_grad combine w2_grad w1_grad reduce",
+    ("forward", False): _FORWARD,
+    ("forward", True): f"{_FORWARD} reduce",
+    ("backward", False): (
+        f"dispatch {_ACT_GRAD} {_W2_GRADS} {_GATE_GRAD} redispatch up_low {_W1_GRADS}"
+    ),
+    ("backward", True): (
+        f"dispatch redispatch {_ACT_GRAD} {_GATE_GRAD} up_low {_W2_GRADS} {_W1_GRADS} reduce"
+    ),
 }
 """By direction, and whether there are peers."""
 
@@ -68,11 +83,10 @@ def _ops(problem: Problem, direction: Direction) -> tuple[Op, ...]:
         found = {"row_weights": "weights"}
         found |= {} if x_rows in copies else {"x_rows": "x"}
         found |= {} if "dy_rows" in copies else {"dy_rows": "dy"}
-        ops = fuse(
-            direction, groups | {"combine": ("combine", "reduce")}, found, {"x_rows": x_rows}
-        )
+        groups["combine"] = ("combine", "reduce")
+        ops = fuse(direction, groups, found, {"x_rows": x_rows}, problem.shape)
         return tuple(replace(op, unit="vector") if op.unit == "link" else op for op in ops)
-    ops = fuse(direction, groups, {}, {})
+    ops = fuse(direction, groups, {}, {}, problem.shape)
     if problem.transport == "push":
         return ops
     sent = tuple(buffer for op in ops if op.name in SENDS for buffer in op.reads)
@@ -103,7 +117,7 @@ class _Schedule:
     def forward(self) -> None:
         dispatch = self.send("dispatch", "x_rows[{}]")
         experts = [
-            [self.multiply("up_proj", ["x_rows[{}]"] * len(dispatch), ["a[{}]"])],
+            *self.project("up_proj", ["x_rows[{}]"] * len(dispatch), ["a[{}]"]),
             *self.finish_rows("down_proj", "a[{}]", "y_rows"),
         ]
         self.publish()
@@ -114,23 +128,31 @@ class _Schedule:
     def backward(self) -> None:
         # Where any block may belong to any expert, a weight gradient waits for all of them. It
         # comes after them in the queue anyway, which makes a counter per expert pointless.
-        ready = ("operands" if self.linked else "dz") + "[{}]" * self.whole_experts
+        first, second = "up_low" in self.ops, "down_low" in self.ops
+        ready = (
+            "operands" if self.linked or first or second else "dz"
+        ) + "[{}]" * self.whole_experts
         x_ready = f"x_{ready}" if self.linked else ready
         dispatch, redispatch = (
             self.send("dispatch", "dy_rows[{}]"),
-            self.send("redispatch", x_ready),
+            self.send("redispatch", "x_rows[{}]" if first else x_ready),
         )
-        act_grad = self.multiply("act_grad", ["dy_rows[{}]"] * len(dispatch), ["dz[{}]", ready])
+        *early, act_grad = self.project(
+            "act_grad", ["dy_rows[{}]"] * len(dispatch), ["dz[{}]", ready]
+        )
+        gate_grad, *late = self.finish_rows("gate_grad", "dz[{}]", "dx_rows", ready)
+        if first:
+            gate_grad.append(self.multiply("up_low", ["x_rows[{}]"] * len(redispatch), [x_ready]))
+        if second:
+            gate_grad.append(self.multiply("down_low", ["dz[{}]"], [ready]))
         weight_grads = [
-            self.weight_grad("w2_grad", [ready]),
-            self.weight_grad("w1_grad", [ready, x_ready]),
+            self.weight_grad(op, [ready, x_ready] if "1" in op else [ready])
+            for op in ON_EXPERTS
+            if op in self.ops
         ]
         # Between ranks x travels first, since the weight gradients follow the last block at once.
         sends = [dispatch, redispatch] if self.linked else [dispatch]
-        experts = [
-            [act_grad] if self.linked else [act_grad, *redispatch],
-            *self.finish_rows("gate_grad", "dz[{}]", "dx_rows"),
-        ]
+        experts = [*early, act_grad if self.linked else act_grad + redispatch, gate_grad, *late]
         reduce = self.reduce("dx_rows")
         self.publish()
         self.overlap(sends, [*experts, weight_grads] if self.whole_experts else experts)
@@ -164,20 +186,30 @@ class _Schedule:
         return Run(op, block // self.split.group, tile, block, *events, **named)
 
     def multiply(self, op: str, waits: list[str], signals: list[str]) -> Run:
-        width = self.layouts[self.ops[op].writes[0]].width
-        block, column = self.grid(self.num_blocks, ceil_div(width, getattr(self.split, op)))
+        num_columns = ceil_div(width_of(self.ops[op], self.shape), self.split.columns(op))
+        block, column = self.grid(self.num_blocks, num_columns)
         tile = {"row": block, "column": column}
         return Run(op, block // self.split.group, tile, block, waits, signals)
 
-    def finish_rows(self, op: str, operand: str, result: str) -> list[list[Run]]:
+    def project(self, op: str, waits: list[str], signals: list[str], *low: str) -> list[list[Run]]:
+        """A matmul by weights, after the one by LoRA's other factor, which also signals `low`."""
+        if (before := _BEFORE[op]) not in self.ops:
+            return [[self.multiply(op, waits, signals)]]
+        event = self.ops[before].writes[0] + "[{}]"
+        return [
+            [self.multiply(before, waits, [event, *low])],
+            [self.multiply(op, [event], signals)],
+        ]
+
+    def finish_rows(self, op: str, operand: str, result: str, *low: str) -> list[list[Run]]:
         """A pass's last matmul by weights, and between ranks its results' way home."""
         if not self.linked:
-            return [[self.multiply(op, [operand], [result])]]
+            return self.project(op, [operand], [result], *low)
         combine = self.segments("combine", ["results[{}]"], peer_signals=["returned"])
-        return [[self.multiply(op, [operand], ["results[{}]"])], [combine]]
+        return [*self.project(op, [operand], ["results[{}]"], *low), [combine]]
 
     def weight_grad(self, op: str, waits: list[str]) -> Run:
-        layout, extent = self.layouts[self.ops[op].writes[0]], getattr(self.split, op)
+        layout, extent = self.layouts[self.ops[op].writes[0]], self.split.extent(op)
         num_rows = layout.halves * ceil_div(layout.height, extent.rows)
         row, column = self.grid(num_rows, ceil_div(layout.width, extent.columns))
         expert, index = np.indices((self.shape.num_experts, len(row))).reshape(2, -1)

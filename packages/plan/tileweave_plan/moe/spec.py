@@ -7,18 +7,22 @@ says which expert and rows a block has, and never changes the tasks or their eve
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
+from tileweave_plan.moe.activation import Activation
+
 OneSided = Literal["push", "pull"]
 BLOCK_ROWS = (16, 32, 64, 128)
 """The heights that the `sm90` target's blocks may have."""
+RANK_TILE = 64
+"""The most of a LoRA's rank that one task covers."""
 
 
 @dataclass(frozen=True)
-class Activation:
-    """What an expert computes between its two matmuls."""
+class Addition:
+    """What an expert adds to W · v, for one of its two matrices: a bias, and scale * B · A · v."""
 
-    name: Literal["swiglu"] = "swiglu"
-    limit: float | None = None
-    """Clamps the gate from above, and the up projection from both sides."""
+    bias: bool = False
+    rank: int = 0
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,18 @@ class MoeSpec:
     top_k: int
     dtype: str = "bfloat16"
     activation: Activation = field(default=Activation(), metadata={"since_version": 2})
+    gate_up: Addition = field(default=Addition(), metadata={"since_version": 2})
+    down: Addition = field(default=Addition(), metadata={"since_version": 2})
+
+    @property
+    def z_width(self) -> int:
+        return self.activation.arity * self.intermediate_size
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the experts are SwiGLU, with or without a limit, and nothing more."""
+        swiglu = Activation(limit=self.activation.limit)
+        return self.activation == swiglu and self.gate_up == self.down == Addition()
 
 
 class Extent(NamedTuple):
@@ -59,6 +75,18 @@ class MoeSplit:
     The matmuls gather the others as they read."""
     group: int = 1
     """How many rows of tiles go through the columns together, and so share operands in L2."""
+
+    def columns(self, op: str) -> int:
+        """Of the tile of a matmul on a block."""
+        return getattr(self, op, RANK_TILE)
+
+    def extent(self, op: str) -> Extent:
+        """The tile of a parameter's gradient: that of its matrix's, but along a rank."""
+        rows, columns = self.w1_grad if "1" in op else self.w2_grad
+        return Extent(
+            RANK_TILE if op.startswith("lora_a") else rows,
+            RANK_TILE if op.startswith("lora_b") else columns,
+        )
 
 
 class SplitMoe(NamedTuple):
@@ -125,7 +153,7 @@ def cpu_split(spec: MoeSpec) -> MoeSplit:
         down_proj=hidden,
         act_grad=width,
         gate_grad=hidden,
-        w1_grad=Extent(width, hidden),
+        w1_grad=Extent(spec.z_width // spec.activation.halves, hidden),
         w2_grad=Extent(hidden, width),
         combine=spec.num_tokens,
     )
