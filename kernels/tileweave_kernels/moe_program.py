@@ -17,7 +17,7 @@ from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Direction, Plan
 from tileweave_plan.moe import Activation, MoeSpec, MoeSplit, ParallelMoe, SplitMoe
-from tileweave_plan.moe.graph import AXES, ON_EXPERTS, Layout, layouts_of
+from tileweave_plan.moe.graph import AXES, FP8, ON_EXPERTS, Layout, layouts, layouts_of
 from tileweave_plan.moe.schedule import plan_parallel_moe
 from tileweave_plan.moe.spec import Problem
 from tileweave_plan.table import in_two
@@ -43,6 +43,9 @@ class Program(ABC):
     Its defaults suit a backend whose rows are not padded, and whose routing table is
     `tileweave_kernels.torch.moe.routing`'s.
     """
+
+    cast_dtype = torch.float32
+    """Of the graph's FP8 buffers. In FP32 they hold each value times its block's scale."""
 
     def __init__(self, spec: MoeSpec, split: MoeSplit, place: Place | None = None) -> None:
         self.spec, self.split, self.place = spec, split, place
@@ -144,17 +147,22 @@ class Program(ABC):
             written = {name for op in plan.ops for name in op.writes}.difference(["z"])
             rows = layouts_of(plan.spec).items()
             self._plans[key] = plan, {n: v for n, v in rows if v.axis == "rows" and n in written}
-        plan, layouts = self._plans[key]
+        plan, own = self._plans[key]
         if link is not None:
             buffers |= link.windows[self.rank]
-        shapes = {n: self.rows_shape(v, num_rows) for n, v in layouts.items() if n not in buffers}
-        buffers |= allocate(plan, shapes, x, wide=("dweight_parts",))
+        shapes = {n: self.rows_shape(v, num_rows) for n, v in own.items() if n not in buffers}
+        buffers |= allocate(plan, shapes, x, self._dtypes)
         buffers["x"], buffers["weights"] = x, inputs.weights
         activation = self.spec.activation
         if inputs.swiglu_limit != activation.limit:
             activation = replace(activation, limit=inputs.swiglu_limit)
         experts = Stacks.of(inputs.experts, self.spec)
         return Pass(plan, buffers, inputs.routing, experts, activation, None, link)
+
+    @cached_property
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        casts = (name for name, layout in layouts(self.spec).items() if layout.dtype == FP8)
+        return dict.fromkeys(casts, self.cast_dtype) | {"dweight_parts": torch.float32}
 
     def _start(self, job: Pass | None, weight_grads: Grads | None = None) -> None:
         if job is None:

@@ -1,6 +1,6 @@
 """Memory that lives for one pass."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -15,9 +15,12 @@ _hosts: WeakKeyDictionary[Plan[Any], dict[tuple[str, ...], dict[str, str]]] = We
 
 
 def allocate(
-    plan: Plan[Any], shapes: Mapping[str, tuple[int, ...]], like: Tensor, wide: Container[str] = ()
+    plan: Plan[Any],
+    shapes: Mapping[str, tuple[int, ...]],
+    like: Tensor,
+    dtypes: Mapping[str, torch.dtype] | None = None,
 ) -> dict[str, Tensor]:
-    """Uninitialised buffers for those of `shapes` that the plan writes. The `wide` ones are FP32.
+    """Uninitialised buffers for those of `shapes` that the plan writes. `like` has the usual dtype.
 
     Two of the same shape are one tensor if the planner proves that the plan allows it, unless
     a debug dump is going to read them.
@@ -28,7 +31,7 @@ def allocate(
         if shares and host != name and shapes[name] == shapes[host]:
             buffers[name] = buffers[host]
         else:
-            own = torch.float32 if name in wide else dtype
+            own = dtypes.get(name, dtype) if dtypes else dtype
             buffers[name] = torch.empty(shapes[name], dtype=own, device=device)
     return buffers
 

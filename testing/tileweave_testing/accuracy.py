@@ -2,7 +2,7 @@
 
 import torch
 
-from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
+from tileweave_kernels.reference.accuracy import FP8_TOLERANCE, TOLERANCE, relative_error
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 BACKENDS = ["torch", "triton", *["native"] * (DEVICE.type == "cpu")]
@@ -10,7 +10,8 @@ BACKENDS = ["torch", "triton", *["native"] * (DEVICE.type == "cpu")]
 """Where Triton kernels run in tests: the GPU, or the CPU under the interpreter."""
 
 
-def assert_matches(actual, expected, dtype=torch.float32, name="result"):
+def assert_matches(actual, expected, dtype=torch.float32, name="result", fp8=None):
     assert actual.shape == expected.shape, f"{name}: shape {actual.shape}, not {expected.shape}"
     error = relative_error(actual, expected)
-    assert error < TOLERANCE[dtype], f"{name}: relative error {error:.3g} in {dtype}"
+    limit = FP8_TOLERANCE[actual.device.type] if fp8 else TOLERANCE[dtype]
+    assert error < limit, f"{name}: relative error {error:.3g} in {dtype}"

@@ -52,7 +52,7 @@ class SplitCase:
 
     def check(self, results):
         for name, expected in self.share_of(self.whole.reference()).items():
-            assert_matches(results[name], expected, self.whole.x.dtype, name)
+            assert_matches(results[name], expected, self.whole.x.dtype, name, self.whole.fp8)
 
 
 def assert_as_on_one_process(expected, results, transport):

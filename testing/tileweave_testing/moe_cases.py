@@ -7,6 +7,7 @@ import torch
 
 from tileweave import Activation, DelayedGrads, Lora, grouped_experts, mega_moe
 from tileweave_kernels.moe_interface import Experts, Stacks
+from tileweave_kernels.reference.fp8 import fp8_reference
 from tileweave_kernels.reference.moe import moe_reference
 from tileweave_plan.moe.activation import activation_of
 from tileweave_plan.moe.graph import PARAMETERS, layouts
@@ -39,6 +40,7 @@ class MoeCase:
     """The names of the last of `experts`, which are biases and factors."""
     frozen: tuple = ()
     """The names of the gradients that are not wanted."""
+    fp8: str | None = None
 
     @property
     def names(self):
@@ -70,6 +72,7 @@ class MoeCase:
             for name, tensor in zip(self.names, (self.x, self.weights, *self.experts), strict=True)
         ]
         experts, own = self.arguments(leaves[2:])
+        own |= {"fp8": self.fp8} if self.fp8 and function is not fp8_reference else {}
         return function(leaves[0], self.ids, leaves[1], *experts, **keywords | own), leaves
 
     def gradients(self, y, leaves):
@@ -84,11 +87,11 @@ class MoeCase:
         return self.finish(*self.start(function, dtype, **keywords))
 
     def reference(self):
-        return self.run(moe_reference, torch.float64)
+        return self.run(fp8_reference) if self.fp8 else self.run(moe_reference, torch.float64)
 
     def check(self, results):
         for name, expected in self.reference().items():
-            assert_matches(results[name], expected, self.x.dtype, name)
+            assert_matches(results[name], expected, self.x.dtype, name, self.fp8)
 
 
 @dataclass(frozen=True)
@@ -147,6 +150,7 @@ def moe_case(
     activation="swiglu",
     biases=(False, False),
     ranks=(0, 0),
+    fp8=None,
 ):
     generator = torch.Generator().manual_seed(seed)
 
@@ -166,6 +170,7 @@ def moe_case(
         layout=layout,
         limit=limit,
         activation=activation,
+        fp8=fp8,
     )
     shapes, added = ((outputs, hidden), (hidden, width)), {}
     for name, wanted, (rows, _) in zip(("gate_up_bias", "down_bias"), biases, shapes, strict=True):

@@ -28,6 +28,7 @@ LORA = replace(
     gate_up=Addition(True, 70, 2.0),
     down=Addition(True, 2),
 )
+FP8 = replace(SHAPE, fp8="blockwise")
 COPIES = frozenset({"x_rows", "dy_rows", "x_rows_again"})
 BLOCKS = MoeSplit(16, 8, 16, 8, 16, Extent(8, 16), Extent(16, 8), 8, lag=1, group=2, copies=COPIES)
 
@@ -50,6 +51,7 @@ def every_kind(direction):
             spec = ParallelMoe(SHAPE, split, 2, 40, transport)
             kinds[f"{target} {transport}"] = [plan_parallel_moe(spec, direction, r) for r in (0, 1)]
     kinds["sm90 lora"] = [plan_moe(LORA, BLOCKS, direction)]
+    kinds["sm90 fp8"] = [plan_moe(FP8, BLOCKS, direction)]
     return kinds
 
 

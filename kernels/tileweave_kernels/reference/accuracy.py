@@ -6,6 +6,9 @@ import torch
 
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 """The largest `relative_error` against an FP64 reference, by activation dtype."""
+FP8_TOLERANCE = {"cpu": 2e-3, "cuda": 2e-2}
+"""The same against `fp8_reference`, by device. The error is that of the few values that round to
+the other side in a later cast. FP8 tensor cores sum with fewer bits than FP32, so more do there."""
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:

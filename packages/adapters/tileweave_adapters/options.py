@@ -1,6 +1,6 @@
 """The keywords that an adapter takes from its caller and hands to `mega_moe`."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import tileweave
@@ -12,6 +12,7 @@ class MoeKeywords:
     transport: str = "auto"
     capacity: int | None = None
     timeout: float | None = None
+    fp8: str | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         """A wrong value fails here rather than in the job's first step."""
@@ -21,4 +22,4 @@ class MoeKeywords:
         return {name: getattr(self, name) for name in _NAMES}
 
 
-_NAMES = tuple(field.name for field in fields(MoeKeywords))
+_NAMES = tuple(each.name for each in fields(MoeKeywords))

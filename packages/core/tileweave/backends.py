@@ -19,6 +19,8 @@ _BUILT_IN = {
 }
 _PREFERRED = {"cpu": "native", "cuda": "triton", "npu": "npu"}
 _REACHES_PEERS = {"torch": ("cpu",), "native": ("cpu",), "triton": ("cpu", "cuda")}
+_HAS_FP8 = ("auto", "torch", "triton")
+_FIRST_WITH_FP8 = (8, 9)
 
 _logger = logging.getLogger("tileweave")
 
@@ -49,6 +51,34 @@ def select_backend(name: str, device: torch.device) -> Backend:
     if obstacle := backend.unavailable(device):
         raise ValueError(f"backend={name!r} cannot run: {obstacle}")
     return backend
+
+
+def check_fp8_backend(fp8: str, name: str) -> None:
+    if name not in _HAS_FP8:
+        raise ValueError(f"fp8={fp8!r} is not built for backend={name!r}; use one of {_HAS_FP8}")
+
+
+@cache
+def fp8_backend(name: str, device: torch.device) -> str:
+    """The name of the backend that runs FP8 experts. Only "torch" does on a GPU without FP8."""
+    if name == "torch":
+        return name
+    if device.type == "cuda":
+        if torch.version.hip or torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
+            raise ValueError(
+                f"fp8 needs an NVIDIA GPU of the Ada or Hopper generation or newer, and {device} "
+                f"is a {torch.cuda.get_device_name(device)}; leave it out, or check the recipe "
+                "slowly with backend='torch'"
+            )
+        return "triton"
+    if name == "auto":
+        _logger.warning(
+            "backend 'auto' chose 'torch' for FP8 experts on %s: it emulates the recipe, which is "
+            "for checking and not for speed",
+            device,
+        )
+        return "torch"
+    return name
 
 
 def reaches_peers(name: str, device: torch.device) -> bool:

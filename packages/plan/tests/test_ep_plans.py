@@ -55,9 +55,11 @@ def test_senders_rotate_and_every_task_follows_its_producers(target, transport, 
         (Activation(interleaved=True), Addition(True, 70), Addition(True, 2)),
         (Activation("gelu"), Addition(rank=4), Addition(True)),
         (Activation(), Addition(True), Addition(rank=4)),
+        (Activation(), Addition(), Addition(), "blockwise"),
+        (Activation(interleaved=True), Addition(True), Addition(True), "blockwise"),
     ],
 )
-def test_plans_with_biases_and_lora_are_safe_on_every_transport(form, direction):
+def test_plans_with_biases_lora_or_fp8_are_safe_on_every_transport(form, direction):
     shape = MoeSpec(16, 64, 32, 2, 2, "bfloat16", *form)
     verify([plan_collective_moe(CollectiveMoe(shape, 2, 2), direction, rank) for rank in (0, 1)])
     for split in SPLITS.values():

@@ -13,10 +13,10 @@ from tileweave_plan.moe import plan_moe
 from tileweave_plan.moe.empty_blocks import skipping_empty_blocks
 from tileweave_plan.table import launch_order, task_table
 from tileweave_plan.verify import verify
-from tileweave_testing.plan_cases import BLOCKS, COPIES, DIRECTIONS, LORA, SHAPE, every_kind
+from tileweave_testing.plan_cases import BLOCKS, COPIES, DIRECTIONS, FP8, LORA, SHAPE, every_kind
 
 directions = pytest.mark.parametrize("direction", DIRECTIONS)
-shapes = pytest.mark.parametrize("shape", [SHAPE, LORA])
+shapes = pytest.mark.parametrize("shape", [SHAPE, LORA, FP8])
 copying = pytest.mark.parametrize("copies", [frozenset(), frozenset({"dy_rows"}), COPIES])
 
 

@@ -11,10 +11,12 @@ from tileweave_kernels.moe_interface import Launch, MoeProgram
 from tileweave_kernels.moe_program import Pass, Program
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.torch.moe import links, matmuls, movement
+from tileweave_kernels.torch.moe.casts import cast_weights
 from tileweave_kernels.torch.moe.routing import build_routing, routing_of_sorted, routing_size
 from tileweave_kernels.torch.moe.state import State
 from tileweave_plan import Task
 from tileweave_plan.moe import MoeSpec, cpu_split
+from tileweave_plan.moe.graph import ROW_MATMULS
 
 
 class TorchMoeProgram(Program):
@@ -27,6 +29,14 @@ class TorchMoeProgram(Program):
         return routing_of_sorted(rows)
 
     def run(self, job: Pass) -> Tensor | None:
+        if not self.spec.fp8:
+            return self._run(job)
+        if any(op.name in ROW_MATMULS for op in job.plan.ops):
+            job = job._replace(experts=cast_weights(job.experts, job.activation.halves))
+        with torch.autocast(job.routing.device.type, enabled=False):
+            return self._run(job)
+
+    def _run(self, job: Pass) -> Tensor | None:
         state = State(job, self.rows_per_expert(job).tolist())
         signals = job.link and HostSignals(job.plan, job.link)
         functions = matmuls.TASKS | (links.TASKS if job.link else movement.TASKS)

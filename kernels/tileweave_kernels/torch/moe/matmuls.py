@@ -5,19 +5,23 @@ from functools import partial
 
 from torch import Tensor
 
-from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up
+from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up, joined
+from tileweave_kernels.torch.moe.casts import cast
 from tileweave_kernels.torch.moe.state import State, TaskFunction, part
 from tileweave_plan import Op, Tile
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe.graph import (
+    CASTS,
     ON_BLOCKS,
     ON_EXPERTS,
     TRANSPOSING,
     bias_of,
+    cast_of,
     factors_of,
     scale_of,
     terms_of,
 )
+from tileweave_plan.moe.spec import FP8_BLOCK
 
 type Split = Callable[[Tensor], Sequence[Tensor]]
 
@@ -65,10 +69,28 @@ def _parts(state: State, name: str, rows: slice, columns: slice) -> list[Tensor]
     return [p[:, columns] for p in gate_and_up(state.buffers[name][rows], state.job.activation)]
 
 
+def _write(state: State, op: Op, name: str, rows: slice, columns: slice, *halves: Tensor) -> None:
+    """Rounds a tile to the activations' dtype, and stores each form of it that the op writes."""
+    forms = {name: None, cast_of(name): (1, FP8_BLOCK), cast_of(name, True): (FP8_BLOCK, 1)}
+    for form, block in forms.items():
+        if form in op.writes:
+            targets = state.buffers[form][rows].chunk(len(halves), 1)
+            for target, values in zip(targets, halves, strict=True):
+                values = values.to(state.buffers["x"].dtype)
+                target[:, columns] = cast(values, *block) if block else values
+
+
+def cast_rows(state: State, op: Op, tile: Tile) -> None:
+    _, rows, columns = _locate(state, op, tile)
+    values = state.read(op.reads[0], rows)[:, columns]
+    _write(state, op, op.name.removeprefix("cast_"), rows, columns, values)
+
+
 def up_proj(state: State, op: Op, tile: Tile) -> None:
     (_, rows, columns), activation = _locate(state, op, tile), state.job.activation
     z = _outputs(state, op, tile, partial(gate_and_up, activation=activation))
-    state.buffers["a"][rows, columns] = activate(z, activation)
+    z = [values.to(state.buffers["x"].dtype) for values in z]
+    _write(state, op, "a", rows, columns, activate(z, activation))
     if "z" in state.buffers:
         for kept, values in zip(_parts(state, "z", rows, columns), z, strict=True):
             kept.copy_(values)
@@ -90,13 +112,16 @@ def act_grad(state: State, op: Op, tile: Tile) -> None:
     da, z = _input_grads(state, op, tile).float(), _parts(state, "z", rows, columns)
     weights = state.read(op.reads[-1], rows)
     grads = activation_grad(da * weights, z, activation)
-    for kept, grad in zip(_parts(state, "dz", rows, columns), grads, strict=True):
-        kept.copy_(grad)
+    if activation.interleaved:
+        doubled = part(tile.column, 2 * state.split.act_grad)
+        _write(state, op, "dz", rows, doubled, joined(grads, activation))
+    else:
+        _write(state, op, "dz", rows, columns, *grads)
     a = activate(z, activation)
-    state.buffers["weighted_a"][rows, columns] = a * weights
+    _write(state, op, "weighted_a", rows, columns, a * weights)
     products = (da * a).sum(1)
     if (bias := bias_of(op)) and tile.column == 0:
-        dy = state.read(op.reads[0], rows).float()
+        dy = state.read("dy" if "dy" in op.reads else "dy_rows", rows).float()
         products += (dy * state.job.experts[bias][expert].T).sum(1)
     state.buffers["dweight_parts"][rows, tile.column] = products
 
@@ -128,6 +153,7 @@ def weight_grad(dout: Tensor, inputs: Tensor, into: Tensor, accumulate: bool) ->
 TASKS: dict[str, TaskFunction] = {
     **dict.fromkeys(ON_BLOCKS, project),
     **dict.fromkeys(ON_EXPERTS, parameter_grad),
+    **dict.fromkeys(CASTS, cast_rows),
     "up_proj": up_proj,
     "act_grad": act_grad,
 }

@@ -109,6 +109,8 @@ class Variant(NamedTuple):
 
 def fit_tiling(tiling: Tiling, spec: MoeSpec) -> Tiling:
     """Shrinks tiles that are larger than the matrices, and makes each span divide its row."""
+    if spec.fp8:
+        raise ValueError(f"fp8={spec.fp8!r} is not built for backend='triton'; use 'torch'")
     hidden, width = spec.hidden_size, spec.intermediate_size
     sizes = {
         "up_proj": (width, hidden),

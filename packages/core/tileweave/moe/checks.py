@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileweave.backends import check_fp8_backend
 from tileweave.machinery import ACTIVATION_DTYPES
 from tileweave.moe.parameters import ADDED, check_shapes, checked_main_grads, name_parameters
 from tileweave_kernels.moe_interface import Stacks
 from tileweave_plan.moe.activation import Activation, activation_of
+from tileweave_plan.moe.spec import FP8_RECIPES
 
 _NUMBERS: dict[str, Callable[[float], Any]] = {
     "limit_after": bool,
@@ -24,6 +26,7 @@ _CHOICES = {
     "layout": ("EOI", "EIO"),
     "transport": ("auto", "collective", "push", "pull"),
     "launch": ("auto", "megakernel", "staged"),
+    "fp8": (None, *FP8_RECIPES),
 }
 
 
@@ -38,6 +41,7 @@ class MoeOptions(NamedTuple):
     """The graph's names of the tensors that follow the weights, with spaces between them."""
     scales: tuple[float, ...] = (1.0, 1.0)
     """Of each matrix's LoRA."""
+    fp8: str | None = None
 
     @classmethod
     def of(
@@ -50,14 +54,16 @@ class MoeOptions(NamedTuple):
             if value not in _CHOICES[name]:
                 raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
         activation = activation_of(activation, swiglu_limit)
-        return MoeOptions(choices["layout"], activation, backend, choices["launch"], rows)
+        if fp8 := choices.get("fp8"):
+            check_fp8_backend(fp8, backend)
+        return MoeOptions(choices["layout"], activation, backend, choices["launch"], rows, fp8=fp8)
 
     def flat(self) -> tuple[Any, ...]:
         """As the operators take them."""
         activation = self.activation
         numbers = [float(getattr(activation, name) or 0) for name in _NUMBERS] + [*self.scales]
         first = (self.layout, activation.limit, self.backend, self.launch, self.rows)
-        return *first, self.added, activation.name, numbers
+        return *first, self.added, activation.name, numbers, self.fp8
 
     @classmethod
     def from_flat(
@@ -70,11 +76,12 @@ class MoeOptions(NamedTuple):
         added: str = "",
         name: str = "swiglu",
         numbers: Sequence[float] | None = None,
+        fp8: str | None = None,
     ) -> "MoeOptions":
         values = zip(_NUMBERS.items(), numbers or (), strict=False)
         activation = Activation(name, limit, **{field: read(v) for (field, read), v in values})
         scales = tuple(numbers[-2:]) if numbers else (1.0, 1.0)
-        return MoeOptions(layout, activation, backend, launch, rows, added, scales)
+        return MoeOptions(layout, activation, backend, launch, rows, added, scales, fp8)
 
     def num_weights(self, tensors: Sequence[Any]) -> int:
         return len(tensors) - len(self.added.split())
@@ -150,6 +157,8 @@ def make_call(
     (experts, scales), names = name_parameters(*parameters), options.names
     if added := " ".join([ADDED[name] for name in experts if name in ADDED]):
         options = options._replace(added=added, scales=scales)
+    if options.fp8 and "lora" in added:
+        raise ValueError(f"fp8={options.fp8!r} is not built for lora; leave out one of the two")
     is_routed = options.rows == "routed"
     _check_tensors({names.x: x, names.routes: topk_ids, names.weights: topk_weights, **experts})
     if not x.is_meta and torch.is_autocast_enabled(x.device.type):

@@ -29,6 +29,7 @@ def mega_moe(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     lora: Sequence[Lora | None] | None = None,
+    fp8: str | None = None,
     ep_group: dist.ProcessGroup | None = None,
     backend: str = "auto",
     transport: str = "auto",
@@ -52,6 +53,7 @@ def mega_moe(
         gate_up_bias: [L, 2I], added before the activation.
         down_bias: [L, H], added before the routing weight.
         lora: A `Lora` or None for `gate_up_weight`, and one for `down_weight`.
+        fp8: "blockwise" casts the operands of all six matmuls to E4M3, in DeepSeek-V3's recipe.
         ep_group: The ranks that share the experts. Rank r holds experts [r·L, (r+1)·L).
         backend: "auto", "native", "triton", "torch", "npu", or one that another package registered.
         transport: How rows travel in `ep_group`: "auto", "collective", "push" or "pull".
@@ -67,7 +69,13 @@ def mega_moe(
 
     def check() -> MoeCall:
         options = MoeOptions.of(
-            activation, swiglu_limit, backend, layout=layout, transport=transport, launch=launch
+            activation,
+            swiglu_limit,
+            backend,
+            layout=layout,
+            transport=transport,
+            launch=launch,
+            fp8=fp8,
         )
         parameters = (gate_up_weight, down_weight, gate_up_bias, down_bias, lora)
         return make_call(x, topk_ids, topk_weights, parameters, main_grads, options)

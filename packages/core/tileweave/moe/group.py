@@ -98,6 +98,7 @@ class GroupExchange(Exchange):
             "activation": repr(shape.activation),
             "what is added to gate_up_weight": repr(shape.gate_up),
             "what is added to down_weight": repr(shape.down),
+            "fp8": shape.fp8,
             "backend": backend.name,
             "launch": operands.options.launch,
             "transport": options.transport,

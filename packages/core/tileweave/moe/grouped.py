@@ -27,6 +27,7 @@ def grouped_experts(
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     lora: Sequence[Lora | None] | None = None,
+    fp8: str | None = None,
     backend: str = "auto",
     launch: str = "auto",
     main_grads: Sequence[Tensor | None] | None = None,
@@ -52,7 +53,9 @@ def grouped_experts(
     if not isinstance(reverse, bool):
         raise TypeError(f"reverse={reverse!r} must be True or False")
     order = "reversed" if reverse else "sorted"
-    options = MoeOptions.of(activation, swiglu_limit, backend, order, layout=layout, launch=launch)
+    options = MoeOptions.of(
+        activation, swiglu_limit, backend, order, layout=layout, launch=launch, fp8=fp8
+    )
     parameters = (gate_up_weight, down_weight, gate_up_bias, down_bias, lora)
     call = make_call(
         rows, _as_tensor(tokens_per_expert), row_weights, parameters, main_grads, options

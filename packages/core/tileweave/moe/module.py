@@ -26,6 +26,7 @@ class MegaMoe(nn.Module):
     biases say whether the module has them."""
 
     activation: Activation | str = "swiglu"
+    fp8: str | None = None
     _number: tuple[int, list[int]] | None = None
 
     def __init__(
@@ -40,6 +41,7 @@ class MegaMoe(nn.Module):
         activation: Activation | str = "swiglu",
         gate_up_bias: bool = False,
         down_bias: bool = False,
+        fp8: str | None = None,
         ep_group: dist.ProcessGroup | None = None,
         backend: str = "auto",
         transport: str = "auto",
@@ -51,7 +53,7 @@ class MegaMoe(nn.Module):
     ) -> None:
         super().__init__()
         self.layout, self.swiglu_limit, self.activation = layout, swiglu_limit, activation
-        self.backend, self.transport, self.launch = backend, transport, launch
+        self.backend, self.transport, self.launch, self.fp8 = backend, transport, launch, fp8
         arity = self._options().activation.arity
         check_group_options(ep_group, capacity, timeout)
         if backend != "auto":
@@ -116,7 +118,9 @@ class MegaMoe(nn.Module):
 
     def _options(self) -> MoeOptions:
         choices = {"layout": self.layout, "transport": self.transport, "launch": self.launch}
-        return MoeOptions.of(self.activation, self.swiglu_limit, self.backend, **choices)
+        return MoeOptions.of(
+            self.activation, self.swiglu_limit, self.backend, fp8=self.fp8, **choices
+        )
 
     def forward(
         self,

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave.backends import select_backend
+from tileweave.backends import fp8_backend, select_backend
 from tileweave.moe.checks import MoeOptions
 from tileweave.moe.run import ONE_RANK, run_backward, run_forward
 
@@ -27,10 +27,11 @@ def moe_forward(
     added: str = "",
     activation: str = "swiglu",
     numbers: Sequence[float] | None = None,
+    fp8: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns y, z and the routing table. `main_grads` is only handed on to the backward."""
     options = MoeOptions.from_flat(
-        layout, swiglu_limit, backend, launch, rows, added, activation, numbers
+        layout, swiglu_limit, backend, launch, rows, added, activation, numbers, fp8
     )
     y, (z, routing) = run_forward(ONE_RANK, x, topk_ids, topk_weights, experts, keep_z, options)
     return y, z, routing
@@ -54,10 +55,11 @@ def moe_backward(
     added: str = "",
     activation: str = "swiglu",
     numbers: Sequence[float] | None = None,
+    fp8: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns the gradients of x and `topk_weights`, and fills `expert_grads` if there are any."""
     options = MoeOptions.from_flat(
-        layout, swiglu_limit, backend, launch, rows, added, activation, numbers
+        layout, swiglu_limit, backend, launch, rows, added, activation, numbers, fp8
     )
     stacks = (experts, expert_grads, accumulate)
     return run_backward(ONE_RANK, dy, x, topk_weights, (z, routing), *stacks, options)
@@ -68,7 +70,8 @@ def _forward_shapes(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     x, _, topk_weights, experts, _, keep_z, *values = arguments
     options = MoeOptions.from_flat(*values)
     num_experts, _, width = options.stacks(experts).down.shape
-    kernels = select_backend(options.backend, x.device).moe
+    backend = fp8_backend(options.backend, x.device) if options.fp8 else options.backend
+    kernels = select_backend(backend, x.device).moe
     num_routes = topk_weights.numel()
     routing = x.new_empty(kernels.routing_size(num_routes, num_experts), dtype=torch.int32)
     z = x.new_empty(num_routes if keep_z else 0, options.activation.arity * width)

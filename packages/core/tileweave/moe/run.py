@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from tileweave.backends import is_built_in, select_backend
+from tileweave.backends import fp8_backend, is_built_in, select_backend
 from tileweave.machinery import check_memory, dense
 from tileweave.moe.checks import MoeOptions
 from tileweave_kernels.moe_interface import (
@@ -46,6 +47,8 @@ class Operands(NamedTuple):
     ) -> "Operands":
         for stack in experts:
             check_memory(stack, "the experts' weights")
+        if options.fp8:
+            options = options._replace(backend=fp8_backend(options.backend, x.device))
         names, stacks = options.names, options.stacks(experts)
         operands = cls(dense(x, names.x), dense(weights, names.weights).float(), stacks, options)
         if not is_built_in(options.backend) and not (spec := operands.spec(1)).is_plain:
@@ -62,7 +65,7 @@ class Operands(NamedTuple):
             for n, scale in enumerate(options.scales if options.added else (), 1)
             for a in [experts.get(f"lora_a{n}")]
         ]
-        return _spec(*sizes, self.x.dtype, options.activation, *additions)
+        return _spec(*sizes, self.x.dtype, options.fp8, options.activation, *additions)
 
     def program(self) -> MoeProgram:
         """The backend's cached plans for the bucket that x falls in."""
@@ -101,10 +104,17 @@ class Operands(NamedTuple):
 
 @lru_cache(PLANS_KEPT)
 def _spec(
-    num_tokens: int, down: torch.Size, top_k: int, dtype: torch.dtype, *computed: Any
+    num_tokens: int,
+    down: torch.Size,
+    top_k: int,
+    dtype: torch.dtype,
+    fp8: str | None,
+    *computed: Any,
 ) -> MoeSpec:
     (num_experts, hidden_size, width), name = down, str(dtype).removeprefix("torch.")
-    return MoeSpec(num_tokens, hidden_size, width, num_experts, top_k, name, *computed)
+    return replace(
+        MoeSpec(num_tokens, hidden_size, width, num_experts, top_k, name, *computed), fp8=fp8
+    )
 
 
 def _refusal(backend: str, spec: MoeSpec) -> str:

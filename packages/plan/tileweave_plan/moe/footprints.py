@@ -11,7 +11,7 @@ from typing import Any
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.footprints import Buffer, Geometry, Interval, Region, Work, length, part
 from tileweave_plan.model import Plan, Task
-from tileweave_plan.moe.graph import ON_BLOCKS, ON_EXPERTS, SENDS, layouts_of, terms_of
+from tileweave_plan.moe.graph import CASTS, FP8, ON_BLOCKS, ON_EXPERTS, SENDS, layouts_of, terms_of
 from tileweave_plan.moe.schedule import plan_parallel_moe
 from tileweave_plan.moe.spec import Problem
 
@@ -23,6 +23,7 @@ class MoeGeometry(Geometry):
         self.shape, self.split = shape, split = problem.shape, problem.split
         self.layouts, self.pulls = layouts_of(problem), problem.transport == "pull"
         self.value_bytes = 4 if shape.dtype == "float32" else 2
+        self.operand_bytes = 1 if shape.fp8 else self.value_bytes
         num_routes, num_blocks = shape.num_tokens * shape.top_k, problem.owner.num_blocks
         self.expert_rows = num_routes / shape.num_experts
         entries = {
@@ -38,11 +39,10 @@ class MoeGeometry(Geometry):
             if layout.axis in ("routes", "rows"):
                 num_rows = num_blocks * problem.num_ranks
             # The parts of the routing weights' gradient are cut as the columns that they sum.
-            width = (
-                shape.intermediate_size if name in ("z", "dz", "dweight_parts") else layout.width
-            )
+            along_z = name in ("z", "dz", "dz8", "dz8t", "dweight_parts")
+            width = shape.intermediate_size if along_z else layout.width
             # LoRA's rows are too small to be worth the proof that two can share storage.
-            axis = name if "low" in name else layout.axis
+            axis = name if "low" in name else FP8 if layout.dtype == FP8 else layout.axis
             self.buffers[name] = Buffer(axis, num_rows, width, count * layout.entry_bytes)
         self.transient = frozenset(
             name for name, layout in self.layouts.items() if layout.axis == "rows" and name != "z"
@@ -85,7 +85,7 @@ class MoeGeometry(Geometry):
         hidden, size = self.shape.hidden_size, self.value_bytes
         if task.op in ON_EXPERTS:
             outputs, inputs = self._weight_tile(task)
-            key, column_bytes = (task.op, task.tile.expert), self.expert_rows * size
+            key, column_bytes = (task.op, task.tile.expert), self.expert_rows * self.operand_bytes
             reads = (
                 ((*key, "outputs", outputs), length(outputs) * column_bytes),
                 ((*key, "inputs", inputs), length(inputs) * column_bytes),
@@ -116,6 +116,10 @@ class MoeGeometry(Geometry):
         if not rows:
             return Work()
         op = self.ops[task.op]
+        if task.op in CASTS:
+            cut = part(task.tile.column, self.split.columns(task.op), self.shape.hidden_size)
+            values = rows * length(cut)
+            return Work(values, ((task, values * size),), values * len(op.writes))
         lefts = (self.layouts[name] for name, _ in terms_of(op))
         inner, arity = sum(left.halves * left.width for left in lefts), self.shape.activation.arity
         # For each column: the products, and the other values moved.
@@ -124,7 +128,7 @@ class MoeGeometry(Geometry):
         width = self.buffers[op.writes[0]].num_columns
         columns = length(part(task.tile.column, self.split.columns(task.op), width))
         reads = (
-            ((task.op, task.tile.row), rows * inner * size),
-            ((task.op, expert, task.tile.column), inner * columns * products * size),
+            ((task.op, task.tile.row), rows * inner * self.operand_bytes),
+            ((task.op, expert, task.tile.column), inner * columns * products * self.operand_bytes),
         )
         return Work(2 * rows * inner * columns * products, reads, rows * columns * moved * size)

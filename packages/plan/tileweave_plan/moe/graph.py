@@ -4,6 +4,10 @@ Every target and transport runs these steps. A schedule says which of them it fu
 and which buffers it does without. A 1 in a name stands for the first matrix, and a 2 for the
 second. With LoRA, `low` is scale * A · v for the matrix's input v. The backward computes that
 again, so it keeps no more than without.
+
+With FP8 the six matmuls read casts of their rows. A name that ends in 8 has a scale for each row
+and 128 columns. One that ends in 8t is for a weight gradient, and has a scale for each column and
+128 rows of an expert. The weights are cast before a pass starts.
 """
 
 from collections.abc import Mapping
@@ -13,7 +17,7 @@ from typing import Literal, NamedTuple
 
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.model import Direction, Op
-from tileweave_plan.moe.spec import MoeSpec, Problem
+from tileweave_plan.moe.spec import FP8_BLOCK, MoeSpec, Problem
 
 STEPS: dict[Direction, tuple[Op, ...]] = {
     "forward": (
@@ -55,6 +59,21 @@ STEPS: dict[Direction, tuple[Op, ...]] = {
 }
 """A link moves each buffer that it reads to the one that it writes in the same position."""
 
+_CAST_STEPS: dict[Direction, tuple[Op, ...]] = {
+    "forward": (
+        Op("cast_x", "vector", ("x_rows",), ("x8",)),
+        Op("cast_a", "vector", ("a",), ("a8",)),
+    ),
+    "backward": (
+        Op("cast_x", "vector", ("x_rows",), ("x8t",)),
+        Op("cast_dy", "vector", ("dy_rows",), ("dy8", "dy8t")),
+        Op("cast_dz", "vector", ("dz", "weighted_a"), ("dz8", "dz8t", "weighted_a8t")),
+    ),
+}
+FP8 = "float8_e4m3fn"
+CASTS = ("cast_x", "cast_dy")
+"""The casts that are ops of their own. The others end the op that makes their operand."""
+
 SENDS = ("dispatch", "redispatch")
 ROW_MATMULS = ("up_proj", "down_proj", "act_grad", "gate_grad")
 WEIGHT_GRADS = ("w1_grad", "w2_grad")
@@ -62,8 +81,8 @@ MATMULS = ROW_MATMULS + WEIGHT_GRADS
 """The six that every expert has."""
 
 LOW_RANK = ("up_low", "down_low", "up_low_grad", "down_low_grad")
-ON_BLOCKS = ROW_MATMULS + LOW_RANK
-"""A task of these multiplies a block's rows by its expert's matrices."""
+ON_BLOCKS = ROW_MATMULS + LOW_RANK + CASTS
+"""A task of these multiplies a block's rows by its expert's matrices, or casts them."""
 TRANSPOSING = ("up_low", "up_proj", "down_low", "down_proj")
 """Those of them that sum over a matrix's inputs. The others sum over its outputs."""
 PARAMETERS = ("w2", "lora_b2", "lora_a2", "bias2", "w1", "lora_b1", "lora_a1", "bias1")
@@ -85,6 +104,8 @@ class Layout(NamedTuple):
 
     @property
     def entry_bytes(self) -> int:
+        if self.dtype == FP8:  # Whole blocks, each with an FP32 scale.
+            return self.halves * ceil_div(self.width, FP8_BLOCK) * (FP8_BLOCK + 4)
         return self.halves * self.height * self.width * (4 if self.dtype == "float32" else 2)
 
 
@@ -95,7 +116,7 @@ def layouts(spec: MoeSpec, num_dweight_parts: int = 1) -> dict[str, Layout]:
     """
     hidden, width, dtype = spec.hidden_size, spec.intermediate_size, spec.dtype
     halves, rank1, rank2 = spec.activation.halves, spec.gate_up.rank, spec.down.rank
-    half = spec.z_width // halves
+    half, casts = spec.z_width // halves, bool(spec.fp8)
     groups = {
         "x dy y dx published_x published_dy": Layout("tokens", 1, 1, hidden, dtype),
         "weights dweights published_weights": Layout("tokens", 1, 1, spec.top_k, "float32"),
@@ -104,6 +125,9 @@ def layouts(spec: MoeSpec, num_dweight_parts: int = 1) -> dict[str, Layout]:
         "x_rows x_rows_again dy_rows y_rows dx_rows": Layout("rows", 1, 1, hidden, dtype),
         "z dz": Layout("rows", halves, 1, half, dtype),
         "a da weighted_a": Layout("rows", 1, 1, width, dtype),
+        "x8 x8t dy8 dy8t": Layout("rows", 1, 1, hidden * casts, FP8),
+        "dz8 dz8t": Layout("rows", halves, 1, half * casts, FP8),
+        "a8 weighted_a8t": Layout("rows", 1, 1, width * casts, FP8),
         "row_weights": Layout("rows", 1, 1, 1, "float32"),
         "dweight_parts": Layout("rows", 1, 1, num_dweight_parts, "float32"),
         "w1 dw1": Layout("experts", halves, half, hidden, dtype),
@@ -154,6 +178,23 @@ def width_of(op: Op, spec: MoeSpec) -> int:
     return spec.intermediate_size if is_fused else layouts(spec)[op.writes[0]].width
 
 
+def cast_of(name: str, transposed: bool = False) -> str:
+    return name.removesuffix("_rows") + ("8t" if transposed else "8")
+
+
+def _steps(direction: Direction, spec: MoeSpec) -> tuple[Op, ...]:
+    def in_fp8(step: Op) -> Op:
+        if step.name in WEIGHT_GRADS:
+            return replace(step, reads=tuple(cast_of(name, True) for name in step.reads))
+        rows, *others = step.reads
+        # The second bias's share of a routing weight's gradient is no matmul.
+        exact = [rows] if step.name == "act_grad" and spec.down.bias else []
+        return replace(step, reads=(cast_of(rows), *others, *exact))
+
+    steps = (in_fp8(s) if spec.fp8 and s.name in MATMULS else s for s in STEPS[direction])
+    return (*steps, *_CAST_STEPS[direction])
+
+
 def fuse(
     direction: Direction,
     groups: Mapping[str, tuple[str, ...]],
@@ -166,7 +207,7 @@ def fuse(
     Nothing writes a buffer in `found`: its readers read the other buffer named there, or none.
     """
     found = {name: None for name, v in layouts(spec).items() if not v.entry_bytes} | dict(found)
-    steps = {step.name: _rewired(step, found, renamed) for step in STEPS[direction]}
+    steps = {step.name: _rewired(step, found, renamed) for step in _steps(direction, spec)}
     ops = []
     for name, members in groups.items():
         inside = [steps[member] for member in members]

@@ -7,6 +7,7 @@ expert, source rank and route. A segment is the part of an owner's block that on
     publish                 row: a run of tokens, copied to where peers can read them (pull)
     announce, release       peer: who is told that the tokens are there, or no longer needed (pull)
     dispatch, redispatch    row: a block; peer: its owner (push) or the source (pull). One segment.
+    cast_x, cast_dy         row: a block; column: a part of H
     up_proj, act_grad       row: a block; column: a part of I (of both gate and up)
     down_proj, gate_grad    row: a block; column: a part of H
     w1_grad                 expert; row: a part of I, the gate's parts first; column: a part of H
@@ -35,24 +36,29 @@ from tileweave_plan.moe.graph import ON_EXPERTS, SENDS, fuse, layouts_of, width_
 from tileweave_plan.moe.spec import MoeSpec, MoeSplit, ParallelMoe, Problem, SplitMoe
 from tileweave_plan.table import Run, TableBuilder
 
-_FUSED = {"up_proj": ("up_proj", "swiglu"), "act_grad": ("act_grad", "swiglu_grad")}
-_BEFORE = {
-    "up_proj": "up_low",
-    "down_proj": "down_low",
-    "act_grad": "down_low_grad",
-    "gate_grad": "up_low_grad",
+_FUSED: dict[str, tuple[str, ...]] = {
+    "up_proj": ("up_proj", "swiglu", "cast_a"),
+    "act_grad": ("act_grad", "swiglu_grad", "cast_dz"),
 }
-_FORWARD = "dispatch up_low up_proj down_low down_proj combine"
+_BEFORE = {
+    "up_proj": ("up_low", "cast_x"),
+    "down_proj": ("down_low",),
+    "act_grad": ("down_low_grad", "cast_dy"),
+    "gate_grad": ("up_low_grad",),
+}
+"""A plan has one of each at most, since FP8 does not go with LoRA."""
+_ON_X = " ".join(_BEFORE["up_proj"])
+_FORWARD = f"dispatch {_ON_X} up_proj down_low down_proj combine"
 _W2_GRADS, _W1_GRADS = " ".join(ON_EXPERTS[:4]), " ".join(ON_EXPERTS[4:])
-_ACT_GRAD, _GATE_GRAD = "down_low_grad act_grad down_low", "up_low_grad gate_grad combine"
+_ACT_GRAD, _GATE_GRAD = "cast_dy down_low_grad act_grad down_low", "up_low_grad gate_grad combine"
 _OP_ORDER = {
     ("forward", False): _FORWARD,
     ("forward", True): f"{_FORWARD} reduce",
     ("backward", False): (
-        f"dispatch {_ACT_GRAD} {_W2_GRADS} {_GATE_GRAD} redispatch up_low {_W1_GRADS}"
+        f"dispatch {_ACT_GRAD} {_W2_GRADS} {_GATE_GRAD} redispatch {_ON_X} {_W1_GRADS}"
     ),
     ("backward", True): (
-        f"dispatch redispatch {_ACT_GRAD} {_GATE_GRAD} up_low {_W2_GRADS} {_W1_GRADS} reduce"
+        f"dispatch redispatch {_ACT_GRAD} {_GATE_GRAD} {_ON_X} {_W2_GRADS} {_W1_GRADS} reduce"
     ),
 }
 """By direction, and whether there are peers."""
@@ -128,7 +134,7 @@ class _Schedule:
     def backward(self) -> None:
         # Where any block may belong to any expert, a weight gradient waits for all of them. It
         # comes after them in the queue anyway, which makes a counter per expert pointless.
-        first, second = "up_low" in self.ops, "down_low" in self.ops
+        first, second = self.before("up_proj"), "down_low" in self.ops
         ready = (
             "operands" if self.linked or first or second else "dz"
         ) + "[{}]" * self.whole_experts
@@ -142,7 +148,7 @@ class _Schedule:
         )
         gate_grad, *late = self.finish_rows("gate_grad", "dz[{}]", "dx_rows", ready)
         if first:
-            gate_grad.append(self.multiply("up_low", ["x_rows[{}]"] * len(redispatch), [x_ready]))
+            gate_grad.append(self.multiply(first, ["x_rows[{}]"] * len(redispatch), [x_ready]))
         if second:
             gate_grad.append(self.multiply("down_low", ["dz[{}]"], [ready]))
         weight_grads = [
@@ -191,9 +197,14 @@ class _Schedule:
         tile = {"row": block, "column": column}
         return Run(op, block // self.split.group, tile, block, waits, signals)
 
+    def before(self, op: str) -> str | None:
+        present = [name for name in _BEFORE[op] if name in self.ops]
+        assert len(present) <= 1
+        return present[0] if present else None
+
     def project(self, op: str, waits: list[str], signals: list[str], *low: str) -> list[list[Run]]:
-        """A matmul by weights, after the one by LoRA's other factor, which also signals `low`."""
-        if (before := _BEFORE[op]) not in self.ops:
+        """A matmul by weights, after a cast or LoRA's other factor, which also signals `low`."""
+        if (before := self.before(op)) is None:
             return [[self.multiply(op, waits, signals)]]
         event = self.ops[before].writes[0] + "[{}]"
         return [

@@ -14,6 +14,10 @@ BLOCK_ROWS = (16, 32, 64, 128)
 """The heights that the `sm90` target's blocks may have."""
 RANK_TILE = 64
 """The most of a LoRA's rank that one task covers."""
+FP8_RECIPES = ("blockwise",)
+FP8_BLOCK = 128
+"""The values along a matmul's summed axis that share a scale."""
+_CAST_TILE = 4 * FP8_BLOCK
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,8 @@ class MoeSpec:
     activation: Activation = field(default=Activation(), metadata={"since_version": 2})
     gate_up: Addition = field(default=Addition(), metadata={"since_version": 2})
     down: Addition = field(default=Addition(), metadata={"since_version": 2})
+    fp8: str | None = field(default=None, metadata={"since_version": 2})
+    """One of `FP8_RECIPES`, for the operands of all six matmuls."""
 
     @property
     def z_width(self) -> int:
@@ -47,7 +53,8 @@ class MoeSpec:
     def is_plain(self) -> bool:
         """Whether the experts are SwiGLU, with or without a limit, and nothing more."""
         swiglu = Activation(limit=self.activation.limit)
-        return self.activation == swiglu and self.gate_up == self.down == Addition()
+        adds_nothing = self.gate_up == self.down == Addition()
+        return self.activation == swiglu and adds_nothing and not self.fp8
 
 
 class Extent(NamedTuple):
@@ -77,7 +84,9 @@ class MoeSplit:
     """How many rows of tiles go through the columns together, and so share operands in L2."""
 
     def columns(self, op: str) -> int:
-        """Of the tile of a matmul on a block."""
+        """Of the tile of an op on a block."""
+        if op.startswith("cast"):
+            return _CAST_TILE if self.block_rows else self.down_proj
         return getattr(self, op, RANK_TILE)
 
     def extent(self, op: str) -> Extent:
