@@ -145,9 +145,10 @@ def test_a_wait_that_cannot_end_times_out(use_tiling, monkeypatch):
 
     def damaged(*arguments):
         table = build(*arguments)
-        records = table.tasks.cpu().numpy().view(TASK)
+        (tasks,) = (part.tasks for part in table.parts)
+        records = tasks.cpu().numpy().view(TASK)
         records["waits"]["threshold"] += 1
-        table.tasks.copy_(torch.from_numpy(records.view("i4")))
+        tasks.copy_(torch.from_numpy(records.view("i4")))
         return table
 
     monkeypatch.setattr(launcher, "build_task_table", damaged)

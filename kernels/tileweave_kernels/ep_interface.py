@@ -37,12 +37,18 @@ class Link(NamedTuple):
     timeout: float
     wait: Callable[[Poll, Wait, float], None]
     """Waits on the host. Raises `PeerError` when the time is up or a rank that owes has gone."""
+    alarm: Tensor
+    """[1] int32, in host memory that kernels can read: 0, or one more than a rank that has gone."""
     num_rows: int = 0
     """The rows that this rank receives, or the most that it may if the host does not know."""
     tables: Sequence[Tensor] = ()
     """What `Program.connect` returned after the routing."""
     sends_x: bool = True
     """False in a backward in which no rank wants weight gradients."""
+    spare_sms: int = 0
+    """Multiprocessors that a kernel which waits for peers leaves to other streams."""
+    before_launch: Callable[[], object] | None = None
+    """Called once a pass's kernels are compiled and loaded."""
 
 
 def window_fields(

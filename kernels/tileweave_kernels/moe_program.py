@@ -12,7 +12,14 @@ from torch import Tensor
 
 from tileweave_kernels import observe
 from tileweave_kernels.ep_interface import Link, Place
-from tileweave_kernels.moe_interface import Grads, MoeInputs, MoeKernels, Stacks, WeightGrads
+from tileweave_kernels.moe_interface import (
+    Grads,
+    Launch,
+    MoeInputs,
+    MoeKernels,
+    Stacks,
+    WeightGrads,
+)
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.workspace import allocate
 from tileweave_plan import Direction, Plan
@@ -200,7 +207,9 @@ class LinkedKernels(MoeKernels, Protocol):
     counts_on_device: bool
     """Whether `Program.connect` can do without `counts`, so that the host reads nothing."""
 
-    def linked_program(self, spec: MoeSpec, device: torch.device, place: Place) -> Program: ...
+    def linked_program(
+        self, spec: MoeSpec, device: torch.device, place: Place, launch: Launch
+    ) -> Program: ...
 
     def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
         """The arithmetic of the programs' reduce, for rows that came by all-to-all. `route_row`

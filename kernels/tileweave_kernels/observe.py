@@ -81,5 +81,15 @@ def watching(observer: Observer) -> Iterator[None]:
         observers.remove(observer)
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    """Around passes that are not the caller's."""
+    kept, observers[:] = observers[:], []
+    try:
+        yield
+    finally:
+        observers[:0] = kept
+
+
 def global_rank() -> int:
     return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0

@@ -1,7 +1,9 @@
 """Starts kernels: once through Triton's front end, which inspects every argument, then directly."""
 
-from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +20,8 @@ ALIGNMENT = 16
 
 _INTERPRETED = interpreting()
 _ALREADY_THERE = nullcontext()
+_FUSED = {"enable_fp_fusion": True}
+"""Multiply-adds are always fused: Triton's default is due to change, and results with it."""
 
 
 class Launcher:
@@ -33,15 +37,13 @@ class Launcher:
 
 
 _launchers: dict[Hashable, Launcher] = {}
+_held: ContextVar[list[Callable[[], None]] | None] = ContextVar("held", default=None)
 
 
 def through_triton(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: int) -> Any:
-    """Launches through the front end, and returns the compiled kernel.
-
-    Multiply-adds are always fused: Triton's default is due to change, and results with it.
-    """
+    """Launches through the front end, and returns the compiled kernel."""
     hash_callees_first(kernel)
-    return kernel[grid](*arguments, enable_fp_fusion=True, **options)
+    return kernel[grid](*arguments, **_FUSED, **options)
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -67,10 +69,32 @@ def signature(*tensors: Tensor | None) -> Hashable:
     return tuple([t if t is None else (t.dtype, t.data_ptr() % ALIGNMENT) for t in tensors])
 
 
+@contextmanager
+def back_to_back(before: Callable[[], object] | None = None) -> Iterator[None]:
+    """Inside, `launch` only compiles and loads. All kernels start at the end, after `before`, so
+    nothing that can block lies between them. torch's own operators inside run ahead of them."""
+    held: list[Callable[[], None]] = []
+    token = _held.set(held)
+    try:
+        yield
+    finally:
+        _held.reset(token)
+    if before:
+        before()
+    for start in held:
+        start()
+
+
 def launch(kernel: Any, num_programs: int, key: Hashable, *arguments: Any, **options: int) -> None:
     """`key` must tell apart all launches that differ in device, in a compile-time argument or in
     an option, or in the `signature` of a tensor. Integers must be marked `do_not_specialize`."""
-    if (stream := direct_stream()) is None:
+    if (held := _held.get()) is not None:
+        if (id(kernel), key) not in _launchers and not (_INTERPRETED or compiling_only()):
+            hash_callees_first(kernel)
+            compiled = kernel.run(*arguments, grid=None, warmup=True, **_FUSED, **options)
+            _launchers[id(kernel), key] = Launcher(compiled)
+        held.append(partial(launch, kernel, num_programs, key, *arguments, **options))
+    elif (stream := direct_stream()) is None:
         through_triton(kernel, (num_programs,), *arguments, **options)
     elif (launcher := _launchers.get((id(kernel), key))) is None:
         compiled = through_triton(kernel, (num_programs,), *arguments, **options)

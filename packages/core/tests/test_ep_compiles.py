@@ -19,7 +19,7 @@ from tileweave_plan.moe import Activation, Addition, MoeSpec
 from tileweave_testing.moe_cases import meta_experts
 
 
-def compile_steps(arch, transport, sizes):
+def compile_steps(arch, transport, sizes, launch):
     """Runs in a process of its own. Describes the kernels that each step adds."""
     steps, (*sizes, lora_rank) = [], sizes
     added = [Addition(bool(lora_rank), lora_rank)] * 2
@@ -32,7 +32,7 @@ def compile_steps(arch, transport, sizes):
             experts = meta_experts(shape, torch.bfloat16)
             grads = WeightGrads(meta_experts(shape, torch.float32), True)
             place = Place(rank, 3, num_tokens * shape.top_k, transport)
-            rehearse(shape, tiling_for(shape, arch), experts, grads, place=place)
+            rehearse(shape, tiling_for(shape, arch), experts, grads, launch, place)
             routes = experts.down.new_empty((num_tokens, shape.top_k), dtype=torch.int64)
             TritonMoe().sum_routes(experts.down[0].T.contiguous(), routes, None)
             steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
@@ -40,19 +40,20 @@ def compile_steps(arch, transport, sizes):
 
 
 @pytest.mark.parametrize(
-    ("arch", "transport", "sizes"),
+    ("arch", "transport", "sizes", "launch"),
     [
-        (90, "push", (7168, 2048, 2, 8, 0)),
-        pytest.param(90, "pull", (2048, 768, 2, 8, 0), marks=pytest.mark.full),
-        pytest.param(90, "push", (1536, 256, 2, 8, 0), marks=pytest.mark.full),
-        pytest.param(90, "push", (2048, 768, 128, 2, 0), marks=pytest.mark.full),
-        pytest.param(86, "push", (2048, 768, 2, 8, 0), marks=pytest.mark.full),
-        pytest.param(90, "pull", (2048, 768, 2, 8, 16), marks=pytest.mark.full),
+        (90, "push", (7168, 2048, 2, 8, 0), "auto"),
+        pytest.param(90, "pull", (2048, 768, 2, 8, 0), "auto", marks=pytest.mark.full),
+        pytest.param(90, "push", (1536, 256, 2, 8, 0), "auto", marks=pytest.mark.full),
+        pytest.param(90, "push", (2048, 768, 128, 2, 0), "auto", marks=pytest.mark.full),
+        pytest.param(86, "push", (2048, 768, 2, 8, 0), "auto", marks=pytest.mark.full),
+        pytest.param(90, "push", (2048, 768, 2, 8, 16), "staged", marks=pytest.mark.full),
+        pytest.param(90, "pull", (2048, 768, 2, 8, 16), "auto", marks=pytest.mark.full),
     ],
 )
-def test_kernels_compile_once_and_fit(arch, transport, sizes):
+def test_kernels_compile_once_and_fit(arch, transport, sizes, launch):
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, __file__, json.dumps([arch, transport, sizes])]
+    command = [sys.executable, __file__, json.dumps([arch, transport, sizes, launch])]
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]
     first, *later = json.loads(done.stdout)
@@ -61,7 +62,8 @@ def test_kernels_compile_once_and_fit(arch, transport, sizes):
     assert len(megakernels) == 2
     for kernel in megakernels:
         assert kernel["shared_bytes"] <= SHARED_MEMORY[arch]
-        assert ("wgmma" if arch == 90 else "mma.sync") in kernel["ptx"]
+        assert (("wgmma" if arch == 90 else "mma.sync") in kernel["ptx"]) == (launch != "staged")
+        assert "ld.volatile.global" in kernel["ptx"]
         assert re.search(r"(atom|red)\.global\.sys\.release", kernel["ptx"])
 
 

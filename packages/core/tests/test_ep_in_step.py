@@ -35,19 +35,20 @@ def err_and_go_on(rank, separate_hosts):
         weights = (first.gate_up_weight, first.down_weight)
         tileweave.mega_moe(x, *arguments[1:], *weights, ep_group=first.ep_group, **keywords)
 
-    def with_a_bad_limit():
-        os.environ["TILEWEAVE_TIMEOUT"] = "soon"
+    def with_a_bad(variable):
+        os.environ[variable] = "soon"
         try:
             call()
         finally:
-            del os.environ["TILEWEAVE_TIMEOUT"]
+            del os.environ[variable]
 
     for message, mistake in {
         "top_k=2": lambda: first(*three),
         "x is a NoneType": lambda: call(None),
         "capacity=0": lambda: call(capacity=0),
         "timeout='1'": lambda: call(timeout="1"),
-        "TILEWEAVE_TIMEOUT='soon'": with_a_bad_limit,
+        "TILEWEAVE_TIMEOUT='soon'": lambda: with_a_bad("TILEWEAVE_TIMEOUT"),
+        "TILEWEAVE_SPARE_SMS='soon'": lambda: with_a_bad("TILEWEAVE_SPARE_SMS"),
     }.items():
         with pytest.raises(ValueError, match=message):
             mistake() if rank else first(*arguments)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import tileweave
 from tileweave_testing.accuracy import DEVICE
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process
-from tileweave_testing.moe_cases import EVERYTHING, KINDS
+from tileweave_testing.moe_cases import EVERYTHING, KINDS, assert_same_bits
 from tileweave_testing.ranks import run_ranks
 
 
@@ -60,6 +60,36 @@ def test_every_transport_gives_the_results_of_one_process(num_tokens, keywords):
     run_ranks(len(num_tokens), match_one_process, num_tokens, keywords)
 
 
+def launch_in_stages(rank, transport, kind):
+    start_rank()
+    num_tokens = [23, 14, 0][: dist.get_world_size()]
+    case = small_case(num_tokens, dtype=torch.bfloat16, lowest_id=-1, **kind)
+    expected = case.share_of(case.whole.run(backend="triton"))
+    with tileweave.profile() as profile:
+        assert_same_bits(expected, run(case, transport=transport, launch="staged"))
+    ops = [span.task.op for span in sorted(profile.spans, key=lambda span: span.start)]
+    assert "dispatch" not in ops[ops.index("up_proj") : ops.index("reduce")]
+    if transport == "pull":
+        own, x = case.own, case.own.x.requires_grad_()
+        options = {"backend": "triton", "transport": transport, "launch": "staged"}
+        y = tileweave.mega_moe(
+            x, own.ids, own.weights, *own.experts, ep_group=case.group, **options
+        )
+        assert torch.equal(torch.autograd.grad(y, x, own.dy)[0], expected["dx"]), "frozen experts"
+
+
+@pytest.mark.parametrize(
+    ("transport", "size", "kind"),
+    [
+        ("push", 2, {}),
+        pytest.param("pull", 3, {}, marks=pytest.mark.full),
+        pytest.param("push", 2, EVERYTHING, marks=pytest.mark.full),
+    ],
+)
+def test_staged_launches_give_the_same_bits(transport, size, kind):
+    run_ranks(size, launch_in_stages, transport, kind)
+
+
 def test_ranks_that_share_no_hash_seed_agree():
     run_ranks(2, match_one_process, [3, 2], {}, apart=True)
 
@@ -80,9 +110,9 @@ def test_calls_share_growing_buffers_that_earlier_calls_left_nan_in(transport):
     run_ranks(2, reuse_buffers, transport)
 
 
-def keep_to_a_capacity(rank):
+def keep_to_a_capacity(rank, launch):
     start_rank()
-    options = {"transport": "push", "capacity": 9}
+    options = {"transport": "push", "capacity": 9, "launch": launch}
 
     def forward(ids):
         y, _ = small_case([3, 3], ids).start(backend="triton", **options)
@@ -99,20 +129,22 @@ def keep_to_a_capacity(rank):
     case.check(run(case, **options))
 
 
-def test_a_fixed_capacity_fails_on_every_rank_and_the_group_goes_on():
-    run_ranks(2, keep_to_a_capacity)
+@pytest.mark.parametrize("launch", ["auto", pytest.param("staged", marks=pytest.mark.full)])
+def test_a_fixed_capacity_fails_on_every_rank_and_the_group_goes_on(launch):
+    run_ranks(2, keep_to_a_capacity, launch)
 
 
 def stall_inside_the_kernel(rank):
     start_rank()
-    from tileweave_kernels.triton.moe.launch import TritonMoeProgram
+    from tileweave_kernels.triton.moe.launch import Launches
 
     case = small_case([2, 2], [[0, 3]] * 4)
     case.start(backend="triton", transport="push")
     tileweave.check()
     if rank == 1:
-        TritonMoeProgram.forward = lambda *_: dist.barrier() or torch.zeros(())
+        Launches._start = lambda *_: None
         case.start(backend="triton", transport="push")
+        dist.barrier()
         return None
 
     def forward():
@@ -136,8 +168,6 @@ def use_different_tiles(rank):
     start_rank(lag=rank)
     with pytest.raises(ValueError, match=f"rank {1 - rank} of ep_group has other tile sizes"):
         run(small_case([1, 1]), transport="pull")
-    with pytest.raises(ValueError, match="launch='staged' rules out"):
-        run(small_case([1, 1]), transport="pull", launch="staged")
 
 
 def test_ranks_with_different_tiles_are_told_so():

@@ -9,8 +9,9 @@ import pytest
 
 from tileweave_plan.mhc import plan_mhc
 from tileweave_plan.mhc_graph import MhcSpec
-from tileweave_plan.moe import plan_moe
+from tileweave_plan.moe import ParallelMoe, plan_moe, plan_parallel_moe
 from tileweave_plan.moe.empty_blocks import skipping_empty_blocks
+from tileweave_plan.moe.launches import GATE, staged_launches
 from tileweave_plan.table import launch_order, task_table
 from tileweave_plan.verify import verify
 from tileweave_testing.plan_cases import BLOCKS, COPIES, DIRECTIONS, FP8, LORA, SHAPE, every_kind
@@ -57,6 +58,39 @@ def assert_satisfies_every_event(plan, order):
 def test_one_launch_for_each_moe_op_satisfies_every_event(direction, copies, shape):
     plan = plan_moe(shape, replace(BLOCKS, copies=copies), direction)
     assert_satisfies_every_event(plan, launch_order(plan))
+
+
+def run_staged(plan, counts):
+    """Yields whenever a peer could go on. A task must find fired what its record leaves out."""
+    own, thresholds = counts[plan.rank], [event.threshold for event in plan.events]
+    launches = staged_launches(plan)
+    ran = [i for _, table, order in launches for i in order[table["op"] != GATE].tolist()]
+    assert sorted(ran) == list(range(len(plan.tasks)))
+    for op, table, order in launches:
+        at_launch = own.copy()
+        for record, task in zip(table, map(plan.tasks.__getitem__, order), strict=True):
+            kept = set() if op else {counter - 1 for counter in record["waits"]["counter"]} - {-1}
+            while any(own[event] < thresholds[event] for event in kept):
+                yield "waits"
+            if record["op"] != GATE:
+                assert all(at_launch[e] == thresholds[e] for e in set(task.waits) - kept), task
+                own.update(task.signals)
+                counts[task.tile.peer].update(task.peer_signals)
+            yield "ran"
+
+
+@directions
+@pytest.mark.parametrize("transport", ["push", "pull"])
+@pytest.mark.parametrize("fastest", range(3))
+@pytest.mark.parametrize("shape", [SHAPE, LORA], ids=["plain", "lora"])
+def test_staged_launches_between_ranks_satisfy_every_event(direction, transport, fastest, shape):
+    """One rank runs as far ahead as its launches let it, and each has a single worker."""
+    spec, counts = ParallelMoe(shape, BLOCKS, 3, 70, transport), [Counter() for _ in range(3)]
+    ranks = [run_staged(plan_parallel_moe(spec, direction, r), counts) for r in range(3)]
+    ranks = ranks[fastest:] + ranks[:fastest]
+    while any(next(rank, None) == "ran" for rank in ranks):
+        pass
+    assert [next(rank, "ended") for rank in ranks] == ["ended"] * 3
 
 
 @directions

@@ -144,14 +144,12 @@ def _pairs_work() -> bool:
         into = WeightGrads(Experts.from_tensors(grads, "EOI"), False)
         return [program.forward(inputs, z), *program.backward(inputs, z, x, into), *grads]
 
-    watching, observe.observers = observe.observers, []
     try:
-        errors = map(relative_error, step(True), step(False))
+        with observe.paused():
+            errors = map(relative_error, step(True), step(False))
         problem = None if max(errors) < TOLERANCE[torch.bfloat16] else "its results are wrong"
     except RuntimeError as error:
         problem = str(error)
-    finally:
-        observe.observers = watching
     if problem:
         message = "backend 'native' multiplies BF16 as FP32, and not with oneDNN's BF16 kernel: %s"
         logging.getLogger("tileweave").warning(message, problem)
@@ -166,9 +164,11 @@ class NativeMoe:
     routing_size = staticmethod(routing_size)
 
     def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
-        return self.linked_program(spec, device, None)
+        return self.linked_program(spec, device, None, launch)
 
-    def linked_program(self, spec: MoeSpec, device: torch.device, place: Place | None) -> Program:
+    def linked_program(
+        self, spec: MoeSpec, device: torch.device, place: Place | None, launch: Launch
+    ) -> Program:
         pairs = spec.dtype == "bfloat16" and torch.backends.mkldnn.enabled and _pairs_work()
         return _program(spec, place, pairs)
 

@@ -62,5 +62,7 @@ class TorchMoe:
     def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
         return TorchMoeProgram(spec, cpu_split(spec))
 
-    def linked_program(self, spec: MoeSpec, device: torch.device, place: Place) -> Program:
+    def linked_program(
+        self, spec: MoeSpec, device: torch.device, place: Place, launch: Launch
+    ) -> Program:
         return TorchMoeProgram(spec, cpu_split(spec), place)

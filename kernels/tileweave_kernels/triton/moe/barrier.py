@@ -10,7 +10,7 @@ import triton.language as tl
 from tileweave_kernels.triton.device import report
 from tileweave_kernels.triton.moe import failures
 from tileweave_kernels.triton.moe.routing import read_expert
-from tileweave_kernels.triton.moe.signals import is_broken, on_rank, poll
+from tileweave_kernels.triton.moe.signals import is_broken, on_rank, poll, why_ended
 
 _STEP = tl.constexpr(1024)
 _LABEL = tl.constexpr(failures.BARRIER)
@@ -29,17 +29,14 @@ def open_backward(
     _meet(peers, rank, num_counters, timeout_ms, G)
 
 
-@triton.jit(
-    do_not_specialize=["rank", "num_counters", "timeout_ms", "num_routes", "num_rows", "checksum"]
-)
+@triton.jit(do_not_specialize=["rank", "num_counters", "timeout_ms", "num_rows", "checksum"])
 def open_forward(
     peers: tl.tuple,
     rank: tl.tensor,
     num_counters: tl.tensor,
     timeout_ms: tl.tensor,
     routing: tl.tensor,
-    topk_ids: tl.tensor,
-    num_routes: tl.tensor,
+    record: tl.tensor,
     num_rows: tl.tensor,
     checksum: tl.tensor,
     counts: tl.tensor,
@@ -47,13 +44,13 @@ def open_forward(
 ) -> None:
     """Fills `counts`, [P, E], and the word after it, which is one if the pass must not run.
 
-    It looks for a bad id in the first `num_routes` of `topk_ids`.
+    `record` is where the sort that made `routing` reported a bad id.
     """
     E: tl.constexpr = G.num_ranks * G.num_experts
     experts = tl.arange(0, triton.next_power_of_2(E))
     boxes = peers.counts + (tl.load(peers.arrivals + G.num_ranks) & 1) * G.num_ranks * (E + 3)
     _, own = read_expert(routing, tl.minimum(experts, E - 1))
-    bad_id = _find_bad_id(topk_ids, num_routes, E)
+    bad_id = tl.load(record + 1)
     if is_broken(peers, G) == 0:
         for peer in range(G.num_ranks):
             box = on_rank(boxes, peers, peer) + rank * (E + 3)
@@ -100,19 +97,10 @@ def _meet(
             late = tl.where(here, late, peer)
             present += here.to(tl.int32)
         if present < G.num_ranks:
-            report(peers.timed_out, (rank, _LABEL, -1, present, G.num_ranks, late, timeout_ms))
-
-
-@triton.jit
-def _find_bad_id(topk_ids: tl.tensor, num_routes: tl.tensor, E: tl.constexpr) -> tl.tensor:
-    """An id outside [-1, E), or else zero."""
-    lowest, highest = tl.zeros((_STEP,), tl.int64), tl.zeros((_STEP,), tl.int64)
-    for first in range(0, num_routes, _STEP):
-        routes = first + tl.arange(0, _STEP)
-        ids = tl.load(topk_ids + routes, routes < num_routes, 0).to(tl.int64)
-        lowest, highest = tl.minimum(lowest, ids), tl.maximum(highest, ids)
-    low, high = tl.min(lowest), tl.max(highest)
-    return tl.where(low < -1, low, tl.where(high >= E, high, 0))
+            report(
+                peers.timed_out,
+                (rank, _LABEL, -1, present, G.num_ranks, late, why_ended(peers, timeout_ms)),
+            )
 
 
 @triton.jit

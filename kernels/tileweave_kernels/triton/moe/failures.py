@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import count
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tileweave_kernels.ep_interface import overflow
 from tileweave_kernels.moe_interface import bad_expert_id
 from tileweave_kernels.peer_error import PeerError, Wait, peer_error, timed_out
@@ -15,14 +17,19 @@ BROKEN, BAD_ID, OVERFLOW, OTHER_TILES = range(4)
 BARRIER = 0
 """The label of the wait that opens a pass."""
 
-_plans: WeakValueDictionary[int, Plan] = WeakValueDictionary()
 _numbers = count(1)
 
 
-def label(plan: Plan) -> int:
-    """A kernel names a wait by this number times 2³², plus twice its task's index and its place."""
-    _plans[number := next(_numbers)] = plan
-    return number
+class Label:
+    """A kernel names a wait by `number` times 2³², plus twice its record's index and its place."""
+
+    def __init__(self, plan: Plan, order: np.ndarray) -> None:
+        """`order` has the index in the plan of each record of the kernel's table."""
+        self.plan, self.order, self.number = plan, order, next(_numbers)
+        _labels[self.number] = self
+
+
+_labels: WeakValueDictionary[int, Label] = WeakValueDictionary()
 
 
 def _describe_failure(details: Sequence[int]) -> Exception:
@@ -39,13 +46,15 @@ def _describe_failure(details: Sequence[int]) -> Exception:
 
 
 def _describe_timeout(details: Sequence[int]) -> Exception:
-    rank, named, expert, count, threshold, late_rank, timeout_ms = details
+    rank, named, expert, count, threshold, late_rank, why = details
     op, event = ("barrier", "all ranks here") if named == BARRIER else ("unknown", "unknown")
-    if plan := _plans.get(named >> 32):
+    if label := _labels.get(named >> 32):
         index, place = divmod(named % 2**32, 2)
-        op, event = plan.tasks[index].op, plan.events[plan.tasks[index].waits[place]].name
+        task = label.plan.tasks[label.order[index]]
+        op, event = task.op, label.plan.events[task.waits[place]].name
     wait = Wait(rank, op, event, threshold, "any" if expert < 0 else str(expert))
-    return peer_error(wait, count, [late_rank], timed_out(timeout_ms / 1000))
+    gone = f"Rank {-why - 1} has exited, failed in a call or called close()"
+    return peer_error(wait, count, [late_rank], gone if why < 0 else timed_out(why / 1000))
 
 
 def _describe_refusal(details: Sequence[int]) -> Exception:

@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tileweave_kernels.ep_interface import Link
+from tileweave_kernels.status import RECORD_SIZE
 from tileweave_kernels.triton.constants import as_constants
 from tileweave_kernels.triton.moe import barrier, failures, segments
-from tileweave_kernels.triton.moe.routing import build_routing
-from tileweave_kernels.triton.relaunch import through_triton
+from tileweave_kernels.triton.moe.routing import build_routing, new_table
+from tileweave_kernels.triton.relaunch import launch, signature
 from tileweave_plan import Plan, codec
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.moe import MoeSplit
@@ -46,6 +48,7 @@ class Peers(NamedTuple):
     segments: Tensor
     timed_out: Tensor
     refused: Tensor
+    alarm: Tensor
 
 
 class Tables(NamedTuple):
@@ -55,6 +58,8 @@ class Tables(NamedTuple):
     """The routing of the rows received."""
     agreed_counts: Tensor
     segments: Tensor
+    bad_id: Tensor
+    """A record in which the source's routing has reported one."""
 
 
 def group_of(plan: Plan) -> Group:
@@ -62,7 +67,7 @@ def group_of(plan: Plan) -> Group:
 
 
 def constants_of(plan: Plan) -> Any:
-    """The megakernel's."""
+    """The workers'."""
     pulls, backward = plan.spec.transport == "pull", plan.direction == "backward"
     return as_constants(replace(group_of(plan), pulls=pulls, backward=backward))
 
@@ -71,6 +76,7 @@ def peers_of(link: Link, rank: int, tables: Tables) -> Peers:
     home, device = link.windows[rank], link.addresses.device
     return Peers(
         addresses=link.addresses,
+        alarm=link.alarm,
         agreed_counts=tables.agreed_counts,
         segments=tables.segments,
         timed_out=failures.TIMED_OUT.record(device),
@@ -83,38 +89,37 @@ def milliseconds(seconds: float) -> int:
     return min(max(round(1000 * seconds), 1), _LONGEST_TIMEOUT_MS)
 
 
-def open_forward(plan: Plan, link: Link, topk_ids: Tensor, checks_ids: bool) -> tuple[Tensor, ...]:
-    """The source's routing, then the `Tables`. The kernels exchange the counts in any case."""
-    group, num_rows, num_blocks = group_of(plan), plan.spec.num_rows, plan.spec.owner.num_blocks
-    constants, num_experts = as_constants(group), group.num_ranks * group.num_experts
-    source = build_routing(topk_ids, num_experts, segments.SOURCE_ROWS.value, checked=False)
-    agreed = source.new_empty(group.num_ranks * num_experts + 1)
-    table = source.new_empty((num_blocks, group.num_ranks, 2, 4))
-    opening = _opening(plan, link, Tables(source, agreed, table))
-    message = (
-        source,
-        topk_ids,
-        topk_ids.numel() * checks_ids,
-        num_rows,
-        _checksum(plan.spec.split),
+def connect(plan: Plan, topk_ids: Tensor) -> tuple[Tensor, ...]:
+    """The source's routing, then `Tables` for the forward's `open_pass` to fill."""
+    group, owner = group_of(plan), plan.spec.owner
+    num_experts = group.num_ranks * group.num_experts
+    bad_id = topk_ids.new_zeros(RECORD_SIZE, dtype=torch.int64)
+    source = build_routing(topk_ids, num_experts, segments.SOURCE_ROWS.value, bad_id)
+    return source, *Tables(
+        owner=new_table(source, owner.num_rows, group.num_experts),
+        agreed_counts=source.new_empty(group.num_ranks * num_experts + 1),
+        segments=source.new_empty((owner.num_blocks, group.num_ranks, 2, 4)),
+        bad_id=bad_id,
     )
-    through_triton(barrier.open_forward, (1,), *opening, *message, agreed, constants)
 
-    grid = (ceil_div(num_blocks, segments.AT_ONCE.value), group.num_ranks, 2)
-    through_triton(segments.fill_segments, grid, agreed, table, plan.rank, num_blocks, constants)
+
+def open_pass(plan: Plan, link: Link, peers: Peers, source: Tensor) -> None:
+    """The barrier. In a forward the kernels exchange the counts, even if the hosts have."""
+    group, rank, tables = group_of(plan), plan.rank, Tables(*link.tables)
+    constants = as_constants(group)
+    key = (source.device, constants, signature(peers.published_x, *tables))
+    opening = (peers, rank, len(plan.events) + 1, milliseconds(link.timeout))
+    if plan.direction == "backward":
+        launch(barrier.open_backward, 1, key, *opening, constants)
+        return
+    agreed, num_rows, num_blocks = tables.agreed_counts, plan.spec.num_rows, len(tables.segments)
+    message = (source, tables.bad_id, num_rows, _checksum(plan.spec.split))
+    launch(barrier.open_forward, 1, key, *opening, *message, agreed, constants)
+    runs = 2 * group.num_ranks * ceil_div(num_blocks, segments.AT_ONCE.value)
+    launch(segments.fill_segments, runs, key, agreed, tables.segments, rank, num_blocks, constants)
     ids, runs = source.new_empty((num_rows, 1)), ceil_div(num_rows, segments.ROWS_AT_ONCE.value)
-    through_triton(segments.fill_row_experts, (runs,), agreed, ids, plan.rank, num_rows, constants)
-    return source, *Tables(build_routing(ids, group.num_experts, group.block_rows), agreed, table)
-
-
-def open_backward(plan: Plan, link: Link) -> None:
-    opening = _opening(plan, link, Tables(*link.tables))
-    through_triton(barrier.open_backward, (1,), *opening, as_constants(group_of(plan)))
-
-
-def _opening(plan: Plan, link: Link, tables: Tables) -> tuple[Peers, int, int, int]:
-    peers, num_counters = peers_of(link, plan.rank, tables), len(plan.events) + 1
-    return peers, plan.rank, num_counters, milliseconds(link.timeout)
+    launch(segments.fill_row_experts, runs, key, agreed, ids, rank, num_rows, constants)
+    build_routing(ids, group.num_experts, group.block_rows, table=tables.owner)
 
 
 @lru_cache(maxsize=PLANS_KEPT)

@@ -29,16 +29,29 @@ from tileweave_kernels.triton.moe.stages import (
 from tileweave_kernels.triton.moe.task_table import build_task_table
 from tileweave_kernels.triton.moe.tiling import COPIES, Tiling, tiling_for
 from tileweave_kernels.triton.offline import gpu_of
-from tileweave_kernels.triton.relaunch import launch, on_device, signature, through_triton
+from tileweave_kernels.triton.relaunch import (
+    back_to_back,
+    launch,
+    on_device,
+    signature,
+    through_triton,
+)
 from tileweave_plan import Plan
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.moe import MoeSpec, max_blocks
 from tileweave_plan.moe.graph import Layout
-from tileweave_plan.table import launch_order
 
 WORKERS_AN_SM = 4  # Those that do not fit start late, find no ticket and leave.
 MAX_POLLS = 2**25
 """A poll takes about half a microsecond, and the longest task a few milliseconds."""
+
+
+class Sides(NamedTuple):
+    """As `workers` names them."""
+
+    call: Call
+    source: Call | None
+    peers: group.Peers | None
 
 
 class Queue(NamedTuple):
@@ -57,86 +70,98 @@ class Launches:
     def __init__(
         self, plan: Plan, tiling: Tiling, variant: Variant, staged: bool, device: torch.device
     ) -> None:
-        stages = stages_of(plan, tiling, variant)
-        order = launch_order(plan)
-        stages.sort(key=lambda stage: order.index(stage.op) if staged else not stage.left)
+        stages = sorted(stages_of(plan, tiling, variant), key=lambda s: not s.left)
+        self.alone = {stage.op: (stage, as_constants(stage)) for stage in stages}
+        if staged:
+            stages = [stage for stage in stages if plan.spec.transport and not stage.left]
         self.stages = stages
-        self.table = build_task_table(plan, [stage.op for stage in self.stages], staged, device)
-        self.staged, self.copies, self.label = staged, tiling.copies, failures.label(plan)
-        self.constants = [as_constants(stage) for stage in stages]
+        """The megakernel's."""
+        self.table = build_task_table(plan, [*self.alone], [s.op for s in stages], device)
+        self.labels = [failures.Label(plan, part.order) for part in self.table.parts]
+        self.copies, self.num_sms = tiling.copies, gpu_of(device).num_sms
         self.whole = as_constants(
-            Megakernel((*self.stages,), len(stages), tiling.block_rows, tiling.tma)
+            Megakernel((*stages,), len(stages), tiling.block_rows, tiling.tma and not staged)
         )
-        self.num_workers = WORKERS_AN_SM * gpu_of(device).num_sms
         self.options = {
-            "num_warps": max(stage.warps for stage in stages if stage.left),
+            "num_warps": max((s.warps for s in stages if staged or s.left), default=0),
             "num_stages": min(tiling.w1_grad.stages, tiling.w2_grad.stages),
         }
 
     def run(self, job: Pass, buffers: Buffers) -> Tensor | None:
         """Returns the times of the plan's tasks, if a profiler wants them."""
-        call, table, device = binding.call_of(job), self.table, self.table.tasks.device
-        binding.hold(table.tasks, table.cuts)
-        times = observe.new_times(table.tasks.shape[0], device)
+        call, table, device = binding.call_of(job), self.table, self.table.cuts.device
+        binding.hold(*table.storages)
+        times = observe.new_times(len(table.timed), device)
         weights = [tensor for tensors in buffers.values() for tensor in tensors]
         key = (
             device,
             signature(call.routing, call.weights, call.x, call.z, call.dy, times, *weights),
         )
-        if self.staged:
-            self._start_stages(job, call, buffers, times, key)
+        if (link := job.link) is None:
+            self._start(job, Sides(call, None, None), buffers, times, key)
         else:
-            self._start_megakernel(job, call, buffers, times, key)
+            tables = group.Tables(*link.tables)
+            peers = group.peers_of(link, job.plan.rank, tables)
+            sides = Sides(binding.owner_of(job, call, tables.owner), call, peers)
+            # An allocation or a module load can wait for another stream's collective. That may wait
+            # for a peer, on which kernels past the barrier hold every multiprocessor.
+            with back_to_back(link.before_launch):
+                group.open_pass(job.plan, link, peers, call.routing)
+                self._start(job, sides, buffers, times, (key, signature(*tables)))
         if times is None:
             return None
-        order = torch.as_tensor(table.order, device=device)
-        return times.new_zeros((len(job.plan.tasks), 4)).index_copy_(0, order, times)
+        order = torch.as_tensor(table.timed, device=device)
+        return times.new_zeros((len(job.plan.tasks) + 1, 4)).index_copy_(0, order, times)[:-1]
 
-    def _start_stages(
-        self, job: Pass, call: Call, buffers: Buffers, times: Tensor | None, key: Hashable
+    def _start(
+        self, job: Pass, sides: Sides, buffers: Buffers, times: Tensor | None, key: Hashable
     ) -> None:
+        call = sides.call
         record = failures.FAILED.record(call.x.device)
-        for stage, constants, tasks in zip(
-            self.stages, self.constants, self.table.by_op, strict=True
-        ):
-            launch(
-                workers.stage_kernel,
-                tasks.shape[0],
-                (key, constants, self.copies),
-                *(call, call.x.shape[0], tasks, record, times),
-                *(*binding.operands_of(stage, job, buffers), constants),
-                num_warps=stage.warps,
-                num_stages=stage.stages,
-            )
+        num_rows = job.plan.spec.num_rows if job.link else call.x.shape[0]
+        for (op, tasks, _), label in zip(self.table.parts, self.labels, strict=True):
+            if op is None:
+                counters = (
+                    sides.peers.counters
+                    if sides.peers
+                    else call.routing.new_zeros(len(job.plan.events) + 1)
+                )
+                queue = Queue(tasks, self.table.cuts, counters, record, times)
+                self._start_workers(job, sides, queue, num_rows, label.number, buffers, key)
+            else:
+                stage, constants = self.alone[op]
+                launch(
+                    workers.stage_kernel,
+                    tasks.shape[0],
+                    (key, constants, self.copies),
+                    *(call, num_rows, tasks, record, times),
+                    *(*binding.operands_of(stage, job, buffers), constants),
+                    num_warps=stage.warps,
+                    num_stages=stage.stages,
+                )
             times = None if times is None else times[tasks.shape[0] :]
 
-    def _start_megakernel(
-        self, job: Pass, call: Call, buffers: Buffers, times: Tensor | None, key: Hashable
+    def _start_workers(
+        self,
+        job: Pass,
+        sides: Sides,
+        queue: Queue,
+        num_rows: int,
+        label: int,
+        buffers: Buffers,
+        key: Hashable,
     ) -> None:
-        plan, link, table, num_tokens = job.plan, job.link, self.table, call.x.shape[0]
-        if link is None:
-            counters = call.routing.new_zeros(len(plan.events) + 1)
-            sides: tuple[object, ...]
-            sides, num_rows, patience, constants = (call, None, None), num_tokens, MAX_POLLS, None
-        else:
-            if plan.direction == "backward":
-                group.open_backward(plan, link)
-            tables, constants = group.Tables(*link.tables), group.constants_of(plan)
-            peers, owner = (
-                group.peers_of(link, plan.rank, tables),
-                binding.owner_of(job, call, tables.owner),
-            )
-            sides, counters, key = (owner, call, peers), peers.counters, (key, signature(*tables))
-            num_rows, patience = plan.spec.num_rows, group.milliseconds(link.timeout)
-        queue = Queue(
-            table.tasks, table.cuts, counters, failures.FAILED.record(call.x.device), times
-        )
+        plan, link, num_workers = job.plan, job.link, WORKERS_AN_SM * self.num_sms
+        patience, constants = MAX_POLLS, None
+        if link is not None:
+            patience, constants = group.milliseconds(link.timeout), group.constants_of(plan)
+            num_workers = max(self.num_sms - link.spare_sms, 1) if link.spare_sms else num_workers
         launch(
             workers.megakernel(len(self.stages)),
-            self.num_workers,
+            num_workers,
             (key, self.whole, constants, *self.options.values()),
-            *(*sides, queue, num_tokens, num_rows, plan.rank),
-            *(table.tasks.shape[0], table.tail, patience, self.label),
+            *(*sides, queue, sides.call.x.shape[0], num_rows, plan.rank),
+            *(queue.tasks.shape[0], self.table.tail, patience, label),
             *(each for stage in self.stages for each in binding.operands_of(stage, job, buffers)),
             *(self.whole, constants),
             **self.options,
@@ -175,7 +200,7 @@ class TritonMoeProgram(Program):
 
     def connect(self, link: Link, topk_ids: Tensor, counts: np.ndarray | None) -> Sequence[Tensor]:
         with on_device(self.device):
-            return group.open_forward(self.plan("forward"), link, topk_ids, counts is None)
+            return group.connect(self.plan("forward"), topk_ids)
 
     def run(self, job: Pass) -> Tensor | None:
         link = job.link
@@ -208,10 +233,10 @@ class TritonMoeProgram(Program):
         return named | {"row_token": routes // self.spec.top_k}
 
     def _prepare(self, plan: Plan, variant: Variant) -> Launches:
-        mode = getattr(self.tiling, plan.direction) if self.launch == "auto" else self.launch
-        return Launches(
-            plan, self.tiling, variant, mode == "staged" and not self.place, self.device
-        )
+        """The tile table's choice is for one rank. Only the megakernel overlaps transfers."""
+        usual = "megakernel" if self.place else getattr(self.tiling, plan.direction)
+        staged = (usual if self.launch == "auto" else self.launch) == "staged"
+        return Launches(plan, self.tiling, variant, staged, self.device)
 
 
 _program = lru_cache(maxsize=PLANS_KEPT)(TritonMoeProgram)
@@ -224,9 +249,11 @@ class TritonMoe:
     def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
         return _program(spec, tiling_for(spec, gpu_of(device).arch), device, launch)
 
-    def linked_program(self, spec: MoeSpec, device: torch.device, place: Place) -> Program:
+    def linked_program(
+        self, spec: MoeSpec, device: torch.device, place: Place, launch: Launch
+    ) -> Program:
         """The tiles follow the tokens that a rank sends, as they do on one rank."""
-        return _program(spec, tiling_for(spec, gpu_of(device).arch), device, "megakernel", place)
+        return _program(spec, tiling_for(spec, gpu_of(device).arch), device, launch, place)
 
     def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
         (num_tokens, top_k), hidden_size = route_row.shape, rows.shape[1]

@@ -31,7 +31,8 @@ def rehearse(
         pulls, addresses = place.transport == "pull", x.new_empty(1, dtype=torch.int64)
         fields = window_fields(spec, place.num_ranks, pulls, spec.num_tokens, place.num_rows)
         window = {name: x.new_empty(shape, dtype=dtype) for name, (shape, dtype) in fields.items()}
-        link = Link([window] * place.num_ranks, addresses, 1.0, lambda *_: None, place.num_rows)
+        waiting = (1.0, lambda *_: None, x.new_empty(1, dtype=torch.int32))
+        link = Link([window] * place.num_ranks, addresses, *waiting, place.num_rows)
     for id_dtype in (torch.int32, torch.int64):
         ids = x.new_empty((1, spec.top_k), dtype=id_dtype)
         routing, *tables = program.connect(link, ids, None) if link else [program.route(ids)]

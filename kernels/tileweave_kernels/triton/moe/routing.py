@@ -44,17 +44,24 @@ def routing_size(num_routes: int, num_experts: int) -> int:
     return 2 + 2 * num_experts + num_routes + num_rows + 3 * num_blocks
 
 
+def new_table(like: Tensor, num_routes: int, num_experts: int) -> Tensor:
+    return like.new_zeros(routing_size(num_routes, num_experts), dtype=torch.int32)
+
+
 def build_routing(
-    topk_ids: Tensor, num_experts: int, block_rows: int, checked: bool = True
+    topk_ids: Tensor,
+    num_experts: int,
+    block_rows: int,
+    record: Tensor | None = None,
+    table: Tensor | None = None,
 ) -> Tensor:
-    """A bad id gets no row. It is also reported, if `checked`."""
+    """A bad id gets no row. It is reported: to the host, or else in slot 1 of `record`."""
     num_routes = topk_ids.numel()
-    table = topk_ids.new_zeros(routing_size(num_routes, num_experts), dtype=torch.int32)
+    table = new_table(topk_ids, num_routes, num_experts) if table is None else table
     if num_routes:
         num_chunks = ceil_div(num_routes, _CHUNK.value)
         counts = table.new_empty((num_experts, num_chunks))
-        record = _BAD_ID.record(table.device)
-        record = record if checked else torch.empty_like(record, device=table.device)
+        record = _BAD_ID.record(table.device) if record is None else record
         key = (table.device, signature(topk_ids), num_experts, block_rows)
         launch(_count, num_chunks, key, topk_ids, counts, record, num_routes, num_experts)
         launch(_scan, num_experts, key, counts, table, num_chunks)

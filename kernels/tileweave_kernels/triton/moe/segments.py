@@ -42,8 +42,9 @@ def _starts(lengths: tl.tensor) -> tl.tensor:
 def fill_segments(
     counts: tl.tensor, table: tl.tensor, rank: tl.tensor, num_blocks: tl.tensor, G: tl.constexpr
 ) -> None:
-    """The grid is runs of `AT_ONCE` blocks, peers and sides."""
-    peer, side = tl.program_id(1), tl.program_id(2)
+    """One program for each run of `AT_ONCE` blocks, peer and side."""
+    run, side = tl.program_id(0) // (2 * G.num_ranks), tl.program_id(0) % 2
+    peer = tl.program_id(0) // 2 % G.num_ranks
     source, owner = tl.where(side == SENT, rank, peer), tl.where(side == SENT, peer, rank)
     arriving, sources = _arriving(counts, owner, G)
     totals, own = tl.sum(arriving, 0), tl.sum(tl.where(sources == source, arriving, 0), 0)
@@ -55,7 +56,7 @@ def fill_segments(
     first_sent = tl.sum(tl.cdiv(earlier, SOURCE_ROWS)) + _starts(tl.cdiv(own, SOURCE_ROWS))
 
     # Row numbers from here on count from the start of each expert; one column has the block.
-    blocks = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
+    blocks = run * AT_ONCE + tl.arange(0, AT_ONCE)
     top = (blocks[:, None] - _starts(tl.cdiv(totals, G.block_rows))) * G.block_rows
     start, stop = tl.maximum(top, before), tl.minimum(top + G.block_rows, before + own[None, :])
     fields = (

@@ -8,11 +8,13 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton.clock import nap, now
-from tileweave_kernels.triton.device import report
+from tileweave_kernels.triton.device import INTERPRETED, report
 from tileweave_kernels.triton.moe.task_table import read_wait
 
 _PAGE = tl.constexpr(256)
 """Windows lie a multiple of this many bytes apart, which lets copies use wide accesses."""
+_POLLS_A_LOOK = tl.constexpr(16 if INTERPRETED.value else 4096)
+"""At the alarm, which lies across the bus in host memory."""
 
 
 @triton.jit
@@ -67,21 +69,30 @@ def total_of(counters: tl.tensor, counter: tl.tensor, G: tl.constexpr) -> tl.ten
 def poll(
     peers: tl.tuple, word: tl.tensor, target: tl.tensor, timeout_ms: tl.tensor, G: tl.constexpr
 ) -> tl.tensor:
-    """Waits until `word` reaches `target`, the time is up or another wait has failed.
+    """Waits until `word` reaches `target`, the time is up, a rank has gone or another wait failed.
 
     Returns by how much it is short. The difference is right when the word has wrapped around.
     """
     short = target - tl.atomic_add(word, 0, sem="acquire", scope="sys")
     if short > 0:
         deadline = now() + timeout_ms.to(tl.int64) * 1_000_000
-        stop = is_broken(peers, G)
+        stop, polls = is_broken(peers, G), tl.zeros((), tl.int32)
         while (short > 0) & (stop == 0):
             nap()
             short = target - tl.atomic_add(word, 0, sem="acquire", scope="sys")
+            polls += 1
+            alarm = tl.load(peers.alarm, polls % _POLLS_A_LOOK == 0, 0, volatile=True)
             # Each thread reads its own time. One thread runs the atomic, and all get its answer.
-            expired = (now() > deadline) & (short > 0)
+            expired = ((now() > deadline) | (alarm != 0)) & (short > 0)
             stop = tl.atomic_or(_health(peers, G), expired.to(tl.int32), sem="relaxed")
     return short
+
+
+@triton.jit
+def why_ended(peers: tl.tuple, timeout_ms: tl.tensor) -> tl.tensor:
+    """For a failed wait's report: its limit, or minus the alarm."""
+    alarm = tl.load(peers.alarm, volatile=True)
+    return tl.where(alarm != 0, -alarm, timeout_ms)
 
 
 @triton.jit
@@ -112,8 +123,9 @@ def wait_for_peers(
 
 @triton.jit
 def earliest_failure(peers: tl.tuple, num_tasks: tl.tensor) -> tl.tensor:
-    """Twice the index of the first task whose wait failed, plus that wait's place."""
-    return 2 * num_tasks - tl.atomic_or(peers.counters + 1, 0)
+    """Twice the index of the first task whose wait failed, plus that wait's place. It is
+    forgotten, for the pass's next launch."""
+    return 2 * num_tasks - tl.atomic_xchg(peers.counters + 1, 0)
 
 
 @triton.jit
@@ -134,4 +146,6 @@ def report_wait(
     fewest = tl.argmin(tl.where(sources < G.num_ranks, shares, threshold), 0)
     late = tl.where(tl.sum(shares) > 0, fewest, rank)  # Only peer signals fill the columns.
     count = tl.load(total_of(peers.counters, counter, G), volatile=True)
-    report(peers.timed_out, (rank, label, expert, count, threshold, late, timeout_ms))
+    report(
+        peers.timed_out, (rank, label, expert, count, threshold, late, why_ended(peers, timeout_ms))
+    )

@@ -1,7 +1,8 @@
 """The two kernels that run a plan: the megakernel runs all of it, the stage kernel one op.
 
-`call` is the experts' side of a pass. In a group, `source` is the tokens' side, `peers` a
-`group.Peers` and `G` a `group.Group`; on one rank they are None.
+A group's staged pass has both: stage kernels for the matmuls, and between them a megakernel with
+only the other ops. `call` is the experts' side of a pass. In a group, `source` is the tokens' side,
+`peers` a `group.Peers` and `G` a `group.Group`; on one rank they are None.
 """
 
 import linecache
@@ -211,6 +212,7 @@ def work(
     if peers is not None:  # noqa: SIM102  The first test is the compiler's.
         # The last worker to leave reports the earliest wait that failed: the others follow from it.
         if ticket == num_tasks + tl.num_programs(0) - 1:
+            tl.atomic_xchg(queue.counters, 0)  # A staged pass has further launches.
             failed = earliest_failure(peers, num_tasks)
             if failed < 2 * num_tasks:
                 task = task_at(queue.tasks, failed // 2)
@@ -253,10 +255,11 @@ def _signal(
 def _expert_of(
     task: tl.tensor, call: tl.tuple, sizes: tl.tuple, P: tl.constexpr, G: tl.constexpr
 ) -> tl.tensor:
-    """The global expert of a task that waits for rows, or -1. The first stage is on blocks."""
+    """The global expert of a task that waits for rows, or -1. A first matmul is on blocks."""
     op, first = tl.load(task + OP), sizes.rank * G.num_experts
     expert = tl.full((), -1, tl.int32)
-    if op == 0:
+    ON_BLOCKS: tl.constexpr = P.stages[0].op == "up_proj" or P.stages[0].op == "act_grad"
+    if ON_BLOCKS and op == 0:
         blocks = sections(call.routing, sizes.num_rows, G.num_experts).blocks
         local, _, num_rows = read_block(blocks, tl.load(task + ROW))
         expert = tl.where(num_rows > 0, first + local, -1)

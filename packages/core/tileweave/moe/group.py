@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,10 @@ from tileweave.moe.checks import MoeCall
 from tileweave.moe.collective import CollectiveExchange
 from tileweave.moe.one_sided import OneSidedExchange
 from tileweave.moe.run import Exchange, Operands
+from tileweave.moe.self_test import self_test
 from tileweave.transports.agreement import Disagreement, Label
 from tileweave.transports.choice import choose
-from tileweave.transports.options import DEFAULT_TIMEOUT, GroupOptions, seconds_to_wait
+from tileweave.transports.options import DEFAULT_TIMEOUT, GroupOptions, seconds_to_wait, spare_sms
 from tileweave.transports.session import Session, session_for
 from tileweave_kernels import observe
 from tileweave_kernels.ep_interface import overflow
@@ -46,6 +48,7 @@ def parallel_moe(
     try:
         call = check()
         seconds_to_wait(options.timeout)
+        spare_sms()
     except Exception:
         with unwatched(), session.turn(timeout):
             raise
@@ -105,9 +108,8 @@ class GroupExchange(Exchange):
             "capacity": options.capacity,
         }
         most_tokens = self._agree(terms, len(x))
-        staged = (backend.name, operands.options.launch) == ("triton", "staged")
-        obstacle = "rows travel inside the megakernel, which launch='staged' rules out" * staged
-        transport = choose(session, options, backend.name, x.device, self.timeout, obstacle)
+        trial = partial(self_test, options, self.timeout, x.device)
+        transport = choose(session, options, backend.name, x.device, self.timeout, trial)
 
         kernels, num_experts = backend.moe, session.size * num_local
         self.inner: Exchange

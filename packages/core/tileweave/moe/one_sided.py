@@ -14,11 +14,11 @@ from tileweave.moe.run import Exchange, Operands
 from tileweave.transports.agreement import Disagreement
 from tileweave.transports.buffers import GROWTH, Buffers
 from tileweave.transports.mailbox import SharedMailbox
-from tileweave.transports.options import GroupOptions
+from tileweave.transports.options import GroupOptions, spare_sms
 from tileweave.transports.session import session_for
 from tileweave.transports.symmetric import allocate_or_raise
 from tileweave_kernels.ep_interface import Link, Place, window_fields
-from tileweave_kernels.moe_interface import Grads
+from tileweave_kernels.moe_interface import Grads, Launch
 from tileweave_kernels.moe_program import LinkedKernels
 from tileweave_kernels.status import raise_deferred
 from tileweave_plan import token_bucket
@@ -53,7 +53,8 @@ class OneSidedExchange(Exchange):
             link = self._link(operands, most_rows)
         self.place = Place(rank, size, most_rows, cast(OneSided, self.transport))
         kernels = cast(LinkedKernels, select_backend(operands.options.backend, device).moe)
-        self.program = kernels.linked_program(spec, device, self.place)
+        launch = cast(Launch, operands.options.launch)
+        self.program = kernels.linked_program(spec, device, self.place, launch)
 
         routing, *tables = self.program.connect(link, topk_ids, self.counts)
         num_rows = most_rows if received is None else int(received[rank])
@@ -84,8 +85,9 @@ class OneSidedExchange(Exchange):
         allocate = partial(allocate_or_raise, session, group, device, timeout=self.timeout)
         buffers.reserve(spec.num_tokens, num_rows, allocate)
         assert isinstance(mailbox, SharedMailbox)
+        waiting = (self.timeout, mailbox.wait, session.alarm(device))
         return Link(
-            buffers.windows, buffers.addresses, self.timeout, mailbox.wait, buffers.num_rows
+            buffers.windows, buffers.addresses, *waiting, buffers.num_rows, spare_sms=spare_sms()
         )
 
 

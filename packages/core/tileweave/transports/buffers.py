@@ -60,11 +60,6 @@ class Buffers:
             stream.wait_stream(self._stream)
         self._stream = stream
 
-    def abandon(self) -> None:
-        """Ends the waits of the other ranks' kernels, which watch the last word of `arrivals`."""
-        for window in self.windows:
-            window["arrivals"][-1:].fill_(1)
-
     def free(self) -> None:
         self._release()
         self._captured.clear()

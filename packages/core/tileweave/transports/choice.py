@@ -1,17 +1,19 @@
 """Which transports a group can use, and which one "auto" means."""
 
 import logging
+from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 
 from tileweave.backends import reaches_peers, select_backend
-from tileweave.transports import symmetric
+from tileweave.transports import gpus, symmetric
 from tileweave.transports.agreement import Disagreement
 from tileweave.transports.options import GroupOptions, seconds_to_wait
 from tileweave.transports.session import Session, session_for
 
 _PROBE_BYTES = 4096
+_GPUS = ("cuda",)
 
 _logger = logging.getLogger("tileweave")
 
@@ -33,37 +35,44 @@ def choose(
     backend: str,
     device: torch.device,
     timeout: float,
-    obstacle: str | None,
+    self_test: Callable[[], str | None],
 ) -> str:
     """The transport to use. A collective, the first time. A named transport never falls back.
 
-    `obstacle` is what the caller already knows against push and pull.
+    `self_test` is a collective that says what speaks against push on these GPUs.
     """
     name = options.transport
-    if name == "collective" or (key := (name, backend, device, obstacle)) in session.choices:
+    if name == "collective" or (key := (name, backend, device)) in session.choices:
         return name if name == "collective" else session.choices[key]
-    obstacle = obstacle or _obstacle(session, options.group, backend, device, timeout)
+    obstacle = _obstacle(session, options.group, backend, device, timeout, name != "auto")
     if name != "auto" and obstacle:
         problem = f"transport={name!r} cannot run: {obstacle}; use 'collective' or 'auto'"
         raise Disagreement(ValueError(problem))
     if name == "auto":
-        if not obstacle and device.type == "cuda":
-            card = str(torch.cuda.get_device_properties(device).uuid)
-            if len(set(session.all_gather(card, "set-up", timeout))) < session.size:
-                obstacle = "ranks share a GPU, so their kernels would take turns to wait"
+        on_gpus = device.type in _GPUS and reaches_peers(backend, device)
+        obstacle = obstacle or (self_test() if on_gpus else None)
         name = "collective" if obstacle else "push"
         reason = obstacle or "every rank can write to the others' memory"
-        _logger.info("transport 'auto' chose %r for %d ranks: %s", name, session.size, reason)
+        # The GPUs of one host are expected to push.
+        level = logging.WARNING if obstacle and on_gpus and session.segment else logging.INFO
+        _logger.log(level, "transport 'auto' chose %r for %d ranks: %s", name, session.size, reason)
     session.choices[key] = name
     return name
 
 
 def _obstacle(
-    session: Session, group: dist.ProcessGroup, backend: str, device: torch.device, timeout: float
+    session: Session,
+    group: dist.ProcessGroup,
+    backend: str,
+    device: torch.device,
+    timeout: float,
+    may_share_gpus: bool = True,
 ) -> str | None:
     if not reaches_peers(backend, device):
         return f"backend {backend!r} cannot reach other ranks' {device.type} memory"
     if session.why_unshared:
         return session.why_unshared
+    if device.type == "cuda" and (why := gpus.obstacle(session, device, timeout, may_share_gpus)):
+        return why
     _, problem = symmetric.allocate(session, group, device, _PROBE_BYTES, timeout)
     return problem and f"there is no symmetric memory ({problem})"

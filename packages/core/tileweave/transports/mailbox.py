@@ -95,6 +95,11 @@ class SharedMailbox(Mailbox):
     def give_up(self, waited_for: Sequence[int]) -> None:
         self._words[self.rank][self._GAVE_UP] = 1 + (*waited_for, self.rank)[0]
 
+    def departed(self) -> list[int]:
+        """The ranks that have exited or failed, before those that then gave up on them."""
+        ranks = [rank for rank in range(self.size) if self._departures([rank])]
+        return sorted(ranks, key=lambda rank: self._words[rank][self._GAVE_UP] not in (0, rank + 1))
+
     def _departures(self, ranks: Sequence[int]) -> str:
         news = []
         for rank in ranks:

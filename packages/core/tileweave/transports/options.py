@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 _TIMEOUT_VARIABLE = "TILEWEAVE_TIMEOUT"
+_SPARE_VARIABLE = "TILEWEAVE_SPARE_SMS"
 DEFAULT_TIMEOUT = 600.0
 
 
@@ -32,6 +33,13 @@ def check_group_options(ep_group: Any, capacity: Any, timeout: Any) -> None:
             raise ValueError(f"capacity={capacity} must be at least 1 row, or None to grow")
     if timeout is not None:
         seconds_to_wait(timeout)
+
+
+def spare_sms() -> int:
+    """How many multiprocessors a kernel that waits for other ranks leaves to other streams."""
+    if not (text := os.environ.get(_SPARE_VARIABLE) or "0").strip().isdecimal():
+        raise ValueError(f"{_SPARE_VARIABLE}={text!r} must be a number of multiprocessors")
+    return int(text)
 
 
 def seconds_to_wait(timeout: Any = None) -> float:

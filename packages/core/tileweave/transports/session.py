@@ -11,9 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tileweave.transports.agreement import Disagreement, Label, agree, refuse
+from tileweave.transports.alarm import Alarm
 from tileweave.transports.buffers import Buffers
 from tileweave.transports.mailbox import Mailbox, SharedMailbox
 from tileweave.transports.over_group import GroupMailbox
@@ -42,6 +44,7 @@ class Session:
         self.labels = WeakTensorKeyDictionary()
         """Of parameters whose layers have no other."""
         self._awaited = False
+        self._alarms: dict[str, Alarm] = {}
         self.why_unshared = self._share_mailbox(timeout)
         if self.why_unshared and not self.over_group.has_gloo:
             self._connect_hosts(timeout)
@@ -73,11 +76,9 @@ class Session:
             raise disagreement.args[0] from None
         except BaseException as error:
             self.failure = f"{type(error).__name__}: {error}"
-            with suppress(RuntimeError):  # The device or the store may be what has failed.
+            with suppress(RuntimeError):  # The store may be what has failed.
                 for mailbox in dict.fromkeys([self.mailbox, self.over_group]):
                     mailbox.give_up(error.ranks if isinstance(error, PeerError) else ())
-                for buffers in self.buffers.values():
-                    buffers.abandon()
             raise
 
     @contextmanager
@@ -111,10 +112,19 @@ class Session:
         self._awaited = False
         return agree(self.mailbox, step, terms, numbers, timeout, label)
 
+    def alarm(self, device: torch.device) -> Tensor:
+        """`Alarm.word`, for kernels on `device`. The ranks must share a host."""
+        if device.type not in self._alarms:
+            assert isinstance(self.mailbox, SharedMailbox)
+            self._alarms[device.type] = Alarm(self.mailbox, device)
+        return self._alarms[device.type].word
+
     def close(self) -> None:
         for buffers in self.buffers.values():
             buffers.free()
         self.buffers.clear()
+        while self._alarms:
+            self._alarms.popitem()[1].stop()
         self.mailbox, self.segment = self.over_group, None
 
     def _share_mailbox(self, timeout: float) -> str | None:

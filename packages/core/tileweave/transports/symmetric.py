@@ -47,7 +47,9 @@ def _on_cuda(
     import torch.distributed._symmetric_memory as symmetric_memory
 
     def reserve() -> Tensor:
-        return symmetric_memory.empty(size, dtype=torch.uint8, device=device)
+        # `symmetric_memory.empty` has a pool of its own, which keeps all that is outgrown.
+        allocator = torch._C._distributed_c10d._SymmetricMemory
+        return allocator.empty_strided_p2p((size,), (1,), torch.uint8, device)
 
     def meet(own: Tensor) -> list[Tensor]:
         handle = symmetric_memory.rendezvous(own, group)
@@ -60,4 +62,8 @@ def _on_cuda(
         ]
 
     own, problem = session.attempt(reserve, timeout)
+    if own is None:
+        # torch's cache is not free to the driver. By now peers have unmapped the old windows, too.
+        torch.cuda.empty_cache()
+        own, problem = session.attempt(reserve, timeout)
     return (None, problem) if own is None else session.attempt(lambda: meet(own), timeout)

@@ -1,13 +1,14 @@
 """Makes, on meta tensors, every Triton launch that a job's ranks will make."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from tileweave.mhc.compile import precompile_mhc
+from tileweave.moe.self_test import SPEC
 from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import Experts, WeightGrads
 from tileweave_kernels.triton.moe.launch import TritonMoe
@@ -35,6 +36,8 @@ def rehearsals(config: Config, arch: int) -> Iterator[tuple[str, Callable[[], No
         # Whether "auto" can push is known only once the ranks have met.
         if layout.ep > 1 and transport != "collective":
             yield f"MoE, {'pull' if transport == 'pull' else 'push'}", moe.one_sided
+        if layout.ep > 1 and transport == "auto":
+            yield "MoE, push's self-test", moe.self_test
         if layout.ep > 1 and transport in ("auto", "collective"):
             yield "MoE, collective", moe.collective
     if model.mhc != "none":
@@ -62,6 +65,18 @@ class _Moe:
     def one_sided(self) -> None:
         config, pulls = self.config, self.config.kernels.transport == "pull"
         self._rehearse(self.spec, Place(0, config.layout.ep, 1, "pull" if pulls else "push"))
+
+    def self_test(self) -> None:
+        _, hidden, width, count, *_ = astuple(SPEC)
+        matrices = ((2 * width, hidden), (hidden, width))
+        stacks = [_empty(count, *matrix, dtype=torch.bfloat16) for matrix in matrices]
+        experts, place = (
+            Experts.from_tensors(stacks, "EOI"),
+            Place(0, self.config.layout.ep, 1, "push"),
+        )
+        rehearse(
+            SPEC, tiling_for(SPEC, self.arch), experts, WeightGrads(experts, False), place=place
+        )
 
     def collective(self) -> None:
         """A chunk's routes are tokens with one route. It may receive none, or every rank's.
