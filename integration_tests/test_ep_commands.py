@@ -1,6 +1,7 @@
 """The soak and the expert-parallel benchmark, run as a user runs them."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -27,13 +28,15 @@ def test_the_soak_finds_no_wrong_value_hang_or_growth(steps, ranks):
 
 @pytest.mark.full
 def test_the_benchmark_times_every_transport_beside_both_stock_layers(tmp_path):
-    options = ("--shapes", "32,32,16,4,2", "--dtype", "float32", "--rounds", 1)
+    options = ("--shapes", "32,64,16,16,8", "--dtype", "float32", "--rounds", 1)
     done = run(*BENCH, "--ep", 2, *options, "--output-dir", tmp_path)
     assert done.returncode == 0, done.stderr[-3000:]
     rows = json.loads((tmp_path / "moe.json").read_text())["results"]
     figures = {row["contender"]: row["figures"] for row in rows}
     for name in ("tileweave", "tileweave collective", "tileweave push", "tileweave pull"):
         assert figures[name].keys() >= {"step_ms", "vs_megatron", "vs_deepspeed"}
+    assert 0.25 < figures["tileweave collective"]["of_bytes_by_route"] < 0.4
+    assert re.search(r"collective of_bytes_by_route <= 0.4 .* met", done.stdout)
 
 
 FAULTY = """

@@ -118,7 +118,7 @@ class GroupMailbox(Mailbox):
         completes: Callable[[dist.Work, float], bool],
     ) -> None:
         self._roll_call.num_waits += 1
-        deadline, reason = time.monotonic() + timeout, None
+        deadline, reason, failed = time.monotonic() + timeout, None, None
         try:
             while reason is None:
                 if completes(work, min(timeout, ROLL_CALL_SECONDS) / 2):
@@ -129,6 +129,10 @@ class GroupMailbox(Mailbox):
                     reason = timed_out(timeout)
         except RuntimeError as error:
             reason = f"The process group reported: {error}"
-        absent, news = self._roll_call.absentees()
-        wait = wait._replace(threshold=self.size)
-        raise peer_error(wait, self.size - len(absent), absent, reason + news)
+        absent, store_answers = self._roll_call.absentees()
+        if not store_answers:
+            reason += ". The group's store does not answer: its host or the network is down"
+        elif failed is None:
+            reason += ". The others' logs show whether a rank has failed or the network is down"
+        num_here = self.size - len(absent) if absent else 1
+        raise peer_error(wait._replace(threshold=self.size), num_here, absent, reason)

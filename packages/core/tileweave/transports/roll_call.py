@@ -33,19 +33,19 @@ class RollCall:
         with suppress(TimeoutError):
             self._ask(lambda: self.store.set(self._gave_up, str(self._rank)))
 
-    def absentees(self) -> tuple[list[int], str]:
-        """The ranks that have not reached this rank's wait, and a sentence to add, if any."""
+    def absentees(self) -> tuple[list[int], bool]:
+        """The ranks that have not reached this rank's wait, and whether the store answers."""
         others = [rank for rank in range(self._size) if rank != self._rank]
         known = others if len(others) == 1 else []
         try:
             self._ask(self._answer)
             if known:
-                return known, ""
+                return known, True
             time.sleep(ROLL_CALL_SECONDS)
             numbers = self._ask(lambda: [self.store.add(str(rank), 0) for rank in others])
         except (RuntimeError, TimeoutError):
-            return known, ". The group's store does not answer: its host or the network is down"
-        return [r for r, n in zip(others, numbers, strict=True) if n < self.num_waits], ""
+            return known, False
+        return [r for r, n in zip(others, numbers, strict=True) if n < self.num_waits], True
 
     def _answer(self) -> int | None:
         self.store.set(str(self._rank), str(self.num_waits))

@@ -7,6 +7,7 @@ as long as its slowest rank.
 import os
 import tempfile
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tileweave.transports import unavailable
+from tileweave.transports.session import session_for
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_recipes.bench.ep_layers import STOCK, Layer, Weights, tileweave_layer
 from tileweave_recipes.bench.moe_peers import matmul_floor
@@ -117,8 +119,28 @@ def _measure_on_rank(
     steps |= {} if FLOOR in out else {FLOOR: floor.step}
     torch.manual_seed(rank)
     step_ms = median_ms(steps, device, rounds, prepare, slowest)
+    rows = _results(case, step_ms, floor.note)
+    for index, row in enumerate(rows):
+        if row.contender == f"{OURS} collective":
+            begin(row.contender)
+            traffic = _traffic(steps[row.contender], problem.x, weights)
+            rows[index] = replace(row, figures={**row.figures, **traffic})
     begin("")
-    return _results(case, step_ms, floor.note) + roster.absentees()
+    return rows + roster.absentees()
+
+
+def _traffic(step: Work, x: Tensor, weights: Weights) -> dict[str, float]:
+    """Counts what a rank sends in a step, and sets it beside x, y, dy and dx for each route."""
+    assert dist.group.WORLD is not None
+    wire = session_for(dist.group.WORLD, x.device, _TIMEOUT_SECONDS).over_group
+    before = wire.num_bytes_sent
+    step()
+    ids = (x.float() @ weights.router.float().T).topk(weights.top_k).indices
+    num_routes = int((ids // len(weights.down) != dist.get_rank()).sum())
+    totals = torch.tensor([wire.num_bytes_sent - before, num_routes], device=x.device)
+    dist.all_reduce(totals)
+    sent, by_route = totals[0].item(), max(totals[1].item(), 1) * 4 * x[0].nbytes
+    return {"sent_mib": sent / dist.get_world_size() / 2**20, "of_bytes_by_route": sent / by_route}
 
 
 def _builders(roster: Roster) -> dict[str, Callable[[Weights], Layer]]:
@@ -131,6 +153,10 @@ def _builders(roster: Roster) -> dict[str, Callable[[Weights], Layer]]:
             roster.absent[f"{transport} transport"] = obstacle
         else:
             builders[f"{OURS} {transport}"] = partial(tileweave_layer, transport=transport)
+    if roster.device.type == "cuda" and f"{OURS} push" in builders:
+        builders[f"{OURS} push staged"] = partial(
+            tileweave_layer, transport="push", launch="staged"
+        )
     for name, (package, build) in STOCK.items():
         if obstacle := missing_extra(package, name):
             roster.absent[name] = obstacle

@@ -29,7 +29,7 @@ class Layer(NamedTuple):
     parameters: list[Tensor]
 
 
-def tileweave_layer(weights: Weights, transport: str) -> Layer:
+def tileweave_layer(weights: Weights, transport: str, launch: str = "auto") -> Layer:
     router, experts = weights.router.clone().requires_grad_(), (weights.gate_up, weights.down)
 
     def forward(x: Tensor) -> Tensor:
@@ -40,7 +40,9 @@ def tileweave_layer(weights: Weights, transport: str) -> Layer:
             largest, ids = logits.topk(weights.top_k)
             chances = largest.softmax(1)
         group = dist.group.WORLD
-        return tileweave.mega_moe(x, ids, chances, *experts, ep_group=group, transport=transport)
+        return tileweave.mega_moe(
+            x, ids, chances, *experts, ep_group=group, transport=transport, launch=launch
+        )
 
     return Layer(forward, [router, *experts])
 

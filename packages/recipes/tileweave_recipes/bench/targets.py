@@ -20,6 +20,7 @@ class Target(NamedTuple):
     most: float = math.inf
     peers: Sequence[str] = ()
     """Those that must have been timed for it to be met."""
+    contender: str = OURS
 
 
 def moe_targets(
@@ -51,7 +52,13 @@ def ep_targets(shape: MoeShape, ep: int, dtype: torch.dtype, device: torch.devic
         applies, lead = (shape.name, ep, dtype) == ("cpu", 2, torch.bfloat16), 1.7
     else:
         applies, lead = shape in GPU_SHAPES, 1.3
-    return [Target("vs_megatron", lead), Target("vs_deepspeed", lead)] if applies else []
+    figures, collective = ("vs_megatron", "vs_deepspeed") * applies, f"{OURS} collective"
+    targets = [Target(figure, lead) for figure in figures]
+    if device.type == "cpu":
+        targets += [Target(figure, 1.4, contender=collective) for figure in figures]
+    if (ep, shape.top_k) == (2, 8):
+        targets.append(Target("of_bytes_by_route", most=0.4, contender=collective))
+    return targets
 
 
 def mhc_targets(
@@ -91,7 +98,7 @@ def wrong_setting(device: torch.device, dtype: torch.dtype) -> str:
 def judge(case: str, target: Target, results: Sequence[Result], obstacle: str = "") -> Verdict:
     """A missing peer leaves a target "not shown", unless those that ran already beat it."""
     figures = {row.contender.lower(): row.figures for row in results if row.case == case}
-    value = figures.get(OURS, {}).get(target.figure)
+    value = figures.get(target.contender, {}).get(target.figure)
     bound = f">= {target.least:.4g}" if target.most == math.inf else f"<= {target.most:.5g}"
     untimed = ", ".join(peer for peer in target.peers if not figures.get(peer.lower()))
     note = f"not timed: {untimed}" if untimed else ""
@@ -103,4 +110,5 @@ def judge(case: str, target: Target, results: Sequence[Result], obstacle: str = 
         verdict = "missed"
     else:
         verdict = "not shown" if untimed else "met"
-    return Verdict(case, f"{target.figure} {bound}", value, verdict, note)
+    name = f"{target.contender.removeprefix(OURS)} {target.figure} {bound}".strip()
+    return Verdict(case, name, value, verdict, note)

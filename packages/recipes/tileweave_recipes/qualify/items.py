@@ -171,6 +171,7 @@ ITEMS = [
     *(_ep(f"ep-{ep}", ep, "cuda", "--shapes qwen3-30b") for ep in (4, 8)),
     _ep("ep-2", 2, "cpu", "--rounds 31"),
     _ep("ep-2-fp32", 2, "cpu", "--rounds 31 --dtype float32"),
+    _ep("ep-2-top-8", 2, "cpu", "--shapes 1024,512,256,32,8 --rounds 5 --dtype float32"),
     _ON_A_GPU._replace(
         name="sanitizer",
         shows="The kernels under compute-sanitizer",

@@ -1,10 +1,11 @@
 """Runs a function on each rank of a config's layout, whoever starts them."""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from tileweave import PeerError
 from tileweave_recipes.config import Config
 from tileweave_recipes.machine import launch
 from tileweave_recipes.trainers import load_framework
@@ -22,14 +23,29 @@ def run[T](
             os.environ["TORCHDYNAMO_DISABLE"] = "1"
             stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE")
         if already_started():
-            result = function(launch.join_ranks(device_type, timeout), config, *args)
-            launch.leave_ranks()
+            with _naming_lost_contact():
+                result = function(launch.join_ranks(device_type, timeout), config, *args)
+                launch.leave_ranks()
             return result
         modules = [function.__module__, *preload, *load_framework(config.framework.name).preload]
         where = (config.layout.num_ranks, device_type)
         return launch.launch(
             *where, function, config, *args, preload=modules, timeout_seconds=timeout
         )[0]
+
+
+@contextmanager
+def _naming_lost_contact() -> Iterator[None]:
+    """A framework's collective fails with a line of gloo's source, and no cause."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, PeerError) or "gloo/transport" not in str(error):
+            raise
+        raise RuntimeError(
+            f"rank {os.environ['RANK']} lost contact with another, which has died or stalled, or "
+            f"the network is down: {error}"
+        ) from error
 
 
 def is_first() -> bool:
