@@ -22,8 +22,8 @@ def start_rank(**tiling):
     from tileweave_kernels.triton.moe import tiling as tiles
 
     small = {"block_rows": 16, "group": 2, "lag": 1} | tiling
-    for kind, entry in tiles.built_in_table().items():
-        tiles._overrides[kind] = replace(entry, **small)
+    kinds = tiles.built_in_table().items()
+    tiles._in_use = tiles.Table({kind: replace(entry, **small) for kind, entry in kinds})
 
 
 def small_case(num_tokens, ids=None, **keywords):

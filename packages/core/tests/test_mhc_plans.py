@@ -2,16 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from triton.runtime.interpreter import InterpreterBuilder
 
+import tileweave
 from tileweave_kernels.mhc_interface import MhcOptions
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.torch.mhc import TorchMhc
 from tileweave_kernels.triton.mhc.binding import bind
 from tileweave_kernels.triton.mhc.launch import TritonMhc
+from tileweave_kernels.triton.moe.tiling import write_table
 from tileweave_plan import Plan, Queue
 from tileweave_plan.mhc import plan_mhc, schedule_mhc
+from tileweave_plan.mhc.footprints import stream_traffic
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_testing.accuracy import DEVICE
 from tileweave_testing.mhc_cases import mhc_case
@@ -71,5 +76,42 @@ def test_triton_launches_a_program_for_each_task_that_has_tokens(direction, num_
     plan = plan_mhc(MhcSpec(1024, 1536), direction, "sm90")
     rows = {op.name: op.rows or num_tokens for op in plan.ops}
     tasks = [task.op for task in plan.tasks if task.tile.row * rows[task.op] < num_tokens]
-    launches = bind(plan, MhcOptions(), num_tokens, 90).launches
+    launches = bind(plan, MhcOptions(), num_tokens, 90, 64).launches
     assert [launch.op for launch in launches for _ in range(launch.grid[0])] == tasks
+
+
+@pytest.mark.skipif(str(DEVICE) != "cpu", reason="counts in Triton's interpreter")
+@pytest.mark.parametrize("shifted", [False, True])
+def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shifted):
+    """In FP16 and without a norm, only the streams have 16 bits."""
+    moved = []
+
+    def counting(method, mask_at):
+        def counted(self, pointers, *arguments):
+            if pointers.get_element_ty().is_fp16():
+                moved.append(np.count_nonzero(arguments[mask_at].data))
+            return method(self, pointers, *arguments)
+
+        return counted
+
+    for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
+        method = getattr(InterpreterBuilder, name)
+        monkeypatch.setattr(InterpreterBuilder, name, counting(method, mask_at))
+    case = mhc_case(4, 32, shifted=shifted, norm=False, dtype=torch.float16, num_iters=1)
+    case.run(backend="triton")
+    spec = MhcSpec(4, 32, shifted=shifted, norm=False, dtype="float16")
+    plans = [plan_mhc(spec, direction, "sm90") for direction in ("forward", "backward")]
+    assert sum(moved) == 4 * 32 * sum(map(stream_traffic, plans))
+
+
+@pytest.mark.parametrize("shifted", [False, True])
+def test_longer_runs_give_the_same_results(tmp_path, shifted):
+    write_table(tmp_path / "tiles.json", {}, "a test", mhc_run=128)
+    case = mhc_case(35, 200, shifted=shifted, dtype=torch.bfloat16, device=DEVICE, num_iters=1)
+    tileweave.use_tile_table(tmp_path / "tiles.json")
+    try:
+        case.check(case.run(backend="triton"))
+        plan = TritonMhc().plan(MhcSpec(64, 200), "forward", torch.device(DEVICE))
+        assert plan.spec.token_tile == 32
+    finally:
+        tileweave.use_tile_table(None)

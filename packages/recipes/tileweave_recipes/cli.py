@@ -21,6 +21,7 @@ _COMMANDS = {
     ),
     "bench moe": ("bench.moe:main", "time the expert FFN beside its peers"),
     "bench mhc": ("bench.mhc:main", "time the mHC boundary beside its peers"),
+    "bench counts": ("bench.counts:main", "count the GPU kernels' memory, padding and spills"),
     "bench step": ("bench.step:main", "time whole training steps beside the stock layers"),
     "bench model": ("bench.model:main", "time a Hugging Face MoE's fine-tuning and generation"),
 }
@@ -53,7 +54,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _usage() -> str:
-    rows = [f"  {command:<13}{summary}" for command, (_, summary) in _COMMANDS.items()]
+    rows = [f"  {command:<14}{summary}" for command, (_, summary) in _COMMANDS.items()]
     return "\n".join(
         [
             "usage: tileweave COMMAND [ARGUMENTS]",

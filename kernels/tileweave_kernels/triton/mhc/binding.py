@@ -62,7 +62,7 @@ class Bound(NamedTuple):
 
 
 @lru_cache(PLANS_KEPT)
-def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int) -> Bound:
+def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int, run: int) -> Bound:
     spec, ops = plan.spec, cast(tuple[MhcOp, ...], plan.ops)
     across = Counter({op.name: ceil_div(spec.hidden_size, op.columns) for op in ops})
     down = Counter({op.name: ceil_div(num_tokens, op.rows or num_tokens) for op in ops})
@@ -86,12 +86,10 @@ def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int) -
     places = {name: index for index, name in enumerate(names)}
     if layouts["packed_phi"] is None:
         places["packed_phi"] = places["phi"]
-    launches = [
-        _launch(
-            op, config_of(op, spec, shared_bytes), down[op.name] * across[op.name], sizes, places
-        )
-        for op in ops
-    ]
+    launches = []
+    for op in ops:
+        config = config_of(op, spec, shared_bytes, run)
+        launches.append(_launch(op, config, down[op.name] * across[op.name], sizes, places))
     return Bound(launches, _pack([*layouts.values()]), {})
 
 

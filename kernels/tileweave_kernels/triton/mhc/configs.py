@@ -19,8 +19,8 @@ class Config(NamedTuple):
     """The streams that share one product."""
 
 
-def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
-    """`shared_bytes` is the shared memory that one program may use."""
+def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int, run: int) -> Config:
+    """`shared_bytes` is the shared memory that one program may use. `run` is the tile table's."""
     row_warps = min(max(next_power_of_2(spec.hidden_size) // 1024, 1), 16)
     configs = {
         "pack_phi": Config(forward.pack_phi_kernel, 4, 128),
@@ -43,4 +43,7 @@ def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int) -> Config:
             "parameter_grad": Config(parameter_grad.parameter_grad_kernel, 4, 32, 4),
             "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 64, 3),
         }
+        if run == 128:
+            configs["streams"] = Config(forward.streams_kernel, 8, run, 2, group)
+            configs["streams_grad"] = Config(streams_grad.streams_grad_kernel, 8, run, 3)
     return configs[op.name]

@@ -3,6 +3,7 @@
 Stream order stands in for the plan's events, and tasks past the last token are not launched.
 """
 
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from tileweave_kernels.mhc_interface import MhcInputs, MhcOptions, MhcOutputs, MhcSaved
 from tileweave_kernels.triton.mhc.binding import Bound, bind
+from tileweave_kernels.triton.moe.tiling import mhc_run
 from tileweave_kernels.triton.offline import compiling_only, gpu_of
 from tileweave_kernels.triton.relaunch import (
     ALIGNMENT,
@@ -34,6 +36,8 @@ class TritonMhc:
                 f"residual has {spec.num_streams} streams, and backend 'triton' takes at most "
                 f"{_MOST_STREAMS}; pass backend='torch'"
             )
+        if mhc_run(gpu_of(device).arch) > 64:  # A tile holds as many values.
+            spec = replace(spec, token_tile=min(spec.token_tile or 32, 32))
         return plan_mhc(spec, direction, "sm90")
 
     def forward(
@@ -65,7 +69,8 @@ def _run(
     if residual.is_meta and not compiling_only():
         raise RuntimeError("meta tensors cannot be launched on; enter `compile_only` first")
     device, tensors = residual.device, [*inputs, *others]
-    bound = bind(plan, options, residual.shape[0], gpu_of(device).arch)
+    arch = gpu_of(device).arch
+    bound = bind(plan, options, residual.shape[0], arch, mhc_run(arch))
     # A flat optimizer buffer can leave these anywhere, and each place would get kernels of its own.
     for index in _PARAMETERS:
         if (parameter := tensors[index]) is not None and parameter.data_ptr() % ALIGNMENT:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import asdict, dataclass, fields
+from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +11,12 @@ from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import MATMULS
 from tileweave_plan.moe.spec import BLOCK_ROWS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUILT_IN_TABLE = Path(__file__).with_name("tiles.json")
 KINDS = ("wide", "narrow", "fine", "small", "portable", "float32")
 COPIES = ("x_rows", "dy_rows", "x_rows_again")
+MHC_RUNS = (64, 128)
+"""The columns that the mHC kernels may take in a step. The first is the default."""
 
 
 class OpTile(NamedTuple):
@@ -51,6 +53,10 @@ class Tiling:
     w1_grad: OpTile
     w2_grad: OpTile
 
+    def rows_multiplied(self, num_rows: int) -> int:
+        """For an expert with `num_rows`, padding included."""
+        return num_rows + -num_rows % self.block_rows
+
 
 def kind_of(spec: MoeSpec, arch: int) -> str:
     """Only "small" depends on the token count, so a layer compiles for at most two kinds."""
@@ -66,31 +72,45 @@ def kind_of(spec: MoeSpec, arch: int) -> str:
     return "narrow" if spec.intermediate_size < 1536 else "wide"
 
 
-_overrides: dict[str, Tiling] = {}
+class Table(NamedTuple):
+    kinds: dict[str, Tiling]
+    mhc_run: int = MHC_RUNS[0]
+
+
+_in_use: Table | None = None
 
 
 def tiling_for(spec: MoeSpec, arch: int) -> Tiling:
     kind = kind_of(spec, arch)
-    return _overrides.get(kind) or built_in_table()[kind]
+    return (_in_use or _built_in()).kinds.get(kind) or built_in_table()[kind]
+
+
+def mhc_run(arch: int) -> int:
+    return (_in_use or _built_in()).mhc_run if arch == 90 else MHC_RUNS[0]
 
 
 def use_tile_table(path: str | os.PathLike[str] | None) -> None:
-    """Takes MoE tile sizes from a table that the tile sweep wrote. None restores the built-in one.
+    """Takes tile sizes from a table that the tile sweep wrote. None restores the built-in one.
 
     Kinds that the table leaves out keep their built-in tiles. Call it between steps, not between
     a forward and its backward.
     """
-    table = {} if path is None else read_table(Path(path))
-    _overrides.clear()
-    _overrides.update(table)
+    global _in_use
+    _in_use = None if path is None else _read(Path(path))
 
 
 @cache
+def _built_in() -> Table:
+    return _read(BUILT_IN_TABLE)
+
+
 def built_in_table() -> dict[str, Tiling]:
-    return read_table(BUILT_IN_TABLE)
+    return _built_in().kinds
 
 
-def write_table(path: Path, table: dict[str, Tiling], measured_on: str) -> None:
+def write_table(
+    path: Path, table: dict[str, Tiling], measured_on: str, mhc_run: int = MHC_RUNS[0]
+) -> None:
     """Writes one line for each op, so that a new sweep reads well as a diff."""
     entries = []
     for kind, tiling in table.items():
@@ -98,28 +118,37 @@ def write_table(path: Path, table: dict[str, Tiling], measured_on: str) -> None:
         lines = ",\n".join(f'      "{key}": {json.dumps(value)}' for key, value in values.items())
         entries.append(f'    "{kind}": {{\n{lines}\n    }}')
     head = f'  "version": {FORMAT_VERSION},\n  "measured_on": {json.dumps(measured_on)},\n'
+    head += f'  "mhc_run": {mhc_run},\n'
     path.write_text("{\n" + head + '  "kinds": {\n' + ",\n".join(entries) + "\n  }\n}\n")
 
 
 def read_table(path: Path) -> dict[str, Tiling]:
+    return _read(path).kinds
+
+
+def _read(path: Path) -> Table:
+    """Version 1 lacks the keys that have defaults."""
     try:
         document = json.loads(path.read_bytes())
         _require(isinstance(document, dict), "it is not a JSON object")
         version = document.get("version")
         _require(
-            version == FORMAT_VERSION,
-            f"its version is {version!r}, and this release reads version {FORMAT_VERSION}",
+            version in range(1, FORMAT_VERSION + 1),
+            f"its version is {version!r}, and this release reads versions 1 to {FORMAT_VERSION}",
         )
         _require(isinstance(document.get("kinds"), dict), "it has no object 'kinds'")
-        return {kind: _read_tiling(kind, entry) for kind, entry in document["kinds"].items()}
+        kinds = {kind: _read_tiling(kind, entry) for kind, entry in document["kinds"].items()}
+        table = Table(kinds, document.get("mhc_run", MHC_RUNS[0]))
+        _check_choices("the table", table, mhc_run=MHC_RUNS)
+        return table
     except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"the tile table {path} cannot be used: {error}") from error
 
 
 def _read_tiling(kind: str, entry: Any) -> Tiling:
     _require(kind in KINDS, f"the kind {kind!r} is none of {KINDS}")
-    names = [field.name for field in fields(Tiling)]
-    _require(isinstance(entry, dict) and {*entry} == {*names}, f"{kind} needs the keys {names}")
+    names = [field.name for field in fields(Tiling) if field.default is MISSING]
+    _require(isinstance(entry, dict) and {*entry} >= {*names}, f"{kind} needs the keys {names}")
     tiles = {op: OpTile(**entry[op]) for op in MATMULS}
     tiling = Tiling(**entry | tiles | {"copies": tuple(entry["copies"])})
     launches, sizes, switch = ("megakernel", "staged"), (16, 32, 64, 128, 256), (False, True)

@@ -14,6 +14,20 @@ _LIKE_PHI = ("phi", "packed_phi", "phi_sums", "grad_phi")
 _PARAMETERS = ("alpha", "bias", "norm_weight")
 
 
+def stream_traffic(plan: Plan[MhcSpec]) -> int:
+    """The values that an `sm90` plan's kernels load and store for each token and column."""
+
+    def values(name: str) -> int:
+        return plan.spec.num_streams * (name in _STREAMS) + (name in _ONE_STREAM)
+
+    # An op that reads the streams' sources computes the streams again.
+    return sum(
+        sum(map(values, (*op.reads, *op.writes)))
+        - values("new_residual") * ({"residual", "new_residual"} <= {*op.reads})
+        for op in plan.ops
+    )
+
+
 class MhcGeometry(Geometry):
     def __init__(self, plan: Plan[MhcSpec]) -> None:
         super().__init__(plan)

@@ -36,7 +36,7 @@ def run_cases(
     report = None
     try:
         for case in cases:
-            print(f"Timing {case.name}", file=sys.stderr, flush=True)
+            print(f"Running {case.name}", file=sys.stderr, flush=True)
             rows, usable = _measure(case)
             results += rows
             verdicts = [judge(c.name, t, results, obstacle) for c in cases for t in c.targets]

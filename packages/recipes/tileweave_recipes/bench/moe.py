@@ -138,6 +138,12 @@ def _measure(
     tileweave.check()
 
     best_peer = min((ms for name, ms in step_ms.items() if name in PEERS), default=None)
+    staged, megakernel = (step_ms.get(f"{OURS} {mode}") for mode in LAUNCHES)
+    if OURS in step_ms and staged and megakernel:
+        figures[OURS]["megakernel_vs_staged"] = staged / megakernel
+    if OURS in step_ms and "grouped_mm" in step_ms:
+        peaks = [figures[name]["peak_mib"] for name in (OURS, "grouped_mm")]
+        figures[OURS]["peak_vs_grouped_mm"] = peaks[0] / peaks[1]
     results = []
     for name, ms in step_ms.items():
         times = {"forward_ms": forward_ms[name], "step_ms": ms}

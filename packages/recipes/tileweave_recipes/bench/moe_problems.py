@@ -75,23 +75,30 @@ def seeded(device: torch.device, seed: int) -> torch.Generator:
     return torch.Generator("cpu" if device.type == "meta" else device).manual_seed(seed)
 
 
-def make_problem(
-    shape: MoeShape, routing: str, dtype: torch.dtype, device: torch.device, seed: int = 0
-) -> MoeProblem:
+def make_routes(
+    shape: MoeShape, routing: str, generator: torch.Generator, device: torch.device
+) -> Tensor:
     """With "even" routing each token picks K different experts at random. With "skewed" routing
     each slot picks expert e with a chance in proportion to 1 / (e + 1), so a token may repeat one.
     """
+    chances = torch.ones(shape.num_experts, device=device)
+    if routing == "skewed":
+        chances /= chances.cumsum(0)
+    repeats = routing == "skewed" or shape.top_k > shape.num_experts
+    chances = chances.expand(shape.num_tokens, -1)
+    return torch.multinomial(chances, shape.top_k, repeats, generator=generator)
+
+
+def make_problem(
+    shape: MoeShape, routing: str, dtype: torch.dtype, device: torch.device, seed: int = 0
+) -> MoeProblem:
     _, tokens, hidden, width, experts, top_k = shape
     generator = seeded(device, seed)
 
     def normal(*size: int, std: float = 1.0) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device).normal_(0, std, generator=generator)
 
-    chances = torch.ones(experts, device=device)
-    if routing == "skewed":
-        chances /= chances.cumsum(0)
-    repeats = routing == "skewed" or top_k > experts
-    ids = torch.multinomial(chances.expand(tokens, -1), top_k, repeats, generator=generator)
+    ids = make_routes(shape, routing, generator, device)
     problem = MoeProblem(
         normal(tokens, hidden),
         ids,

@@ -23,6 +23,9 @@ class Target(NamedTuple):
     contender: str = OURS
 
 
+_PEAK, _SPILLS = Target("peak_vs_grouped_mm", most=1), Target("spilled_bytes", most=0)
+
+
 def moe_targets(
     shape: MoeShape, dtype: torch.dtype, device: torch.device, peers: Sequence[str]
 ) -> list[Target]:
@@ -36,9 +39,21 @@ def moe_targets(
     if shape.name == "cpu":
         lead = 1.3 if dtype == torch.bfloat16 else 1.15
         return [Target("vs_best_peer", lead, peers=peers), Target("of_floor", least=0.9), kept]
+    if device.type == "cpu":
+        return [Target("vs_best_peer", least=1.2, peers=peers), kept]
+    others = [Target("megakernel_vs_staged", least=1), _PEAK, kept]
     if shape in WIDE_SHAPES:
-        return [Target("vs_best_peer", least=1, peers=peers), Target("of_floor", least=0.75), kept]
-    return [Target("vs_best_peer", least=1.2, peers=peers), kept]
+        return [Target("vs_best_peer", 1, peers=peers), Target("of_floor", least=0.88), *others]
+    return [Target("vs_best_peer", least=1.3, peers=peers), *others]
+
+
+def moe_count_targets(shape: MoeShape) -> list[Target]:
+    padding = [Target("padding", most=0.06)] if shape.name == "qwen3-30b" else []
+    return [_PEAK, *padding, _SPILLS] if shape in GPU_SHAPES else []
+
+
+def mhc_count_targets(shifted: bool) -> list[Target]:
+    return [Target("traffic", most=28 if shifted else 33), _SPILLS]
 
 
 def scaling_targets(shape: MoeShape, scale: int, device: torch.device) -> list[Target]:
@@ -67,7 +82,7 @@ def mhc_targets(
     kept = Target("kept_bytes_a_token", most=2 * hidden_size + 512)
     if device.type == "cpu":
         return [Target("vs_best_peer", least=2, peers=peers), kept]
-    floor = Target("times_floor", most=1.5 if shifted else 1.8)
+    floor = Target("times_floor", most=1.4 if shifted else 1.65)
     return [floor, Target("vs_best_peer", least=1.5, peers=peers), kept]
 
 
@@ -75,7 +90,7 @@ def step_targets(framework: str, device: torch.device, stock: Sequence[str]) -> 
     """For the benchmark's own model, in BF16."""
     if framework == "deepspeed":
         return [Target("vs_stock", least=1, peers=stock), Target("vs_deepspeed_moe", least=1.3)]
-    return [Target("vs_stock", least=1.7 if device.type == "cpu" else 1.3, peers=stock)]
+    return [Target("vs_stock", least=1.7 if device.type == "cpu" else 1.5, peers=stock)]
 
 
 def model_targets(trains: bool) -> list[Target]:

@@ -1,0 +1,113 @@
+"""`tileweave bench counts`: what can be counted of the Hopper kernels with no GPU."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed._tools.mem_tracker import MemTracker
+
+import tileweave
+from tileweave.mhc.compile import precompile_mhc
+from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
+from tileweave_kernels.triton import interpreting
+from tileweave_kernels.triton.mhc.launch import TritonMhc
+from tileweave_kernels.triton.moe.launch import TritonMoeProgram
+from tileweave_kernels.triton.moe.tiling import tiling_for
+from tileweave_kernels.triton.offline import compile_only, describe
+from tileweave_plan import token_bucket
+from tileweave_plan.mhc.footprints import stream_traffic
+from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.moe import MoeSpec
+from tileweave_recipes.bench import mhc, moe
+from tileweave_recipes.bench.cases import Case, run_cases
+from tileweave_recipes.bench.moe_peers import grouped_mm_moe
+from tileweave_recipes.bench.moe_problems import (
+    GPU_SHAPES,
+    MoeProblem,
+    MoeShape,
+    make_problem,
+    make_routes,
+    seeded,
+)
+from tileweave_recipes.bench.report import Result
+from tileweave_recipes.bench.roster import OURS
+from tileweave_recipes.bench.targets import mhc_count_targets, moe_count_targets
+
+_ARCH, _DTYPE = 90, torch.bfloat16
+_CPU, _META = torch.device("cpu"), torch.device("meta")
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser("tileweave bench counts", description=__doc__)
+    add = parser.add_argument
+    add("--shapes", nargs="*", type=moe.parse_shape, default=GPU_SHAPES, help="as for bench moe")
+    add("--mhc", nargs="*", type=mhc.parse_shape, default=mhc.SHAPES["cuda"], metavar="TxH")
+    add("--tile-table", type=Path)
+    add("--output-dir", type=Path, default=Path("outputs/bench"))
+    args = parser.parse_args(argv)
+    if interpreting():
+        parser.error("Triton's interpreter compiles nothing; unset TRITON_INTERPRET")
+    try:
+        tileweave.use_tile_table(args.tile_table)
+    except ValueError as error:
+        parser.error(str(error))
+    cases = [Case(s.name, partial(_count_moe, s), moe_count_targets(s)) for s in args.shapes]
+    for (num_tokens, hidden_size), form in product(args.mhc, mhc.FORMS):
+        name = f"mHC {num_tokens}x{hidden_size} {form}"
+        spec = MhcSpec(token_bucket(num_tokens), hidden_size, shifted=form == "shifted")
+        cases.append(Case(name, partial(_count_mhc, name, spec), mhc_count_targets(spec.shifted)))
+    return run_cases("counts", cases, _CPU, _DTYPE, args.output_dir, charted="spilled_bytes")
+
+
+def _count_moe(shape: MoeShape) -> list[Result]:
+    """Runs the launches on meta tensors, with fresh weight gradients and with `main_grads`."""
+    spec = MoeSpec(token_bucket(shape.num_tokens), *shape[2:])
+    problem = make_problem(shape, "even", _DTYPE, _META)
+    with compile_only(_ARCH) as kernels, torch.no_grad():
+        program = TritonMoeProgram(spec, tiling_for(spec, _ARCH), _META, "auto")
+        _step(program, problem, torch.float32)
+        ours = _peak_mib(partial(_step, program, problem, _DTYPE), problem)
+    theirs = _peak_mib(partial(problem.step, grouped_mm_moe), problem)
+    ids = make_routes(shape, "even", seeded(_CPU, 0), _CPU)
+    multiplied = sum(map(program.tiling.rows_multiplied, ids.flatten().bincount().tolist()))
+    figures = {"peak_mib": ours, "peak_vs_grouped_mm": ours / theirs}
+    figures |= {"padding": 1 - ids.numel() / multiplied, "spilled_bytes": _most_spilled(kernels)}
+    return [
+        Result(shape.name, OURS, figures),
+        Result(shape.name, "grouped_mm", {"peak_mib": theirs}),
+    ]
+
+
+def _step(program: TritonMoeProgram, problem: MoeProblem, grad_dtype: torch.dtype) -> Any:
+    x, ids, weights, w1, w2, dy = problem
+    inputs = MoeInputs(x, weights, program.route(ids), Experts((w1,), w2), None)
+    z = x.new_empty((ids.numel(), w1.shape[1]))
+    y = program.forward(inputs, z)
+    dw1, dw2 = (torch.empty_like(stack, dtype=grad_dtype) for stack in (w1, w2))
+    grads = WeightGrads(Experts((dw1,), dw2), grad_dtype != _DTYPE)
+    return y, program.backward(inputs, z, dy, grads)
+
+
+def _peak_mib(step: Callable[[], object], problem: MoeProblem) -> float:
+    tracker = MemTracker()
+    tracker.track_external(*problem)
+    before = tracker.get_tracker_snapshot()[_META]["Total"]
+    with tracker:
+        step()
+    return (tracker.get_tracker_snapshot("peak")[_META]["Total"] - before) / 2**20
+
+
+def _count_mhc(case: str, spec: MhcSpec) -> list[Result]:
+    with compile_only(_ARCH) as kernels:
+        precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
+    plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
+    traffic = sum(map(stream_traffic, plans))
+    return [Result(case, OURS, {"traffic": traffic, "spilled_bytes": _most_spilled(kernels)})]
+
+
+def _most_spilled(kernels: Sequence[Any]) -> int:
+    return max(describe(kernel).spilled_bytes for kernel in kernels)
