@@ -117,7 +117,10 @@ def test_without_vector_instructions():
 
 @pytest.mark.full
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="needs AVX-512")
-@pytest.mark.parametrize(("vectors", "isa"), [("avx2", "AVX2"), ("avx512", "AVX512_CORE")])
+@pytest.mark.parametrize(
+    ("vectors", "isa"),
+    [("avx2", "AVX2"), ("avx2", "ALL"), ("avx512", "AVX512_CORE"), ("avx512", "AVX512_CORE_BF16")],
+)
 def test_with_older_instructions(vectors, isa):
     code = "[*map(check_both_blocks, DTYPES)]"
     in_a_process(code, ATEN_CPU_CAPABILITY=vectors, ONEDNN_MAX_CPU_ISA=isa)

@@ -24,15 +24,18 @@ _VECTOR_FLAGS = {
     "AVX512": "-mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c",
 }
 """By the instruction set that torch itself uses. With any other, its vectors need no flags."""
+_BF16_FLAGS = {"avx512_bf16": "-mavx512bf16", "amx_bf16": "-mamx-tile -mamx-bf16"}
 
 
 def compiler_flags() -> list[str]:
     """Multiply-adds are fused only where the source says so, which fixes the results' bits."""
     vectors = torch.backends.cpu.get_cpu_capability()
     vectors = vectors if vectors in _VECTOR_FLAGS else "DEFAULT"
+    has = torch.cpu.get_capabilities() if vectors == "AVX512" else {}
     return [
         *("-std=c++20", "-O3", "-ffp-contract=off", "-fno-strict-aliasing"),
         *_VECTOR_FLAGS.get(vectors, "").split(),
+        *(flag for name, flags in _BF16_FLAGS.items() if has.get(name) for flag in flags.split()),
         *(f"-DCPU_CAPABILITY={vectors}", f"-DCPU_CAPABILITY_{vectors}", "-DNDEBUG"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         *shlex.split(os.environ.get("CXXFLAGS", "")),

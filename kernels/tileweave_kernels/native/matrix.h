@@ -69,17 +69,10 @@ struct Matrix {
 
   void store(Index row, const float* __restrict values, Index count) const {
     with_row(row, [=, step = column_stride](auto* target) {
-      using T = std::remove_pointer_t<decltype(target)>;
       Index done = 0;
       for (; step == 1 && done + 2 * kLanes <= count; done += 2 * kLanes) {
-        const Vec low = load_vector(values + done);
-        const Vec high = load_vector(values + done + kLanes);
-        if constexpr (std::is_same_v<T, float>) {
-          low.store(target + done);
-          high.store(target + done + kLanes);
-        } else {
-          at::vec::convert_from_float<T>(low, high).store(target + done);
-        }
+        store_vectors(load_vector(values + done), load_vector(values + done + kLanes),
+                      target + done);
       }
       for (; done < count; ++done) {
         target[done * step] = values[done];

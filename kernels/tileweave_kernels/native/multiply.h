@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "amx.h"
 #include "micro_kernel.h"
 
 namespace tileweave {
@@ -37,21 +38,20 @@ class Lookahead {
     end_ = end;
   }
 
-  // The last of the `num_turns` that are left empties it.
-  void fetch(Index num_turns) {
-    const size_t count = (end_ - next_) / num_turns;
-    for (const char* line : c10::ArrayRef(lines_.data() + next_, count)) {
-      __builtin_prefetch(line, 0, 2);
-    }
-    next_ += count;
-    if (num_turns == 1) {
-      next_ = end_ = 0;
-    }
+  // Returns what fetches them all in `num_turns` calls, and makes room for the next.
+  auto spread(Index num_turns) {
+    const Index count = static_cast<Index>(std::exchange(end_, 0));
+    return [next = lines_.data(), end = lines_.data() + count,
+            share = ceil_div(count, num_turns)]() mutable {
+      for (const auto* stop = next + std::min(share, end - next); next < stop; ++next) {
+        __builtin_prefetch(*next, 0, 2);
+      }
+    };
   }
 
  private:
   std::array<const char*, 2048> lines_{};
-  size_t next_ = 0, end_ = 0;
+  size_t end_ = 0;
 };
 
 class Multiplier {
@@ -111,7 +111,13 @@ class Multiplier {
   void by_blocks(const Term& term, Index rows, Index num_columns, bool pairs, bool add,
                  const Matrix& touched) {
     const Index step = pairs ? 2 * kWords : kWords;
-    const Index word_step = pairs && blas::could_pack(c10::kBFloat16) ? 16 : 4;  // AMX takes 16.
+    const bool tiles = pairs && blas::could_pack(c10::kBFloat16);
+    const Index word_step = tiles ? 16 : 4;
+#ifdef __AMX_BF16__
+    if (tiles) {
+      amx::configure();
+    }
+#endif
     const Index across = ceil_div(num_columns, kPanel);
     const Index num_panels = across * std::ssize(term.rights);
     const auto columns_of = [&](Index panel) {
@@ -137,16 +143,29 @@ class Multiplier {
         } else if (touched) {
           ahead_.add({touched}, rows, num_columns, panel, num_panels);
         }
-        for (Index row = 0; row < rows; row += kRowsAtOnce) {
-          ahead_.fetch(ceil_div(rows - row, kRowsAtOnce));
-          micro_kernel({std::min(kRowsAtOnce, round_up(rows - row, kRowStep)), packing.num_words,
-                        &left_[row * kLeftStride], panel_.data(),
-                        &sums_[row * kSumsStride + panel * kPanel], add || first > 0},
-                       pairs);
-        }
+        by_panel({rows, packing.num_words, left_.data(), panel_.data(), &sums_[panel * kPanel],
+                  add || first > 0},
+                 pairs, tiles);
       }
     }
     blas::brgemm_release(pairs);
+  }
+
+  void by_panel(const MicroTile& whole, bool pairs, [[maybe_unused]] bool tiles) {
+#ifdef __AMX_BF16__
+    if (tiles) {
+      amx::multiply(whole, ahead_.spread(amx::num_turns(whole)));
+      return;
+    }
+#endif
+    auto fetch = ahead_.spread(ceil_div(whole.rows, kRowsAtOnce));
+    for (Index row = 0; row < whole.rows; row += kRowsAtOnce) {
+      fetch();
+      micro_kernel(
+          {std::min(kRowsAtOnce, round_up(whole.rows - row, kRowStep)), whole.num_words,
+           whole.left + row * kLeftStride, whole.panel, whole.sums + row * kSumsStride, whole.add},
+          pairs);
+    }
   }
 
   // For a few rows the time is the weights' way from memory, so they are read once, in place.

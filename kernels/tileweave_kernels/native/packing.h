@@ -48,6 +48,16 @@ struct Packing {
       return;
     }
     constexpr Index kStride = kLongestLine + 16;
+    if (in_place(factor, num_outer)) {
+      for (Index first = 0; first < num_lines; first += kLanes) {
+        for (Index at = 0; at < length; at += kLanes) {
+          at::vec::transpose_mxn<float, kLanes, kLanes>(factor.matrix.at<float>(first) + at,
+                                                        factor.matrix.row_stride / (pairs ? 2 : 1),
+                                                        target + at * stride + first, stride);
+        }
+      }
+      return;
+    }
     alignas(64) float strip[kLanes * kStride];  // NOLINT: only what is read matters.
     for (Index first = 0; first < num_lines; first += kLanes) {
       for (Index line = first; line < std::min(first + kLanes, num_lines); ++line) {
@@ -61,6 +71,15 @@ struct Packing {
   }
 
  private:
+  // Whether the rows are whole vectors of words as they lie.
+  bool in_place(const Factor& factor, Index num_outer) const {
+    const Matrix& matrix = factor.matrix;
+    const Index per_word = pairs ? 2 : 1;
+    return !factor.sums_rows && !matrix.routes && matrix.column_stride == 1 &&
+           matrix.value_bytes() * per_word == 4 && matrix.row_stride % per_word == 0 &&
+           depth == num_words * per_word && num_words % kLanes == 0 && num_outer % kLanes == 0;
+  }
+
   // The words of one row of the matrix, or of two if pairs run down its columns.
   C10_ALWAYS_INLINE void read_line(const Factor& factor, Index line, Index length,
                                    float* words) const {
@@ -80,15 +99,23 @@ struct Packing {
     }
   }
 
-  void interleave(const Matrix& matrix, Index row, Index count, float* words) const {
-    using Word [[gnu::may_alias]] = uint32_t;
+  C10_ALWAYS_INLINE void interleave(const Matrix& matrix, Index row, Index count,
+                                    float* words) const {
+    using Halves [[gnu::vector_size(2 * kLanes), gnu::aligned(2)]] = uint16_t;
+    using Words [[gnu::vector_size(4 * kLanes), gnu::aligned(4)]] = uint32_t;
     const bool has_second = row + 1 < depth;
-    const uint16_t* __restrict low = matrix.at<uint16_t>(row);
-    const uint16_t* __restrict high = matrix.at<uint16_t>(has_second ? row + 1 : row);
+    const uint16_t* low = matrix.at<uint16_t>(row);
+    const uint16_t* high = matrix.at<uint16_t>(has_second ? row + 1 : row);
     const uint32_t mask = has_second ? 0xFFFFFFFFU : 0xFFFFU;
-    Word* __restrict pairs_of = reinterpret_cast<Word*>(words);
-    for (Index at = 0; at < count; ++at) {
-      pairs_of[at] = (low[at] | uint32_t{high[at]} << 16U) & mask;
+    Index at = 0;
+    for (; has_second && at + kLanes <= count; at += kLanes) {
+      const auto widened = [&](const uint16_t* values) {
+        return __builtin_convertvector(*reinterpret_cast<const Halves*>(values + at), Words);
+      };
+      *reinterpret_cast<Words*>(words + at) = widened(low) | widened(high) << 16U;
+    }
+    for (; at < count; ++at) {
+      words[at] = std::bit_cast<float>((low[at] | uint32_t{high[at]} << 16U) & mask);
     }
   }
 };

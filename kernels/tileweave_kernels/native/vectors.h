@@ -6,6 +6,7 @@
 #include <c10/util/Unroll.h>
 
 #include <array>
+#include <bit>
 #include <cstdint>
 
 namespace tileweave {
@@ -51,7 +52,24 @@ C10_ALWAYS_INLINE Vec load_vector(const T* values, Index lanes = kLanes) {
 
 inline float sum_of(Vec values) { return at::vec::vec_reduce_all<float>(std::plus<>(), values); }
 
-inline Vec sigmoid(Vec values) { return Vec(1) / (Vec(1) + values.neg().exp()); }
+// The fast exponential is good to 20 units in the last place, but loses NaN.
+[[gnu::flatten]] inline Vec sigmoid(Vec values) {
+  return (Vec(1) / (Vec(1) + values.neg().exp_u20())) | values.isnan();
+}
+
+template <class T>
+C10_ALWAYS_INLINE void store_vectors(Vec low, Vec high, T* target) {
+  if constexpr (std::is_same_v<T, float>) {
+    low.store(target);
+    high.store(target + kLanes);
+#ifdef __AVX512BF16__
+  } else if constexpr (std::is_same_v<T, c10::BFloat16>) {
+    _mm512_storeu_si512(target, std::bit_cast<__m512i>(_mm512_cvtne2ps_pbh(high, low)));
+#endif
+  } else {
+    at::vec::convert_from_float<T>(low, high).store(target);
+  }
+}
 
 // total += factor * values
 template <class T>
