@@ -11,6 +11,7 @@ from tileweave_kernels.triton.moe.tiling import (
     OpTile,
     built_in_table,
     kind_of,
+    mhc_run,
     read_table,
     tiling_for,
     write_table,
@@ -44,9 +45,11 @@ def test_the_built_in_table_is_whole_and_survives_a_round_trip(tmp_path):
     assert read_table(tmp_path / "tiles.json") == built_in_table()
 
 
-def test_a_version_1_table_replaces_only_its_own_kinds():
-    tileweave.use_tile_table(VERSION_1)
+@pytest.mark.parametrize(("version", "run"), [(1, 64), (2, 128)])
+def test_a_stored_table_replaces_only_its_own_kinds(version, run):
+    tileweave.use_tile_table(VERSION_1.with_name(f"tiles-v{version}.json"))
     try:
+        assert (mhc_run(90), mhc_run(80)) == (run, 64)
         assert tiling_for(NARROW, 90).up_proj == OpTile(128, 64, 3, 4, 1, 64, False)
         assert tiling_for(NARROW, 90).lag == 24
         assert tiling_for(NARROW, 80) == built_in_table()["portable"]
@@ -58,7 +61,8 @@ def test_a_version_1_table_replaces_only_its_own_kinds():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "its version is 2"),
+        ('"version": 1', '"version": 3', "its version is 3"),
+        ('"version": 1', '"version": 2, "mhc_run": 96', "mhc_run is 96"),
         ('"narrow"', '"thin"', "the kind 'thin'"),
         ('"lag"', '"delay"', "narrow needs the keys"),
         ('"block_rows": 128', '"block_rows": 100', "narrow.block_rows is 100"),
