@@ -18,8 +18,9 @@ from tileweave.moe.run import Operands
 from tileweave.transports import over_group
 from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
+from tileweave_kernels.moe_interface import Grads
 from tileweave_kernels.torch import TorchBackend
-from tileweave_plan.moe import CollectiveMoe
+from tileweave_plan.moe import Activation, CollectiveMoe
 from tileweave_testing.ep_cases import SplitCase, pretend_separate_hosts
 from tileweave_testing.moe_cases import moe_case
 from tileweave_testing.ranks import run_ranks
@@ -116,7 +117,7 @@ class OnlyMeta(TorchDispatchMode):
 
 def test_the_host_reads_once_in_a_forward_and_never_in_a_backward(monkeypatch):
     case, reads = moe_case(64, experts=2), []
-    options = MoeOptions.of("EOI", None, "torch", "auto")
+    options = MoeOptions("EOI", Activation(), "torch", "auto")
     spec = CollectiveMoe.of(Operands.of(case.x, case.weights, case.experts, options).spec(64), 2)
     counts = [0, 1, *collective._find_rows(case.ids, spec)[1].flatten().tolist()]
     everyone = torch.tensor([counts] * 2).numpy()
@@ -137,13 +138,13 @@ def test_the_host_reads_once_in_a_forward_and_never_in_a_backward(monkeypatch):
     x, ids, weights, *stacks = (
         t.to("meta") for t in (case.x, case.ids, case.weights, *case.experts)
     )
-    operands = Operands(x, weights, collective.Experts.from_tensors(stacks, "EOI"), options)
+    operands = Operands(x, weights, options.stacks(stacks), options)
     group = GroupOptions(SimpleNamespace(size=lambda: 2), "collective", None, None)
     exchange = collective.CollectiveExchange(group, 1, 64)
     with OnlyMeta():
         _, saved = exchange.forward(operands, ids, keep=True)
         assert (len(reads), exchange.spec.num_chunks) == (1, 2)
-        exchange.backward(operands, saved, x, collective.WeightGrads(operands.experts, False))
+        exchange.backward(operands, saved, x, Grads(operands.experts, False))
     assert len(reads) == 1
 
 

@@ -82,7 +82,7 @@ def run_staged(plan, counts):
 @directions
 @pytest.mark.parametrize("transport", ["push", "pull"])
 @pytest.mark.parametrize("fastest", range(3))
-@pytest.mark.parametrize("shape", [SHAPE, LORA], ids=["plain", "lora"])
+@pytest.mark.parametrize("shape", [SHAPE, LORA, FP8], ids=["plain", "lora", "fp8"])
 def test_staged_launches_between_ranks_satisfy_every_event(direction, transport, fastest, shape):
     """One rank runs as far ahead as its launches let it, and each has a single worker."""
     spec, counts = ParallelMoe(shape, BLOCKS, 3, 70, transport), [Counter() for _ in range(3)]
