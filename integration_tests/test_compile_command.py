@@ -14,6 +14,7 @@ JOBS = [
     "framework=deepspeed layout.ep=2 kernels.transport=collective",
 ]
 MORE_JOBS = [
+    "layout.ep=2 framework.dispatch=megatron train.dtype=bfloat16",
     "layout.ep=1 layout.tp=2 train.dtype=float16 train.recompute=true model.swiglu_limit=10",
     "layout.ep=1 layout.pp=2 model.mhc=shifted train.dtype=bfloat16",
     "layout.ep=2 kernels.transport=collective train.dtype=bfloat16 model.num_experts=18",

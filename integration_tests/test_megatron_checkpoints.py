@@ -1,13 +1,17 @@
 """Megatron's distributed checkpoints go from stock to Tileweave and back, and across layouts."""
 
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
+from torch.distributed.checkpoint import CheckpointException
 
 from tileweave_testing.megatron_cases import case, names, run_ranks, run_selected
+from tileweave_testing.megatron_settings import PLAIN
 
-PLAIN = {"use_distributed_optimizer": False}
+MEGATRONS, UNSTACKED = {"dispatch": "megatron"}, {"stack_experts": False}
+IN_MEMORY_ORDER = {"distrib_optim_sharding_type": "dp_reshardable"}
 
 # The stock job, the Tileweave job that takes over from it, and keywords of each save and load.
 TRIPS = {
@@ -17,6 +21,8 @@ TRIPS = {
     "plain_optimizer": (case(ep=2, ddp=PLAIN), case(ep=2, ddp=PLAIN), {}),
 }
 TRIPS_FULL = {
+    "megatrons_dispatch": (case(ep=2), case(ep=2, tp=2, options=MEGATRONS), {}),
+    "unstacked": (case(ep=2), case(ep=4, options=UNSTACKED), {}),
     "bf16": (case(ep=2, bf16=True), case(ep=2, bf16=True), {}),
     "key_for_each_expert": (case(ep=2), case(ep=2, tp=2), {"singleton_local_shards": True}),
     "hybrid": (case(ep=2, pattern="*E"), case(ep=4, pattern="*E"), {}),
@@ -97,3 +103,39 @@ def test_optimizer_state_goes_from_ep2_to_ep1(tmp_path):
     torch.testing.assert_close(carried, saved, rtol=0, atol=0)
     moments = saved["optimizer.state.exp_avg.decoder.layers.mlp.experts.experts.linear_fc1.weight"]
     assert len(moments.flatten(-2).unflatten(-1, (2, -1)).norm(dim=-1).unique()) == 2 * 4 * 2
+
+
+def resume_in_memory_order(rank, root):
+    from tileweave_testing.megatron_job import Job
+
+    ways = {"stock": None, "stacked": {}, "unstacked": UNSTACKED, "megatrons": MEGATRONS}
+
+    def job(way, seed):
+        return Job(case(ep=2, num_layers=1, options=ways[way]), ways[way] is not None, seed)
+
+    outcomes = {}
+    for writer in ("stock", "stacked", "megatrons"):
+        (first := job(writer, 0)).step(0)
+        first.save(root / writer, **IN_MEMORY_ORDER)
+        expected = first.train(range(1, 3))["losses"]
+        readers = ("stock", "stacked", "unstacked")
+        for reader, strict in product(readers, ("assume_ok_unexpected", "log_all")):
+            try:
+                second = job(reader, 1).load(root / writer, strict=strict, **IN_MEMORY_ORDER)
+                result = second.train(range(1, 3))["losses"] == pytest.approx(expected, rel=1e-5)
+            except (Exception, CheckpointException) as error:
+                result = str(error).partition("not in state dict")[0]
+            outcomes[writer, reader, strict] = result
+    return outcomes
+
+
+@pytest.mark.full
+def test_optimizer_state_in_memory_order_loads_or_is_refused(tmp_path):
+    outcomes, _ = run_ranks(2, resume_in_memory_order, tmp_path)
+    for (writer, reader, strict), result in outcomes.items():
+        if (writer == "stacked") == (reader == "stacked"):
+            assert result is True
+        elif (reader, strict) == ("stacked", "assume_ok_unexpected"):
+            assert "stacked_by_tileweave_for_dp_reshardable" in result
+        else:
+            assert "mlp.experts" in result

@@ -15,11 +15,9 @@ from tileweave_testing.megatron_cases import (
     run_selected,
     train_both,
 )
+from tileweave_testing.megatron_settings import BF16, BUCKETS, selective
 
-OVERLAP = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 1000}
 DENSE = {"num_moe_experts": None}
-# BF16 rounding would flip a close choice of experts, so these cases choose them all.
-BF16 = {"bf16": True, "moe_router_topk": 4}
 
 
 def full(method, num_layers):
@@ -28,10 +26,6 @@ def full(method, num_layers):
         "recompute_method": method,
         "recompute_num_layers": num_layers,
     }
-
-
-def selective(*modules):
-    return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
 
 
 ONE_RANK = {
@@ -106,7 +100,7 @@ INTERPRETED = {"triton_interpreter": case(options={"backend": "triton"}, num_lay
 
 TWO_RANKS = {
     "ep2": case(ep=2),
-    "ep2_bf16": case(ep=2, **BF16, ddp=OVERLAP),
+    "ep2_bf16": case(ep=2, **BF16, ddp=BUCKETS),
     "ep2_capacity_padding": case(ep=2, moe_expert_capacity_factor=0.5, padded=True),
     "ep2_recompute": case(ep=2, **full("uniform", 1)),
     "ep2_shared_overlap": case(ep=2, moe_shared_expert_overlap=True),
@@ -130,7 +124,7 @@ TWO_RANKS = {
 }
 
 FOUR_RANKS = {
-    "ep2_dp2_overlap": case(ep=2, ddp=OVERLAP),
+    "ep2_dp2_overlap": case(ep=2, ddp=BUCKETS),
     "ep2_dp2_plain_optimizer": case(ep=2, ddp={"use_distributed_optimizer": False}),
     "tp2_ep2": case(tp=2, ep=2),
     "tp2_ep2_whole_experts": case(tp=2, ep=2, etp=1),
@@ -140,17 +134,17 @@ FOUR_RANKS = {
 FOUR_RANKS_FULL = {
     "ep4": case(ep=4),
     "tp2_ep4": case(tp=2, ep=4, etp=1),
-    "tp2_ep2_bf16_overlap": case(tp=2, ep=2, **BF16, ddp=OVERLAP),
+    "tp2_ep2_bf16_overlap": case(tp=2, ep=2, **BF16, ddp=BUCKETS),
     "tp2_pp2_recompute": case(tp=2, pp=2, num_layers=4, **full("uniform", 2)),
-    "ep2_virtual_pp2_overlap": case(ep=2, pp=2, vpp=2, num_layers=4, ddp=OVERLAP),
+    "ep2_virtual_pp2_overlap": case(ep=2, pp=2, vpp=2, num_layers=4, ddp=BUCKETS),
     "ep2_pp2_hybrid": case(ep=2, pp=2, pattern="*E|-E", num_layers=4),
-    "dp4_overlap": case(ddp=OVERLAP),
+    "dp4_overlap": case(ddp=BUCKETS),
 }
 
 TRITON = {"device": "cuda", "options": {"backend": "triton"}}
 ON_GPU = {
     "fp32": case(**TRITON, spec="megatron"),
-    "bf16": case(**TRITON, **BF16, ddp=OVERLAP),
+    "bf16": case(**TRITON, **BF16, ddp=BUCKETS),
     "recompute_mhc": case(**TRITON, **selective("mhc", "moe"), moe_expert_capacity_factor=0.5),
 }
 ENGINE = {"spec": "megatron", "transformer_impl": "transformer_engine", **TRITON}

@@ -75,6 +75,7 @@ def runs(root):
         uneven=f"{UNEVEN} layout.pp=2 {resuming(root, 'sigmoid')}",
         ep2_again=f"layout.ep=2 {resuming(root, 'ep2')}",
         stock_ep2_after_ep1=f"layout.ep=2 kernels=stock {resuming(root, 'ep1')}",
+        megatrons_dispatch=f"layout.ep=2 framework.dispatch=megatron {resuming(root, 'ep1')}",
     )
     return alone | paired | train(root, 1, ep1_after_ep2=resuming(root, "ep2"))
 
@@ -94,7 +95,7 @@ def test_a_resumed_run_equals_an_unbroken_one(runs):
     assert trace(runs["ep2_again"]) == trace(runs["ep2"][5:])
 
 
-@pytest.mark.parametrize("name", ["ep1_after_ep2", "stock_ep2_after_ep1"])
+@pytest.mark.parametrize("name", ["ep1_after_ep2", "stock_ep2_after_ep1", "megatrons_dispatch"])
 def test_a_run_resumes_under_another_layout(runs, name):
     assert_agree(runs[name], runs["ep1"][5:])
 
@@ -136,6 +137,8 @@ def test_the_shifted_form_trains_alike_in_a_pipeline(tmp_path):
         ("layout.tp=2 model.expert_size=63", "layout.tp=2 does not divide model.expert_size=63"),
         ("layout.tp=2 train.seq_length=15", "does not divide train.seq_length=15"),
         ("framework.dispatcher=flex", "is not alltoall or allgather"),
+        ("framework.dispatch=flex", "is not auto, tileweave or megatron"),
+        ("framework.dispatch=megatron kernels.transport=push", "is for Tileweave's dispatch"),
         ("framework.grouped_gemm=true", "needs train.device=cuda"),
     ],
 )
@@ -155,6 +158,7 @@ def test_the_benchmark_names_its_stock_layers_and_keeps_overrides():
         "SequentialMLP, alltoall",
         "SequentialMLP, allgather",
         "Tileweave",
+        "Tileweave in MoELayer",
     ]
     assert {(job.layout.ep, job.model.top_k, job.model.num_experts) for *_, job in found} == {
         (2, 2, 32)

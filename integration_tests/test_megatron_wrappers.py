@@ -19,6 +19,7 @@ from tileweave_testing.megatron_cases import (
 )
 
 HYBRID = {"pattern": "*E-", "num_layers": 3}
+MEGATRONS, EXPERT = {"options": {"dispatch": "megatron"}}, "mlp.experts.local_experts.2.linear_fc1"
 RECOMPUTE = {"recompute_granularity": "selective", "recompute_modules": ["mhc", "layernorm"]}
 
 
@@ -72,6 +73,7 @@ CASES = {
     "connection_hook": changed("self_attention_hyper_connection", hook),
     "layer_hooks": changed("", layer_hooks),
     "layers_checkpointed": changed("", reentrant, layers=range(3)),
+    "expert_wrapped": changed(EXPERT, hooked_wrapper, **MEGATRONS),
     "hybrid_connection_hook": changed("hyper_connection", hook, **HYBRID),
 }
 
@@ -86,6 +88,14 @@ MORE_CASES = {
     "connection_wrapped": changed("mlp_hyper_connection", checkpoint_wrapper),
     "one_layer_checkpointed": changed("", checkpoint_wrapper),
     "one_layer_reentrant": changed("", reentrant, options={"fuse_across_layers": False}),
+    "expert_hook": changed(EXPERT, hook, **MEGATRONS),
+    "expert_parametrized": changed(
+        EXPERT,
+        lambda linear: parametrize.register_parametrization(linear, "weight", torch.nn.Tanh()),
+        **MEGATRONS,
+    ),
+    "experts_hook": changed("mlp.experts", hook, **MEGATRONS),
+    "experts_checkpointed": changed("mlp.experts", checkpoint_wrapper, **MEGATRONS),
     "moe_hook": changed("mlp", hook),
     "hybrid_connection_wrapped": changed("hyper_connection", hooked_wrapper, **HYBRID),
     "hybrid_layer_hooks": changed("", layer_hooks, **HYBRID),
@@ -112,12 +122,16 @@ def watch_what_has_no_stock_call(rank):
     with watch_log() as log:
         Job(changed("mlp.experts", watch), swapped=True).step(0)
         Job(changed("mlp_hyper_connection", watch, options={"shifted": True}), swapped=True).step(0)
+        Job(changed(EXPERT, watch, options={"stack_experts": False}), swapped=True).step(0)
+    with pytest.raises(ValueError, match=r"is a CheckpointWrapper, .* pass dispatch='megatron'"):
+        Job(changed(EXPERT, checkpoint_wrapper, options={"stack_experts": False}), True).step(0)
     with pytest.raises(ValueError, match="layer 2 is inside a reentrant checkpoint"):
         Job(changed("", reentrant), swapped=True).step(0)
     return [line for line in log if line.startswith("WARNING")]
 
 
 def test_what_cannot_get_megatrons_call_is_announced_once_or_refused():
-    [(experts, connection)] = run_ranks(1, watch_what_has_no_stock_call)
+    [(experts, connection, part)] = run_ranks(1, watch_what_has_no_stock_call)
     assert "mlp.experts has a hook, so it gets (tokens" in experts
     assert "has a hook in the shifted form" in connection
+    assert "a part of the experts has a hook, so it does not fire" in part

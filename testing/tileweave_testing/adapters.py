@@ -21,7 +21,12 @@ def watch_calls(keywords=None):
             keywords.update(given)
         return op(*args, **given)
 
-    ops = (tileweave.mega_moe, tileweave.mega_mhc, tileweave.mhc_post_mix)
+    ops = (
+        tileweave.mega_moe,
+        tileweave.grouped_experts,
+        tileweave.mega_mhc,
+        tileweave.mhc_post_mix,
+    )
     with patch.multiple(tileweave, **{op.__name__: partial(call, op) for op in ops}):
         yield names
 

@@ -26,20 +26,23 @@ class Case:
     padded: bool = False
     device: str = "cpu"
     change: object = None  # Called with each model once it is built.
+    unchecked: dict = field(default_factory=dict)  # Set last, since Megatron would ask for a GPU.
 
 
 def case(ddp=None, options=None, spec="fused_norm", pattern=None, padded=False, **config):
     device, change = config.pop("device", "cpu"), config.pop("change", None)
+    unchecked = config.pop("unchecked", {})
     names = {
         "ep": "expert_model_parallel_size",
         "tp": "tensor_model_parallel_size",
         "etp": "expert_tensor_parallel_size",
+        "cp": "context_parallel_size",
         "pp": "pipeline_model_parallel_size",
         "vpp": "virtual_pipeline_model_parallel_size",
         "mhc": "enable_mhc_connections",
     }
     config = {names.get(name, name): value for name, value in config.items()}
-    return Case(config, ddp or {}, options or {}, spec, pattern, padded, device, change)
+    return Case(config, ddp or {}, options or {}, spec, pattern, padded, device, change, unchecked)
 
 
 def run_selected(request, num_ranks, function, cases):

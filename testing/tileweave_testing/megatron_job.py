@@ -81,7 +81,7 @@ def arrange_ranks(config, device="cpu"):
         dist.destroy_process_group()
         dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     kinds = ("tensor_model", "pipeline_model", "virtual_pipeline_model", "expert_model")
-    names = [f"{kind}_parallel_size" for kind in (*kinds, "expert_tensor")]
+    names = [f"{kind}_parallel_size" for kind in (*kinds, "expert_tensor", "context")]
     layout = {name: getattr(config, name) for name in names}
     if layout != _layout:
         dist.barrier()
@@ -96,6 +96,7 @@ class Job:
     def __init__(self, case, swapped, seed=0):
         self.case = case
         self.config = config = transformer_config(**case.config)
+        vars(config).update(case.unchecked)
         arrange_ranks(config, case.device)
         destroy_moe_metrics_tracker()
         torch.manual_seed(seed)
@@ -107,6 +108,9 @@ class Job:
         for model in self.models if case.change else ():
             case.change(model)
         ddp = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": True} | case.ddp
+        ddp["delay_wgrad_compute"] = (
+            config.delay_wgrad_compute or config.overlap_dispatch_backward_with_experts_wgrad
+        )
         self.chunks = [
             DistributedDataParallel(
                 config,
@@ -224,19 +228,23 @@ class Job:
         _, norm, _ = self.optimizer.step()
         loss = torch.tensor(sum(losses) / len(batches), device=self.case.device)
         dist.all_reduce(loss)
-        copies = data_group.size() * self.config.tensor_model_parallel_size
+        copies = dist.get_world_size() // self.config.pipeline_model_parallel_size
         return loss.item() / copies, float(norm)
 
-    def _forward(self, batches, model):
-        batch = next(batches)
-        tokens, labels = batch[:, :-1], batch[:, 1:].contiguous()
-        positions = torch.arange(SEQUENCE, device=batch.device).expand_as(tokens)
+    def _forward(self, batches, model, return_schedule_plan=False):
+        batch, group = next(batches), parallel_state.get_context_parallel_group()
+        everywhere = torch.arange(SEQUENCE, device=batch.device).expand(len(batch), -1)
+        tokens, labels, positions = (
+            part.chunk(group.size(), 1)[group.rank()].contiguous()
+            for part in (batch[:, :-1], batch[:, 1:], everywhere)
+        )
         keywords = {}
         if self.case.padded:
             keywords["padding_mask"] = positions > 2 + tokens[:, :1] % 5
         if self.config.mtp_num_layers:
             keywords["loss_mask"] = torch.ones_like(labels, dtype=torch.float32)
-        return model(tokens, positions, None, labels=labels, **keywords), _loss
+        run = model.build_schedule_plan if return_schedule_plan else model
+        return run(tokens, positions, None, labels=labels, **keywords), _loss
 
 
 def _loss(token_losses):

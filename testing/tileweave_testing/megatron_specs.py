@@ -1,6 +1,8 @@
 """Stock Megatron specs of each shape that the adapter must recognise."""
 
 from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
 
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
@@ -10,9 +12,11 @@ from megatron.core.transformer.hyper_connection_transformer_layer import (
     HyperConnectionTransformerLayer,
 )
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
+from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from tileweave_recipes.trainers.megatron.layers import rms_norm, stock_layer_spec
+from tileweave_testing.megatron_stand_ins import FinalNorm, GroupedLinear
 
 
 def _megatron(config, vp_stage=None):
@@ -44,7 +48,17 @@ def _built_in_norm(config, vp_stage=None):
     return block
 
 
+def _grouped(config, vp_stage=None):
+    """Megatron's TEGroupedMLP, over stand-ins for its two linear layers."""
+    with patch.object(config, "moe_grouped_gemm", False):
+        block = _fused_norm(config, vp_stage)
+    experts = partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(GroupedLinear, GroupedLinear))
+    block.layer_specs[0].submodules.mlp.keywords["submodules"].experts = experts
+    return block
+
+
 SPECS = {
+    "grouped": _grouped,
     "megatron": _megatron,
     "layer": _layer,
     "fused_norm": _fused_norm,
@@ -71,13 +85,6 @@ def stack_spec(config):
         ),
         mlp_layer=half(False, **no_attention),
         moe_layer=half(True, **no_attention),
-        final_norm=ModuleSpec(_FinalNorm),
+        final_norm=ModuleSpec(FinalNorm),
     )
     return ModuleSpec(HybridStack, submodules=layers)
-
-
-class _FinalNorm:
-    """The stack would take a plain function for the norm itself."""
-
-    def __new__(cls, **keywords):
-        return rms_norm(**keywords)

@@ -26,7 +26,8 @@ def why_replaced(name: str, module: nn.Module, kind: type) -> str | None:
     return f"{name} has a replaced forward" if "forward" in module.__dict__ else None
 
 
-def why_hooked(name: str, module: nn.Module) -> str | None:
+def why_hooked(name: str, module: nn.Module, harmless: tuple[str, ...] = ()) -> str | None:
+    """`harmless` names more packages whose hooks do not count."""
     for hooks in (
         module._forward_pre_hooks,
         module._forward_hooks,
@@ -34,9 +35,13 @@ def why_hooked(name: str, module: nn.Module) -> str | None:
         module._backward_hooks,
     ):
         for hook in hooks.values():
-            if not (getattr(hook, "__module__", None) or "").startswith(_HARMLESS_HOOKS):
+            if not comes_from(hook, _HARMLESS_HOOKS + harmless):
                 return f"{name} has a hook"
     return None
+
+
+def comes_from(function: object, packages: str | tuple[str, ...]) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith(packages)
 
 
 def why_quantised(name: str, weight: Tensor) -> str | None:

@@ -31,8 +31,12 @@ class Report:
         _announced.update(self._places)
 
 
-def announce(reason: str, result: str = "it is called, outside Tileweave's kernels") -> None:
-    """For what a forward finds changed since the swap. Each reason is logged once."""
+def announce(
+    reason: str,
+    result: str = "it is called, outside Tileweave's kernels",
+    level: int = logging.WARNING,
+) -> None:
+    """For what is found after the swap, or chosen in it. Each reason is logged once."""
     if not torch.compiler.is_compiling() and reason not in _announced:
         _announced.add(reason)
-        _logger.warning("%s, so %s", reason, result)
+        _logger.log(level, "%s, so %s", reason, result)

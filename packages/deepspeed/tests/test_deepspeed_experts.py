@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import tileweave_deepspeed
-from tileweave_deepspeed import stacking
+from tileweave_adapters import stacking
 from tileweave_testing.accuracy import DEVICE, assert_matches
 from tileweave_testing.deepspeed_cases import DROPLESS, EXPERTS, HIDDEN, WIDTH, Expert, Net, batch
 

@@ -9,13 +9,18 @@ from deepspeed.moe.sharded_moe import MOE_TIMER, MOELayer
 from torch import Tensor, nn
 
 import tileweave
+from tileweave_adapters import stacking
 from tileweave_adapters.modules import adopt, why_hooked, why_quantised, why_replaced
 from tileweave_adapters.options import MoeKeywords
 from tileweave_adapters.report import Report, announce
-from tileweave_deepspeed import agreement, stacking, tensor_parallel
+from tileweave_deepspeed import agreement, tensor_parallel
 from tileweave_deepspeed.experts import SwiGlu, recognise, why_wrapped
 
 _RUNS_STOCK = "its layer runs DeepSpeed's own forward"
+_EVENLY = (
+    "Keep them in one optimizer group (max_group_size=None in split_params_into_different_moe_"
+    "groups_for_optimizer), and leave round_robin_gradients off."
+)
 
 _numbers: WeakKeyDictionary[Any, count] = WeakKeyDictionary()
 """By expert group, whose ranks set their layers up together, and so in one order."""
@@ -222,7 +227,7 @@ class MegaMoELayer(MOELayer):
         return output.reshape(hidden_states.shape)
 
     def _run_experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        stacked = {name: stacking.stack(self.weights(name)) for name in self.form.names}
+        stacked = {name: stacking.stack(self.weights(name), _EVENLY) for name in self.form.names}
         return tileweave.mega_moe(
             x,
             ids,

@@ -6,18 +6,24 @@ from functools import partial
 
 import megatron.core
 import pytest
+import torch
 import torch.nn.functional as F
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
+from megatron.core.transformer.hyper_connection_transformer_layer import (
+    HyperConnectionTransformerLayer,
+)
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
 from tileweave_megatron import settings, with_tileweave
 from tileweave_megatron.version import check_megatron_version
+from tileweave_testing.adapters import watch_log
 from tileweave_testing.megatron_job import transformer_config
 from tileweave_testing.megatron_specs import SPECS, stack_spec
 
-RULES = settings.REFUSED | settings.REFUSED_WITH_MOE | settings.REFUSED_WITH_MHC
-TABLES = (settings.HONOURED, settings.REPLACED, settings.DEPENDENT, RULES)
+RULES = settings.REFUSED | settings.REFUSED_WITH_MOE
+KEPT = settings.MEGATRONS_DISPATCH | settings.MEGATRONS_MHC
+TABLES = (settings.HONOURED, settings.REPLACED, settings.DEPENDENT, RULES, KEPT)
 
 
 def swap(options=None, **changes):
@@ -57,8 +63,45 @@ def test_a_refused_setting_is_named_with_the_way_out(name):
 
 
 def test_all_refusals_come_at_once():
-    with pytest.raises(ValueError, match=r"(?s)fp8='hybrid'.*activation_func=gelu"):
-        swap(activation_func=F.gelu, fp8="hybrid")
+    with pytest.raises(ValueError, match=r"(?s)batch_invariant_mode.*activation_func=gelu"):
+        swap(activation_func=F.gelu, batch_invariant_mode=True)
+
+
+@pytest.mark.parametrize("name", settings.MEGATRONS_DISPATCH)
+@pytest.mark.parametrize(
+    "options", [{"dispatch": "tileweave"}, {"transport": "push"}, {"capacity": 9}]
+)
+def test_our_dispatch_does_not_give_way_when_it_is_named(name, options):
+    with pytest.raises(ValueError, match=f"- {name}='other' .+; leave {next(iter(options))}="):
+        swap(options, **{name: "other"})
+    with watch_log() as log:
+        swap(**{name: "other"})
+    assert log[0].startswith(f"INFO the job has {name}='other' (")
+    assert log[0].endswith("so dispatch 'auto' chose 'megatron'")
+
+
+@pytest.mark.parametrize("name", settings.MEGATRONS_MHC)
+def test_mhc_gives_way_to_megatrons_unless_it_is_shifted(name):
+    with watch_log() as log:
+        assert swap(**{name: "other"}).module is HyperConnectionTransformerLayer
+    assert any(line.startswith(f"WARNING mHC is set beside {name}='other'") for line in log)
+    with pytest.raises(ValueError, match=f"- {name}='other' .+ not shifted"):
+        swap({"shifted": True}, **{name: "other"})
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp4", "quant_recipe", "use_kitchen"])
+def test_experts_that_are_not_quantised_are_named(name):
+    with watch_log() as log:
+        swap(params_dtype=torch.bfloat16, **{name: "other"})
+    assert log[0] == (
+        f"WARNING Tileweave's kernels do not follow {name}, so the routed experts, mlp.experts of "
+        "every MoE layer, stay in torch.bfloat16"
+    )
+
+
+def test_megatrons_dispatch_has_no_transport():
+    with pytest.raises(ValueError, match="transport='pull' is for Tileweave's dispatch"):
+        swap({"dispatch": "megatron", "transport": "pull"})
 
 
 def test_settings_of_the_experts_are_free_without_experts():
@@ -74,8 +117,8 @@ def test_the_shifted_form_refuses_what_it_cannot_carry():
         with_tileweave(stack_spec(config), config, shifted=True)
 
 
-@pytest.mark.parametrize("keyword", ["backend", "transport", "capacity", "timeout"])
-def test_a_wrong_keyword_of_mega_moe(keyword):
+@pytest.mark.parametrize("keyword", ["dispatch", "backend", "transport", "capacity", "timeout"])
+def test_a_wrong_keyword(keyword):
     with pytest.raises((ValueError, TypeError), match=f"{keyword}.*'warp'"):
         swap({keyword: "warp"})
 

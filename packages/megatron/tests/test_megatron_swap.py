@@ -1,23 +1,26 @@
 """What a swapped model does in a step, and what the adapter leaves alone."""
 
 from dataclasses import replace
-from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
-from megatron.core.tensor_parallel import get_cuda_rng_tracker, get_expert_parallel_rng_tracker_name
-from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
+from megatron.core.distributed.fsdp.src.megatron_fsdp.experimental.fully_shard import (
+    _get_fsdp_class,
+)
+from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tileweave_megatron import cpu, specs, with_tileweave
+from tileweave_megatron import cpu, dispatch, specs, with_tileweave
 from tileweave_megatron.hybrid import TileweaveHybridStack
 from tileweave_recipes.trainers.megatron.layers import stock_layer_spec
 from tileweave_testing import megatron_job
 from tileweave_testing.adapters import assert_a_skipped_layer_is_noticed, watch_calls, watch_log
 from tileweave_testing.megatron_cases import case, run_ranks
 from tileweave_testing.megatron_job import Job, transformer_config
+from tileweave_testing.megatron_settings import PLAIN
 from tileweave_testing.megatron_specs import SPECS
 
 
@@ -86,8 +89,9 @@ class _Readers(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def watch_expert_weights(rank):
-    job = Job(case(bf16=True), swapped=True)
+def watch_expert_weights(rank, value):
+    job = Job(value, swapped=True)
+    job.step(0)  # Without a flat buffer, the first forward moves separate weights together.
     weights = list(experts_of(job).parameters())
     with patch.object(job.optimizer, "step", return_value=(True, 0, 0)), _Readers(weights) as seen:
         job.step(0)
@@ -96,9 +100,54 @@ def watch_expert_weights(rank):
     return seen.names
 
 
-def test_only_the_kernels_read_the_expert_weights():
-    (names,) = run_ranks(1, watch_expert_weights)
+@pytest.mark.parametrize(
+    "value",
+    [
+        case(bf16=True),
+        case(bf16=True, options={"stack_experts": False}, ddp=PLAIN),
+        case(bf16=True, options={"dispatch": "megatron"}, spec="grouped"),
+    ],
+)
+def test_only_the_kernels_read_the_expert_weights(value):
+    (names,) = run_ranks(1, watch_expert_weights, value)
     assert names - {"aten::empty_like"} == {"tileweave::moe_forward", "tileweave::moe_backward"}
+
+
+def copy_uneven_weights(rank):
+    job = Job(case(options={"dispatch": "megatron"}), swapped=True)
+    experts, copies = experts_of(job), []
+    weight = experts.local_experts[1].linear_fc1.weight
+    weight.data = torch.cat([weight.data] * 2)[len(weight) :]
+
+    def note(tensors, stack=torch.stack):
+        copies.append(StorageWeakRef((result := stack(tensors)).untyped_storage()))
+        return result
+
+    with patch.object(torch, "stack", note), pytest.warns(UserWarning, match="not evenly spaced"):
+        y, _ = experts(torch.randn(8, 32), torch.tensor([2, 2, 2, 2]), torch.rand(8))
+    held = [not copy.expired() for copy in copies]
+    y.sum().backward()
+    return held, bool(weight.main_grad.any())
+
+
+def test_a_copy_of_uneven_weights_is_not_held_for_the_backward():
+    assert run_ranks(1, copy_uneven_weights) == [([False], True)]
+
+
+def build_on_hosts(rank):
+    """Ranks 0 and 1 are an expert group, and so are 2 and 3, which hold copies of their experts."""
+    found = []
+    for hosts, options in (("aabb", {}), ("aaab", {}), ("aaab", {"transport": "collective"})):
+        with patch("socket.gethostname", return_value=hosts[rank]), watch_log() as log:
+            dispatch._spans.clear()
+            mlp = Job(case(ep=2, options=options), swapped=True).models[0].decoder.layers[0].mlp
+        found.append((type(mlp).__name__, sum("group spans hosts" in line for line in log)))
+    return found
+
+
+def test_auto_keeps_megatrons_layer_on_all_ranks_if_an_expert_group_spans_hosts():
+    expected = [("TileweaveMoELayer", 0), ("MoELayer", 1), ("TileweaveMoELayer", 0)]
+    assert run_ranks(4, build_on_hosts) == [expected] * 4
 
 
 def accumulate_with_idle_experts(rank):
@@ -119,7 +168,7 @@ def test_an_idle_experts_main_grad_is_unchanged():
 def step_as_under_muon(rank):
     job = Job(case(), swapped=True)
     experts_of(job).down_weight.expert_tp = True  # Muon itself is in a package of its own.
-    with pytest.raises(ValueError, match=r"Muon .* use optimizer='adam'"):
+    with pytest.raises(ValueError, match=r"Muon .* pass stack_experts=False"):
         job.step(0)
 
 
@@ -127,31 +176,20 @@ def test_a_matrix_optimizer_is_refused_before_its_first_step():
     run_ranks(1, step_as_under_muon)
 
 
-class GroupedLinear(torch.nn.Module):
-    """Makes and draws its weights as Transformer Engine's does: each shard in turn, in place."""
-
-    def __init__(self, count, inputs, outputs, *, config, init_method, tp_comm_buffer_name, **_):
-        super().__init__()
-        shape = [outputs, inputs]
-        shape[tp_comm_buffer_name == "fc2"] //= config.expert_tensor_parallel_size
-        for index in range(count):
-            weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
-            self.register_parameter(f"weight{index}", weight)
-            with get_cuda_rng_tracker().fork(get_expert_parallel_rng_tracker_name()):
-                init_method(weight)
+def step_as_under_fsdp(rank):
+    job = Job(case(), swapped=True)
+    experts_of(job).__class__ = _get_fsdp_class(type(experts_of(job)))
+    with pytest.raises(ValueError, match=r"FSDP .* pass dispatch='megatron'"):
+        job.step(0)
 
 
-def grouped(config, vp_stage):
-    spec = SPECS["fused_norm"](config)
-    experts = partial(TEGroupedMLP, submodules=GroupedMLPSubmodules(GroupedLinear, GroupedLinear))
-    spec.layer_specs[0].submodules.mlp.keywords["submodules"].experts = experts
-    return spec
+def test_our_dispatch_is_refused_where_fsdp_has_taken_the_experts():
+    run_ranks(1, step_as_under_fsdp)
 
 
 def draw_grouped_experts(rank):
     for settings in ({"ep": 2}, {"tp": 2}, {"tp": 2, "use_cpu_initialization": True, "bf16": True}):
-        with patch.dict(megatron_job.SPECS, grouped=grouped):
-            stock, ours = (Job(case(spec="grouped", **settings), swap) for swap in (False, True))
+        stock, ours = (Job(case(spec="grouped", **settings), swap) for swap in (False, True))
         assert type(experts_of(stock)) is TEGroupedMLP
         torch.testing.assert_close(ours.weights(), stock.weights(), rtol=0, atol=0)
 
@@ -212,15 +250,15 @@ def build_stack(rank):
 
 
 def test_a_stack_logs_the_layers_that_it_built():
-    line = "INFO tileweave_megatron swapped mHC layers: 4, MoE layers: 2; left nothing"
-    assert run_ranks(1, build_stack) == [[line]]
+    [(choice, line)] = run_ranks(1, build_stack)
+    assert choice.endswith("so dispatch 'auto' chose 'tileweave'")
+    assert line == "INFO tileweave_megatron swapped mHC layers: 4, MoE layers: 2; left nothing"
 
 
 def exchange_plain_state(rank):
     stock = Job(case(), swapped=False)
     ours = Job(case(), swapped=True, seed=1)
-    with patch.dict(megatron_job.SPECS, grouped=grouped):
-        from_engine = Job(case(spec="grouped"), swapped=True, seed=2)
+    from_engine = Job(case(spec="grouped"), swapped=True, seed=2)
     back = Job(case(), swapped=False, seed=3)
     for source, target in ((stock, from_engine), (from_engine, ours), (ours, back)):
         target.models[0].load_state_dict(source.models[0].state_dict())

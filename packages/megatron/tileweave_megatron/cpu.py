@@ -85,6 +85,7 @@ def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
     }
     tensor = {
         "cuda": lambda self, *_, **__: self,
+        "record_stream": lambda self, stream: None,
         "type": _with_cuda_names(torch.Tensor.type),
     }
     collectives = {
@@ -113,6 +114,8 @@ def _current_device() -> str | int:
 
 class _Stream:
     """A stream or an event. A CPU has finished each call when it returns, so none waits."""
+
+    device = torch.device("cpu")
 
     def __init__(self, *_: Any, **__: Any) -> None:
         pass

@@ -9,9 +9,10 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor
 
-from tileweave_megatron.job import check_optimizer_format
+from tileweave_megatron.job import resumes_optimizer
 
 _LINEARS = {"gate_up_weight": "linear_fc1", "down_weight": "linear_fc2"}
+_BY_PARAMETER = (None, "fully_reshardable", "fully_sharded_model_space")
 
 
 class Offset(NamedTuple):
@@ -85,12 +86,12 @@ class StackedExperts(MegatronModule):
         self, prefix: str = "", sharded_offsets: Offsets = (), metadata: dict | None = None
     ) -> dict:
         metadata = metadata or {}
-        check_optimizer_format(metadata.get("distrib_optim_sharding_type"))
+        mark = _mark(metadata.get("distrib_optim_sharding_type"))
         one_key_each = metadata.get("singleton_local_shards", False)
         sharded = {}
         for stack, linear in _LINEARS.items():
             shards = _Shards(self, linear, tuple(sharded_offsets), one_key_each)
-            key = f"{prefix}experts.{linear}.weight"
+            key = f"{prefix}experts.{mark}{linear}.weight"
             # A factory, because the optimizer cuts its own state the way its parameter is cut.
             sharded[prefix + stack] = ShardedTensorFactory(
                 key, getattr(self, stack), shards.split, shards.merge, (0, 0, self.dp_group.rank())
@@ -102,6 +103,23 @@ class StackedExperts(MegatronModule):
                     None, f"{stem}._extra_state", offsets, replica_id
                 )
         return sharded
+
+
+def _mark(sharding_type: str | None) -> str:
+    """What sets the experts' keys apart from stock's, beside optimizer state in this format.
+
+    Most formats are images of Megatron's flat buffers, where stacking reorders the experts. The
+    sizes still agree, so under stock's keys a load either way would succeed and scramble them.
+    """
+    if sharding_type in _BY_PARAMETER or (resumes := resumes_optimizer()) is False:
+        return ""
+    if resumes:
+        raise ValueError(
+            f"the checkpoint's {sharding_type!r} optimizer state follows the order of Megatron's "
+            "own experts in memory; leave --dist-ckpt-optim-fully-reshardable out or pass "
+            "stack_experts=False, or load only the weights (--no-load-optim)"
+        )
+    return f"stacked_by_tileweave_for_{sharding_type}."
 
 
 class _Shards:

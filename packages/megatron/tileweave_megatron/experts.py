@@ -1,4 +1,4 @@
-"""One rank's routed experts: two stacked parameters that `mega_moe` reads in place.
+"""One rank's routed experts as two stacked parameters, which `mega_moe` reads in place.
 
 L local experts, H hidden size, I this rank's share of the expert width, T tokens, K routes.
 """
@@ -8,14 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import (
-    gather_from_sequence_parallel_region,
     get_cuda_rng_tracker,
     get_expert_parallel_rng_tracker_name,
-    reduce_scatter_to_sequence_parallel_region,
     set_tensor_model_parallel_attributes,
 )
 from megatron.core.tensor_parallel.layers import _initialize_affine_weight_cpu
@@ -23,10 +19,9 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import divide
 from torch import Tensor, nn
 
-import tileweave
 from tileweave_megatron.expert_checkpoints import StackedExperts
-from tileweave_megatron.job import check_no_matrix_optimizer
-from tileweave_megatron.options import Options
+from tileweave_megatron.fused import FusedMoe
+from tileweave_megatron.weights import own_stacks
 
 
 class RoutedExperts(StackedExperts):
@@ -36,23 +31,18 @@ class RoutedExperts(StackedExperts):
         config: TransformerConfig,
         *,
         pg_collection: ProcessGroupCollection,
-        options: Options,
+        fused: FusedMoe,
         grouped_names: bool,
         name: str | None = None,
     ) -> None:
         super().__init__(num_local_experts, config, pg_collection, grouped_names)
-        self.options, self.name = options, name
-        self.layer_number: int | None = None
+        self.fused = fused
         hidden = config.hidden_size
         width = divide(config.moe_ffn_hidden_size, self.tp_group.size())
         self.gate_up_weight = self._stack(2 * width, hidden, split_axis=1, stride=2)
         self.down_weight = self._stack(hidden, width, split_axis=2, stride=1)
         if config.perform_initialization:
             self._initialize()
-        # Sequence parallelism gives every rank of a tensor-parallel group as many tokens.
-        self._even_tokens = set(dist.get_process_group_ranks(self.tp_group)) <= set(
-            dist.get_process_group_ranks(pg_collection.tp)
-        )
 
     def _stack(self, rows: int, columns: int, split_axis: int, stride: int) -> nn.Parameter:
         config = self.config
@@ -108,74 +98,9 @@ class RoutedExperts(StackedExperts):
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """x is [T, H]; ids and weights are [T, K]."""
-        check_no_matrix_optimizer(self.down_weight)
-        if self.tp_group.size() == 1:
-            return self._run(x, ids, weights)
-        # Each rank of the group holds a slice of I, so it needs all of the group's tokens.
-        num_tokens = len(x)
-        if padding := self._most_tokens(x) - num_tokens:
-            x, weights = (F.pad(rows, (0, 0, 0, padding)) for rows in (x, weights))
-            ids = F.pad(ids, (0, 0, 0, padding), value=-1)
-        gathered = (
-            gather_from_sequence_parallel_region(rows, group=self.tp_group)
-            for rows in (x, ids, weights)
-        )
-        y = reduce_scatter_to_sequence_parallel_region(self._run(*gathered), group=self.tp_group)
-        return y[:num_tokens] if padding else y
-
-    def _most_tokens(self, x: Tensor) -> int:
-        if self._even_tokens:
-            return len(x)
-        most = torch.tensor(len(x), device=x.device)
-        dist.all_reduce(most, dist.ReduceOp.MAX, self.tp_group)
-        return int(most)
-
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        stacks: Any = (self.gate_up_weight, self.down_weight)
-        main_grads = None
-        if torch.is_grad_enabled() and all(map(_takes_main_grad, stacks)):
-            main_grads = tuple(stack.main_grad for stack in stacks)
-            stacks = [_AddedToMainGrad.apply(stack) for stack in stacks]
-        return tileweave.mega_moe(
-            x,
-            ids,
-            weights,
-            *stacks,
-            swiglu_limit=self.config.activation_func_clamp_value,
-            ep_group=self.ep_group if self.ep_group.size() > 1 else None,
-            main_grads=main_grads,
-            # Prediction layers count from one again, and differ by name.
-            layer=f"{self.name or 'the experts'} of layer {self.layer_number}",
-            **self.options.for_moe(),
-        )
-
-
-def _takes_main_grad(weight: Any) -> bool:
-    """Whether Megatron's data-parallel wrapper gave `weight` an FP32 buffer to accumulate into."""
-    main_grad = getattr(weight, "main_grad", None)
-    return (
-        weight.requires_grad
-        and hasattr(weight, "grad_added_to_main_grad")
-        and main_grad is not None
-        and main_grad.dtype == torch.float32
-    )
-
-
-class _AddedToMainGrad(torch.autograd.Function):
-    """Tells Megatron's gradient hook that the backward has already added into `main_grad`.
-
-    The hook starts the overlapped reduction and insists on a gradient, so it gets an
-    uninitialised one, which it drops unread.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor) -> Tensor:
-        ctx.weight = weight
-        ctx.set_materialize_grads(False)
-        return weight.view_as(weight)
-
-    @staticmethod
-    def backward(ctx: Any, _: None) -> Tensor:
-        ctx.weight.grad_added_to_main_grad = True
-        is_read = getattr(ctx.weight, "zero_out_wgrad", False)
-        return torch.zeros_like(ctx.weight) if is_read else torch.empty_like(ctx.weight)
+        if getattr(self.down_weight, "expert_tp", False):  # Megatron's tag, for Muon and its kin.
+            raise ValueError(
+                "Megatron's Muon and other matrix optimizers would pass over Tileweave's stacked "
+                "expert weights; pass stack_experts=False to with_tileweave"
+            )
+        return self.fused(x, ids, weights, own_stacks(self.gate_up_weight, self.down_weight))

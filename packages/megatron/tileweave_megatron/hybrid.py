@@ -12,6 +12,7 @@ from torch import Tensor
 from tileweave_adapters.modules import why_not_plain
 from tileweave_adapters.report import Report
 from tileweave_megatron import shifted
+from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.mhc import (
     Boundary,
     Checkpoint,
@@ -20,9 +21,9 @@ from tileweave_megatron.mhc import (
     Streams,
     needs_stock_call,
 )
-from tileweave_megatron.moe import TileweaveMoELayer
 from tileweave_megatron.options import Options
-from tileweave_megatron.settings import check_settings
+from tileweave_megatron.settings import check_settings, why_megatrons_mhc
+from tileweave_megatron.stock_experts import StockExperts
 
 
 class TileweaveHybridStack(HybridStack):
@@ -37,7 +38,7 @@ class TileweaveHybridStack(HybridStack):
         check_settings(config, options, is_hybrid=True)
         super().__init__(config, submodules, **keywords)
         self._boundaries: list[_HybridBoundary] = []
-        if config.enable_mhc_connections:
+        if config.enable_mhc_connections and not why_megatrons_mhc(config):
             self._boundaries = [
                 _HybridBoundary.adopt(layer.hyper_connection, options) for layer in self.layers
             ]
@@ -48,7 +49,7 @@ class TileweaveHybridStack(HybridStack):
     def _report(self) -> Report:
         report = Report("tileweave_megatron")
         for name, module in self.named_modules():
-            if isinstance(module, TileweaveMoELayer):
+            if isinstance(getattr(module, "experts", None), RoutedExperts | StockExperts):
                 report.swapped["MoE layers"] += 1
             elif isinstance(module, Boundary):
                 report.swapped["mHC layers"] += 1

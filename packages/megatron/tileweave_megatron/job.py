@@ -1,9 +1,7 @@
-"""Refuses the choices of a training job, outside its model, that Tileweave's layers would break."""
+"""The choices of a Megatron-LM job, outside its model, that bear on the experts."""
 
 import sys
 from typing import Any
-
-_BY_PARAMETER = ("fully_reshardable", "fully_sharded_model_space")
 
 
 def _global(name: str) -> Any:
@@ -16,64 +14,44 @@ def _training_job() -> Any:
     return job if hasattr(job, "optimizer") else None
 
 
-def job_problems(has_experts: bool) -> list[str]:
+def is_upcycling() -> bool:
+    return getattr(_global("_GLOBAL_ARGS"), "moe_use_upcycling", False)
+
+
+def fsdp_flag() -> str | None:
+    job = _training_job()
+    for flag in ("use_megatron_fsdp", "use_torch_fsdp2") if job else ():
+        if getattr(job.ddp, flag, False) or getattr(job.dist, flag, False):
+            return f"--{flag.replace('_', '-')}"
+    return None
+
+
+def why_not_stacked() -> str | None:
+    """What in the job needs a parameter for each expert's matrix, as stock has."""
     if (job := _training_job()) is None:
-        return []
-    problems = [
-        f"--{flag.replace('_', '-')}: use Megatron's distributed optimizer in its place"
-        for flag in ("use_megatron_fsdp", "use_torch_fsdp2")
-        if getattr(job.ddp, flag, False) or getattr(job.dist, flag, False)
-    ]
-    if not has_experts:
-        return problems
-    optimizer, saving = job.optimizer, job.checkpoint
+        return None
+    optimizer, files = job.optimizer, job.checkpoint
     if optimizer.optimizer not in ("adam", "sgd"):
-        problems.append(
-            f"--optimizer {optimizer.optimizer}: it may treat a stack of expert matrices unlike "
-            "separate ones; use adam or sgd"
-        )
-    if getattr(_global("_GLOBAL_ARGS"), "moe_use_upcycling", False):
-        problems.append("--moe-use-upcycling: upcycle with the stock spec, then load the result")
-    saves_shards = saving.save and saving.save_optim and optimizer.use_distributed_optimizer
-    if saving.save and saving.ckpt_format != "torch_dist":
-        problems.append(f"--ckpt-format {saving.ckpt_format}: use torch_dist")
-    elif saves_shards and not saving.dist_ckpt_optim_fully_reshardable:
-        problems.append(
-            "--save: the default optimizer format depends on how experts lie in memory; "
-            "add --dist-ckpt-optim-fully-reshardable"
-        )
-    return problems
+        return f"--optimizer {optimizer.optimizer} takes matrices one by one"
+    if is_upcycling():
+        return "--moe-use-upcycling fills Megatron's own experts"
+    if files.save and files.ckpt_format != "torch_dist":
+        return f"--ckpt-format {files.ckpt_format} lists the parameters"
+    keeps_state = (files.save and files.save_optim) or (files.load and files.load_optim)
+    if (
+        keeps_state
+        and optimizer.use_distributed_optimizer
+        and not files.dist_ckpt_optim_fully_reshardable
+    ):
+        return "the dp_reshardable optimizer format follows the parameters' order in memory"
+    return None
 
 
-def check_no_matrix_optimizer(stack: Any) -> None:
-    """For other training loops. Megatron tags expert weights when it builds Muon or its kin."""
-    if getattr(stack, "expert_tp", False):
-        raise ValueError(
-            "Megatron's Muon and other matrix optimizers would pass over Tileweave's stacked "
-            "expert weights; use optimizer='adam' or 'sgd', or keep the stock spec"
-        )
-
-
-def check_optimizer_format(sharding_type: str | None) -> None:
-    """Megatron's other formats are images of its flat buffers, where stacking reorders experts.
-
-    The sizes still agree, so such a load would succeed and scramble the weights.
-    """
-    if sharding_type is None or sharding_type in _BY_PARAMETER:
-        return
-    # A job that would save such state was refused at construction.
-    if (job := _training_job()) is not None and not _resumes_optimizer(job):
-        return
-    raise ValueError(
-        f"distrib_optim_sharding_type={sharding_type!r} stores optimizer state in memory order, "
-        "which differs between Megatron's experts and Tileweave's. Save once from the stock job "
-        "with 'fully_reshardable' (--dist-ckpt-optim-fully-reshardable) and keep that format, or "
-        "load only the weights (--no-load-optim)"
-    )
-
-
-def _resumes_optimizer(job: Any) -> bool:
+def resumes_optimizer() -> bool | None:
+    """None under another training loop."""
+    if (job := _training_job()) is None:
+        return None
     from megatron.training.checkpointing import checkpoint_exists
 
-    loading = job.checkpoint
-    return loading.load_optim and not loading.finetune and checkpoint_exists(loading.load)
+    files = job.checkpoint
+    return files.load_optim and not files.finetune and checkpoint_exists(files.load)

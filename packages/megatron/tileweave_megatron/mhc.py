@@ -198,11 +198,11 @@ class Place(NamedTuple):
     is_watched: bool = False  # A hook or a wrapper will see what the layer returns.
 
     def needs_tensor(self, config: TransformerConfig, training: bool) -> bool:
-        """Whether the stage or a recomputed span ends here, or the streams are being watched."""
+        """Whether the stage or a recomputed span ends here, or something else reads the streams."""
         index = self.index_in_stage
         if index + 1 >= self.num_layers:
             return True
-        if self.is_watched or any(map(is_observing_tensor, _OBSERVED)):
+        if self.is_watched or config.cpu_offloading or any(map(is_observing_tensor, _OBSERVED)):
             return True
         if not training or config.recompute_granularity is None:
             return False

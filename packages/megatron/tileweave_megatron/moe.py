@@ -1,7 +1,6 @@
 """Megatron's MoE layer with its own router and shared experts, and `mega_moe` between them."""
 
 import copy
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,11 +10,14 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
 
-from tileweave_adapters.modules import why_not_plain
+from tileweave_adapters.modules import comes_from, why_hooked, why_not_plain, why_replaced
 from tileweave_adapters.report import announce
 from tileweave_megatron.experts import RoutedExperts
-from tileweave_megatron.options import Options
-from tileweave_megatron.settings import check_settings
+from tileweave_megatron.fused import FusedMoe
+from tileweave_megatron.stock_experts import with_probs
+from tileweave_megatron.weights import stacked
+
+_USE_MEGATRONS = "pass dispatch='megatron' to with_tileweave"
 
 
 class TileweaveMoELayer(MoELayer):
@@ -24,22 +26,13 @@ class TileweaveMoELayer(MoELayer):
         config: TransformerConfig,
         submodules: MoESubmodules,
         *,
-        options: Options,
-        grouped_names: bool,
+        fused: FusedMoe,
         **keywords: Any,
     ) -> None:
-        check_settings(config, options)
-        experts = partial(RoutedExperts, options=options, grouped_names=grouped_names)
-        super().__init__(
-            _without_dispatcher(config), replace(submodules, experts=experts), **keywords
-        )
-        self.token_dispatcher = None
+        super().__init__(_without_dispatcher(config), submodules, **keywords)
+        self.token_dispatcher, self.fused = None, fused
         self.skips_padding = _dispatcher_skips_padding(config)
-        self.experts.layer_number = self.layer_number
-
-    def set_layer_number(self, layer_number: int) -> None:
-        super().set_layer_number(layer_number)
-        self.experts.layer_number = layer_number
+        self._name, self._experts_class = keywords.get("name") or "the mlp", type(self.experts)
 
     def forward(
         self,
@@ -62,23 +55,47 @@ class TileweaveMoELayer(MoELayer):
         ids, weights = self._routes(*self.route(hidden_states, padding_mask, **routing))
         if padding_mask is not None and self.skips_padding:
             ids = ids.masked_fill(padding_mask.bool().T.reshape(-1, 1), -1)
-        x = hidden_states.flatten(0, -2)
-        if self.config.moe_apply_probs_on_input:
-            x, weights = (weights * x).to(x.dtype), torch.ones_like(weights)
-        if reason := why_not_plain("mlp.experts", self.experts, RoutedExperts):
-            announce(reason, "it gets (tokens, expert ids, routing weights), not Megatron's rows")
-        routed = self.experts(x, ids, weights).view_as(hidden_states)
+        x, weights = with_probs(hidden_states.flatten(0, -2), weights, self.config)
+        routed = self._run_experts(x, ids, weights).view_as(hidden_states)
         return routed if shared is None else routed + shared
+
+    def _run_experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        experts, name = self.experts, "mlp.experts"
+        if any(
+            comes_from(kind, "megatron.core.distributed.fsdp") for kind in type(experts).__mro__
+        ):
+            raise ValueError(
+                f"Megatron's FSDP shards the experts by their stock call; {_USE_MEGATRONS}"
+            )
+        # Prediction layers count from one again, and differ by name.
+        self.fused.label = f"{self._name} of layer {self.layer_number}"
+        if self._experts_class is RoutedExperts:
+            if reason := why_not_plain(name, experts, RoutedExperts):
+                announce(
+                    reason, "it gets (tokens, expert ids, routing weights), not Megatron's rows"
+                )
+            return experts(x, ids, weights)
+        changed, hooked = (
+            why_replaced(name, experts, self._experts_class),
+            why_hooked(name, experts),
+        )
+        changed, inside = (changed, None) if changed else experts.reasons_for_stock()
+        if changed:
+            raise ValueError(
+                f"{changed}, which Tileweave's dispatch would ignore; {_USE_MEGATRONS}"
+            )
+        if hooked := hooked or inside:
+            announce(hooked, f"it does not fire; {_USE_MEGATRONS}")
+        experts.gather_weights()
+        with stacked(*experts.matrices()) as stacks:
+            return self.fused(x, ids, weights, stacks)
 
     def _routes(self, probs: Tensor, routing_map: Tensor) -> tuple[Tensor, Tensor]:
         """From the router's [T, E] form to [T, K] ids and weights. A dropped route gets id -1."""
         if self.config.moe_pad_expert_input_to_capacity:
             routing_map = routing_map & (probs != 0)  # The map also marks each expert's padding.
         taken, ids = routing_map.view(torch.uint8).topk(self.config.moe_router_topk, sorted=False)
-        weights = probs.gather(1, ids)
-        if weights.dtype == torch.float64:
-            weights = weights.float()
-        return ids.where(taken.view(torch.bool), -1), weights
+        return ids.where(taken.view(torch.bool), -1), probs.gather(1, ids)
 
 
 def _without_dispatcher(config: TransformerConfig) -> TransformerConfig:

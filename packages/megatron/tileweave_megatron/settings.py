@@ -1,5 +1,6 @@
 """What becomes of each TransformerConfig setting that bears on the layers Tileweave replaces."""
 
+import logging
 import re
 from dataclasses import fields
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
-from tileweave_megatron.job import job_problems
+from tileweave_adapters.report import announce
+from tileweave_megatron.job import fsdp_flag
 from tileweave_megatron.options import Options
 
 RELEVANT = re.compile("moe|expert|mhc|activation|glu|gated_linear|recompute|residual")
@@ -40,6 +42,9 @@ HONOURED = frozenset(
     mhc_recompute_layer_num moe_layer_recompute distribute_saved_activations
     num_microbatches_with_partial_activation_checkpoints gdp_num_chunk_states_to_recompute
     apply_residual_connection_post_layernorm dsa_indexer_rotate_activation
+    activation_offload_fraction cpu_offloading_activations mhc_recompute_attn_cuda_graph_split
+    moe_use_norm_before_up_proj moe_shortcut_post_norm moe_shortcut_disable_mtp
+    moe_shortcut_parallel residual_stream_recompute_num_layers
     """.split()  # noqa: SIM905
 )
 """Tileweave computes the same, or leaves the work to the part of Megatron that reads it."""
@@ -53,19 +58,16 @@ REPLACED = frozenset(
     moe_permute_fusion moe_permute_fusion_into_hybridep moe_shared_expert_overlap
     moe_router_padding_for_quantization moe_router_padding_for_fp8
     moe_grouped_gemm moe_use_grouped_tensor bias_activation_fusion use_te_activation_func
-    use_fused_mhc mhc_fused_backend
+    use_fused_mhc mhc_fused_backend activation_func_fp8_input_store
     """.split()  # noqa: SIM905
 )
-"""Chooses or tunes a kernel or dispatcher that Tileweave replaces. The maths is the same."""
+"""Chooses or tunes a kernel or dispatcher that Tileweave may replace. The maths is the same."""
 
 DEPENDENT = frozenset(
     """
-    moe_use_norm_before_up_proj moe_megakernel_backend_config moe_single_grouped_bias
-    moe_shortcut_post_norm moe_shortcut_disable_mtp moe_shortcut_parallel
+    moe_megakernel_backend_config moe_single_grouped_bias gtp_expert_remat_nccl_ub
     moe_paged_stash_page_size moe_paged_stash_buffer_size_factor_cuda
     moe_paged_stash_buffer_size_factor_cpu activation_func_tanh_clamp_scale_linear
-    activation_offload_fraction cpu_offloading_activations gtp_expert_remat_nccl_ub
-    mhc_recompute_attn_cuda_graph_split residual_stream_recompute_num_layers
     moe_pad_experts_for_cuda_graph_inference inference_moe_disable_fused_quant_kernels
     inference_moe_router_backend inference_moe_nvfp4_recipe inference_moe_token_dispatcher_type
     """.split()  # noqa: SIM905
@@ -79,22 +81,14 @@ class Rule(NamedTuple):
 
 
 _SWIGLU = "the experts are plain SwiGLU"
-_UNQUANTIZED = "the kernels compute in BF16, FP16 or FP32"
-_WHOLE = "dispatch, experts and combine run as one operation, forward and backward"
+_UNQUANTIZED = "the kernels read rows in BF16, FP16 or FP32"
 _OWN_ORDER = "the kernels sum in an order of their own"
-_OFFLOAD = "the kernels' activations cannot be offloaded; recompute them"
+_SPLIT = "Megatron's schedule runs the layer's parts one by one"
+_GRAPHS = "Megatron's graphs capture parts of its own layers"
+_OFFLOAD = "Megatron offloads from its own layers"
 
 REFUSED = {
-    "fp8": Rule((None,), _UNQUANTIZED),
-    "fp4": Rule((None,), _UNQUANTIZED),
-    "quant_recipe": Rule((None,), _UNQUANTIZED),
-    "use_kitchen": Rule((False,), _UNQUANTIZED),
-    "cuda_graph_impl": Rule(("none",), "Megatron's graphs capture parts of the stock layers"),
-    "cpu_offloading": Rule((False,), _OFFLOAD),
-    "fine_grained_activation_offloading": Rule((False,), _OFFLOAD),
     "batch_invariant_mode": Rule((False,), _OWN_ORDER),
-    "overlap_moe_expert_parallel_comm": Rule((False,), _WHOLE),
-    "delay_wgrad_compute": Rule((False,), _WHOLE),
     "transformer_impl": Rule(("transformer_engine", "local"), "the layers are for training"),
     "gtp_weight_remat_size": Rule((1,), "weights are read in place"),
     "expert_gtp_weight_remat_size": Rule((1,), "weights are read in place"),
@@ -105,28 +99,42 @@ REFUSED_WITH_MOE = {
     "gated_linear_unit": Rule((True,), _SWIGLU),
     "glu_linear_offset": Rule((0.0,), _SWIGLU),
     "activation_func_tanh_clamp_scale": Rule((None,), _SWIGLU),
-    "activation_func_fp8_input_store": Rule((False,), _UNQUANTIZED),
     "moe_dispatch_fwd_dtype": Rule(("bf16",), _UNQUANTIZED),
     "moe_combine_bwd_dtype": Rule(("bf16",), _UNQUANTIZED),
     "add_bias_linear": Rule((False,), "the experts have no bias (add_qkv_bias is supported)"),
-    "moe_latent_size": Rule((None,), "the experts read the hidden state itself"),
     "moe_mlp_glu_interleave_size": Rule((None,), "all gate rows come before all up rows"),
-    "moe_single_grouped_weight": Rule((False,), "Tileweave stacks the weights itself"),
-    "moe_expert_rank_capacity_factor": Rule((None,), "no rank drops tokens"),
+    "moe_single_grouped_weight": Rule((False,), "the kernels read plain tensors"),
     "moe_virtual_expert_load_balance": Rule((False,), "each expert stays on its rank"),
     "moe_megakernel_backend": Rule((None,), "Tileweave takes its place"),
-    "moe_paged_stash": Rule((False,), _OFFLOAD),
-    "moe_shortcut_connection": Rule((False,), _WHOLE),
-    "overlap_dispatch_backward_with_experts_wgrad": Rule((False,), _WHOLE),
+    "moe_paged_stash": Rule((False,), "it stashes only Transformer Engine's activations"),
     "moe_ep_invariant_combine": Rule((False,), _OWN_ORDER),
     "moe_training_matches_inference": Rule((False,), _OWN_ORDER),
 }
 
-REFUSED_WITH_MHC = {
-    "fp32_residual_connection": Rule((False,), "the streams have the activations' dtype"),
-    "fused_residual_rmsnorm": Rule((False,), "the streams are the residual"),
-    "wide_residual": Rule((None,), "the streams are the residual"),
+MEGATRONS_DISPATCH = {
+    "cuda_graph_impl": Rule(("none",), _GRAPHS),
+    "overlap_moe_expert_parallel_comm": Rule((False,), _SPLIT),
+    "delay_wgrad_compute": Rule((False,), _SPLIT),
+    "overlap_dispatch_backward_with_experts_wgrad": Rule((False,), _SPLIT),
+    "moe_shortcut_connection": Rule((False,), _SPLIT),
+    "moe_latent_size": Rule((None,), "its projections lie around Megatron's dispatcher"),
+    "moe_expert_rank_capacity_factor": Rule((None,), "Megatron's dispatcher drops those tokens"),
+    "cpu_offloading": Rule((False,), _OFFLOAD),
+    "fine_grained_activation_offloading": Rule((False,), _OFFLOAD),
 }
+"""Any other value needs Megatron's MoE layer."""
+
+MEGATRONS_MHC = {
+    "cuda_graph_impl": Rule(("none", "full_iteration"), _GRAPHS),
+    "overlap_moe_expert_parallel_comm": Rule((False,), _SPLIT),
+    "moe_shortcut_connection": Rule((False,), _SPLIT),
+    "fp32_residual_connection": Rule((False,), "the fused streams have the activations' dtype"),
+    "fused_residual_rmsnorm": Rule((False,), "the fused streams are the residual"),
+    "wide_residual": Rule((None,), "the fused streams are the residual"),
+}
+"""Any other value needs Megatron's hyper-connections."""
+
+_QUANTIZING = ("fp8", "fp4", "quant_recipe", "use_kitchen")
 
 _REFUSED_WHEN_SHIFTED = {
     "enable_mhc_connections": Rule((True,), "shifted=True is a form of mHC"),
@@ -138,19 +146,31 @@ _SHIFTED_CLOSE = {
 
 
 def unclassified_fields() -> list[str]:
-    known = {*HONOURED, *REPLACED, *DEPENDENT, *REFUSED, *REFUSED_WITH_MOE, *REFUSED_WITH_MHC}
+    known = {*HONOURED, *REPLACED, *DEPENDENT, *REFUSED, *REFUSED_WITH_MOE}
+    known |= {*MEGATRONS_DISPATCH, *MEGATRONS_MHC}
     names = (field.name for field in fields(TransformerConfig))
     return [name for name in names if RELEVANT.search(name) and name not in known]
 
 
+def why_megatrons_dispatch(config: TransformerConfig) -> list[str]:
+    fsdp = (
+        [f"{flag} (it gathers the experts around their stock call)"]
+        if (flag := fsdp_flag())
+        else []
+    )
+    return _reasons(config, MEGATRONS_DISPATCH) + fsdp
+
+
+def why_megatrons_mhc(config: TransformerConfig) -> list[str]:
+    norms = sorted({"attn_norm", "mlp_norm"}.intersection(config.offload_modules or ()))
+    offloads = bool(norms) and config.fine_grained_activation_offloading
+    return _reasons(config, MEGATRONS_MHC) + [f"offload_modules={norms} ({_OFFLOAD})"] * offloads
+
+
 def check_settings(config: TransformerConfig, options: Options, is_hybrid: bool = False) -> None:
-    """Raises one ValueError that names every setting Tileweave cannot honour."""
+    """Raises one ValueError that names every setting that cannot be honoured, or logs how."""
     has_experts = bool(config.num_moe_experts)
-    rules = dict(REFUSED)
-    if has_experts:
-        rules |= REFUSED_WITH_MOE
-    if config.enable_mhc_connections:
-        rules |= REFUSED_WITH_MHC
+    rules = REFUSED | (REFUSED_WITH_MOE if has_experts else {})
     if options.shifted:
         rules |= _REFUSED_WHEN_SHIFTED | (_SHIFTED_CLOSE if is_hybrid else {})
     for name in unclassified_fields():
@@ -161,12 +181,36 @@ def check_settings(config: TransformerConfig, options: Options, is_hybrid: bool 
         for name, (allowed, reason) in rules.items()
         if getattr(config, name) not in allowed
     ]
-    problems += job_problems(has_experts)
+    dispatch = why_megatrons_dispatch(config) if has_experts else []
+    mhc = why_megatrons_mhc(config) if config.enable_mhc_connections else []
+    if own := options.own_dispatch:
+        problems += [f"{reason} needs Megatron's dispatch; leave {own} out" for reason in dispatch]
+    if options.shifted:
+        problems += [f"{reason} needs Megatron's mHC, which is not shifted" for reason in mhc]
     if problems:
         raise ValueError(
             "Tileweave cannot train this Megatron configuration. Change these settings, or keep "
             "the stock spec:\n" + "\n".join(f"- {problem}" for problem in problems)
         )
+    if dispatch and options.dispatch == "auto":
+        announce(
+            f"the job has {', '.join(dispatch)}", "dispatch 'auto' chose 'megatron'", logging.INFO
+        )
+    if mhc:
+        announce(f"mHC is set beside {', '.join(mhc)}", "it stays Megatron's own")
+    if has_experts and (names := [name for name in _QUANTIZING if getattr(config, name)]):
+        announce(
+            f"Tileweave's kernels do not follow {' or '.join(names)}",
+            f"the routed experts, mlp.experts of every MoE layer, stay in {config.params_dtype}",
+        )
+
+
+def _reasons(config: TransformerConfig, rules: dict[str, Rule]) -> list[str]:
+    return [
+        f"{name}={_show(getattr(config, name))} ({reason})"
+        for name, (allowed, reason) in rules.items()
+        if getattr(config, name) not in allowed
+    ]
 
 
 def _show(value: Any) -> str:

@@ -12,7 +12,6 @@ from megatron.core.transformer.hyper_connection_transformer_layer import (
 )
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.mlp import MLP
-from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.spec_utils import get_module
 from megatron.core.transformer.transformer_block import TransformerBlock, TransformerBlockSubmodules
@@ -23,11 +22,13 @@ from megatron.core.transformer.transformer_layer import (
 
 from tileweave_adapters.report import Report
 from tileweave_megatron import shifted as shifted_form
+from tileweave_megatron.dispatch import moe_layer, parts_of
 from tileweave_megatron.hybrid import TileweaveHybridStack
+from tileweave_megatron.job import is_upcycling
 from tileweave_megatron.layer import TileweaveLayer
-from tileweave_megatron.moe import TileweaveMoELayer
 from tileweave_megatron.options import Options
-from tileweave_megatron.settings import check_settings
+from tileweave_megatron.settings import check_settings, why_megatrons_mhc
+from tileweave_megatron.stock_experts import SUBCLASSES
 
 _STOCK_LAYERS = (TransformerLayer, MoETransformerLayer, HyperConnectionTransformerLayer)
 
@@ -36,26 +37,32 @@ def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
     spec: Spec,
     config: TransformerConfig | None = None,
     *,
+    dispatch: str = "auto",
     backend: str = "auto",
     transport: str = "auto",
     capacity: int | None = None,
     timeout: float | None = None,
     shifted: bool = False,
     fuse_across_layers: bool = True,
+    stack_experts: bool = True,
 ) -> Spec:
     """Returns `spec` with its routed experts and mHC run by Tileweave.
 
     Args:
         spec: A layer or block spec for GPTModel, or a stack spec for HybridModel.
         config: The model's config. A stack spec can do without, and is checked when it is built.
+        dispatch: Whose dispatcher moves the tokens: "tileweave" or "megatron". "auto" is
+            Megatron's if a setting needs it or the expert group spans hosts.
         backend, transport, capacity, timeout: As for `tileweave.mega_moe`.
         shifted: Use the shifted form of mHC, which is a different model from Megatron's.
         fuse_across_layers: False makes every mHC layer return a tensor, for code that reads it.
+        stack_experts: False keeps Megatron's parameters under Tileweave's dispatch too.
 
     Raises:
         ValueError: For each setting that Tileweave cannot honour, with what to change.
     """
-    options = Options(backend, transport, capacity, timeout, shifted, fuse_across_layers)
+    keywords = (backend, transport, capacity, timeout)
+    options = Options(*keywords, shifted, fuse_across_layers, dispatch, stack_experts)
     swapped = swap_spec(spec, config, options)
     if config is not None and not _is_hybrid(spec):  # A stack logs its layers when it is built.
         report = report_on(swapped, config)
@@ -80,7 +87,8 @@ def swap_spec(spec: Any, config: TransformerConfig | None, options: Options) -> 
     check_settings(config, options, is_hybrid)
     if is_hybrid:
         return _swap_stack(spec, options)
-    if not (config.num_moe_experts or config.enable_mhc_connections):
+    # An upcycling job builds the dense model with the same code.
+    if not (config.num_moe_experts or config.enable_mhc_connections or is_upcycling()):
         raise ValueError(
             "config has neither experts nor mHC, so there is nothing to swap; set num_moe_experts "
             "or enable_mhc_connections, or keep the stock spec"
@@ -106,10 +114,10 @@ def report_on(spec: Any, config: TransformerConfig) -> Report:
     for index, layer in enumerate(layers_of(spec)):
         if layer.module is TileweaveLayer:
             report.swapped["mHC layer specs"] += 1
-        builder, _ = _parts(layer.submodules.mlp)
+        builder, _ = parts_of(layer.submodules.mlp)
         kind = getattr(builder, "__self__", builder)  # Dense MLPs are built by a class method.
         is_dense = isinstance(kind, type) and issubclass(kind, MLP | IdentityOp)
-        if kind is TileweaveMoELayer:
+        if kind is moe_layer:
             report.swapped["MoE layer specs"] += 1
         elif config.num_moe_experts and not is_dense:
             name = getattr(kind, "__name__", type(kind).__name__)
@@ -129,7 +137,7 @@ def _swap_gpt(
     if get_module(spec) is TransformerBlock:
         return replace(spec, submodules=_swap_gpt(spec.submodules, config, options))
     spec = _swap_moe(spec, options)
-    return _swap_mhc(spec, options, count) if config.enable_mhc_connections else spec
+    return _swap_mhc(spec, config, options, count) if config.enable_mhc_connections else spec
 
 
 def _swap_stack(spec: ModuleSpec, options: Options) -> ModuleSpec:
@@ -155,18 +163,18 @@ def _swap_moe(layer: ModuleSpec, options: Options) -> ModuleSpec:
         raise TypeError(
             f"spec builds {get_module(layer).__name__}; pass a layer, block or stack spec"
         )
-    kind, keywords = _parts(layer.submodules.mlp)
-    if not (isinstance(kind, type) and issubclass(kind, MoELayer)):
+    kind, keywords = parts_of(layer.submodules.mlp)
+    if kind is not moe_layer and not (isinstance(kind, type) and issubclass(kind, MoELayer)):
         return layer
-    _require(kind, (MoELayer, TileweaveMoELayer), "MoE layer")
-    experts, _ = _parts(keywords["submodules"].experts)
-    _require(experts, (SequentialMLP, TEGroupedMLP), "experts")
-    keywords = keywords | {"options": options, "grouped_names": experts is TEGroupedMLP}
-    mlp = partial(TileweaveMoELayer, **keywords)
+    _require(kind, (MoELayer, moe_layer), "MoE layer")
+    _require(parts_of(keywords["submodules"].experts)[0], tuple(SUBCLASSES), "experts")
+    mlp = partial(moe_layer, **keywords | {"options": options})
     return replace(layer, submodules=replace(layer.submodules, mlp=mlp))
 
 
-def _swap_mhc(layer: ModuleSpec, options: Options, count: int | None) -> ModuleSpec:
+def _swap_mhc(
+    layer: ModuleSpec, config: TransformerConfig, options: Options, count: int | None
+) -> ModuleSpec:
     """Megatron's usual specs leave the mHC slots empty whatever the config says, so fill them."""
     _require(get_module(layer), (*_STOCK_LAYERS, TileweaveLayer), "layer")
     if IdentityOp in (layer.submodules.self_attention, layer.submodules.mlp):
@@ -176,26 +184,16 @@ def _swap_mhc(layer: ModuleSpec, options: Options, count: int | None) -> ModuleS
         )
     slots = ("self_attention_hyper_connection", "mlp_hyper_connection")
     for slot in slots:
-        kind, _ = _parts(getattr(layer.submodules, slot))
+        kind, _ = parts_of(getattr(layer.submodules, slot))
         _require(kind, (HyperConnectionModule, IdentityOp), slot)
-    return replace(
-        layer,
-        module=TileweaveLayer,
-        params=layer.params | {"options": options, "num_layers_in_stage": count},
-        submodules=replace(layer.submodules, **dict.fromkeys(slots, HyperConnectionModule)),
-    )
+    filled = replace(layer.submodules, **dict.fromkeys(slots, HyperConnectionModule))
+    if why_megatrons_mhc(config):
+        return replace(layer, module=HyperConnectionTransformerLayer, submodules=filled)
+    params = layer.params | {"options": options, "num_layers_in_stage": count}
+    return replace(layer, module=TileweaveLayer, params=params, submodules=filled)
 
 
-def _parts(builder: Any) -> tuple[Any, dict[str, Any]]:
-    """What a slot builds, and the keywords it builds it with."""
-    if isinstance(builder, partial):
-        return builder.func, builder.keywords
-    if isinstance(builder, ModuleSpec):
-        return get_module(builder), builder.params | {"submodules": builder.submodules}
-    return builder, {}
-
-
-def _require(kind: Any, known: tuple[type, ...], role: str) -> None:
+def _require(kind: Any, known: tuple[Any, ...], role: str) -> None:
     if kind not in known:
         raise ValueError(
             f"the spec's {role} is {getattr(kind, '__name__', kind)}, whose own behaviour would be "

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tileweave_recipes.bench.targets import IN_MOE_LAYER
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.config import Config
 from tileweave_recipes.planning.estimate import estimate
-from tileweave_recipes.trainers.megatron import has_transformer_engine
+from tileweave_recipes.trainers.megatron import has_transformer_engine, settings_of
 
 _CPU_JOB = """
     model.num_layers=4 model.hidden_size=512 model.num_heads=8 model.num_kv_heads=2
@@ -56,7 +57,10 @@ def is_standard(overrides: Sequence[str]) -> bool:
 
 def _variants(config: Config) -> dict[str, list[str]]:
     if config.framework.name == "megatron":
-        return _megatron_variants(config) | {"Tileweave": []}
+        ours: dict[str, list[str]] = {"Tileweave": []}
+        if settings_of(config).dispatch == config.kernels.transport == "auto":
+            ours[IN_MOE_LAYER] = ["framework.dispatch=megatron"]
+        return _megatron_variants(config) | ours
     if config.framework.name == "deepspeed" and not config.model.pretrained:
         native, autoep = "framework.autoep=false", "framework.autoep=true"
         variants = {

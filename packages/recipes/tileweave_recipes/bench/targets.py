@@ -11,6 +11,9 @@ from tileweave_recipes.bench.report import Result, Verdict
 from tileweave_recipes.bench.roster import OURS
 from tileweave_recipes.machine.devices import device_name
 
+IN_MOE_LAYER = "Tileweave in MoELayer"
+"""The step benchmark's contender with `framework.dispatch=megatron`."""
+
 
 class Target(NamedTuple):
     """A bound on one of our figures."""
@@ -90,7 +93,10 @@ def step_targets(framework: str, device: torch.device, stock: Sequence[str]) -> 
     """For the benchmark's own model, in BF16."""
     if framework == "deepspeed":
         return [Target("vs_stock", least=1, peers=stock), Target("vs_deepspeed_moe", least=1.3)]
-    return [Target("vs_stock", least=1.7 if device.type == "cpu" else 1.5, peers=stock)]
+    lead = Target("vs_stock", least=1.5, peers=stock)
+    if device.type != "cpu":
+        return [lead]
+    return [lead._replace(least=1.7), lead._replace(least=1.3, contender=IN_MOE_LAYER)]
 
 
 def model_targets(trains: bool) -> list[Target]:
@@ -113,7 +119,7 @@ def wrong_setting(device: torch.device, dtype: torch.dtype) -> str:
 def judge(case: str, target: Target, results: Sequence[Result], obstacle: str = "") -> Verdict:
     """A missing peer leaves a target "not shown", unless those that ran already beat it."""
     figures = {row.contender.lower(): row.figures for row in results if row.case == case}
-    value = figures.get(target.contender, {}).get(target.figure)
+    value = figures.get(target.contender.lower(), {}).get(target.figure)
     bound = f">= {target.least:.4g}" if target.most == math.inf else f"<= {target.most:.5g}"
     untimed = ", ".join(peer for peer in target.peers if not figures.get(peer.lower()))
     note = f"not timed: {untimed}" if untimed else ""
@@ -125,5 +131,5 @@ def judge(case: str, target: Target, results: Sequence[Result], obstacle: str = 
         verdict = "missed"
     else:
         verdict = "not shown" if untimed else "met"
-    name = f"{target.contender.removeprefix(OURS)} {target.figure} {bound}".strip()
-    return Verdict(case, name, value, verdict, note)
+    whose = target.contender.lower().removeprefix(OURS)
+    return Verdict(case, f"{whose} {target.figure} {bound}".strip(), value, verdict, note)

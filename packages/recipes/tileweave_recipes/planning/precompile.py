@@ -11,8 +11,10 @@ from tileweave.mhc.compile import precompile_mhc
 from tileweave.moe.self_test import SPEC
 from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
+from tileweave_kernels.triton.moe.routing import routing_of_sorted
 from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Activation, MoeSpec
@@ -31,14 +33,15 @@ def rehearsals(config: Config, arch: int) -> Iterator[tuple[str, Callable[[], No
         spec = MoeSpec(num_tokens, *sizes, model.top_k, train.dtype, activation)
         moe = _Moe(config, use, spec, arch)
         transport = config.kernels.transport
-        if layout.ep == 1:
-            yield "MoE", moe.on_one_rank
+        moves_rows = layout.ep > 1 and not use.sorted_rows
+        if not moves_rows:
+            yield "MoE", moe.on_sorted_rows if use.sorted_rows else moe.on_one_rank
         # Whether "auto" can push is known only once the ranks have met.
-        if layout.ep > 1 and transport != "collective":
+        if moves_rows and transport != "collective":
             yield f"MoE, {'pull' if transport == 'pull' else 'push'}", moe.one_sided
-        if layout.ep > 1 and transport == "auto":
+        if moves_rows and transport == "auto":
             yield "MoE, push's self-test", moe.self_test
-        if layout.ep > 1 and transport in ("auto", "collective"):
+        if moves_rows and transport in ("auto", "collective"):
             yield "MoE, collective", moe.collective
     if model.mhc != "none":
         chain = partial(
@@ -61,6 +64,15 @@ class _Moe:
 
     def on_one_rank(self) -> None:
         self._rehearse(self.spec)
+
+    def on_sorted_rows(self) -> None:
+        spec, device = self.spec, torch.device("meta")
+        counts = _empty(spec.num_experts, dtype=torch.int64)
+        for num_rows in (1, self.config.layout.ep * spec.num_tokens * spec.top_k):
+            owner = replace(spec, num_tokens=token_bucket(num_rows), top_k=1)
+            self._rehearse(owner)
+            rows = SortedRows(counts, 1, spec.num_experts > 1, device)
+            routing_of_sorted(rows, spec.num_experts, tiling_for(owner, self.arch).block_rows)
 
     def one_sided(self) -> None:
         config, pulls = self.config, self.config.kernels.transport == "pull"
@@ -104,7 +116,11 @@ class _Moe:
             flat = stack(3 * width * hidden)
             tensors = [flat.as_strided(t.shape, (flat.stride(0), t.shape[2], 1)) for t in tensors]
         dtype = torch.float32 if adds else self.dtype
-        grads = Experts.from_tensors([_empty(*t.shape, dtype=dtype) for t in tensors], "EOI")
+        like = [t if use.sorted_rows else t.contiguous() for t in tensors]
+        empties = [
+            torch.empty_strided(t.shape, t.stride(), dtype=dtype, device="meta") for t in like
+        ]
+        grads = Experts.from_tensors(empties, "EOI")
         return Experts.from_tensors(tensors, "EOI"), WeightGrads(grads, adds)
 
 

@@ -39,6 +39,7 @@ _TINY_MOE = "--shapes 16,32,16,4,2 --rounds 1"
 _CPU, _BOTH, _ALL = ("cpu",), ("cuda", "cpu"), ("cuda", "cpu", "npu")
 _TESTED_WITH = ("liger-kernel", "transformers", "peft", "torchao")
 _FRAMEWORKS = ("megatron-core", "deepspeed")
+_LINES = "integration_tests/test_megatron_launch_lines.py"
 
 
 def _kernels(device: str, moe_shapes: Sequence[str]) -> Item:
@@ -122,7 +123,7 @@ def _tests(name: str, shows: str, marker: str, num_parts: int) -> list[Item]:
             f"{name}-{part}",
             shows,
             f"env OMP_NUM_THREADS=1 {{python}} -m pytest -v --full -m '{marker}'"
-            f" --part {part}/{num_parts}",
+            f" --ignore {_LINES} --part {part}/{num_parts}",
             size="-n 8 --dist loadfile",
             tiny="packages/core" if (marker, part) == ("gpu", 1) else None,
             needs=["pytest-xdist", "hydra-core", *_FRAMEWORKS, *_TESTED_WITH],
@@ -130,6 +131,20 @@ def _tests(name: str, shows: str, marker: str, num_parts: int) -> list[Item]:
         )
         for part in range(1, num_parts + 1)
     ]
+
+
+def _megatron(name: str, tests: str, num_devices: int) -> Item:
+    """Megatron's `pretrain` with and without `--spec`. The launch lines take two devices."""
+    kind = "launch lines" if num_devices > 1 else "FP8, CUDA graphs and offloading"
+    return Item(
+        f"megatron-{name}",
+        f"Megatron's {kind} against stock",
+        f"{{python}} -m pytest -v -m gpu {_LINES} -k 'on_{num_devices}_gpu and ({tests})'",
+        num_devices=num_devices,
+        blocks=["moe"],
+        needs=["pytest", "megatron-core", "transformer-engine"]
+        + ["deep-ep"] * (tests != "mixtral" and num_devices > 1),
+    )
 
 
 def _step(name: str, framework: str, overrides: str, devices: Sequence[str] = _BOTH) -> Item:
@@ -182,6 +197,11 @@ ITEMS = [
     ),
     *_tests("gpu-tests", "The tests marked `gpu`", "gpu", 3),
     *_tests("tests", "`make test`, with compiled kernels", "not gpu and not full", 4),
+    _megatron("graphs", "graph", 1),
+    _megatron("settings", "not graph", 1),
+    _megatron("mixtral", "mixtral", 2),
+    _megatron("qwen3", "qwen3 and not mxfp8", 2),
+    _megatron("fp8-lines", "fp8", 2),
     _step("megatron", "megatron", "model.mhc=none")._replace(
         tiny="model=tiny layout=single train.global_batch_size=2 --steps 1"
     ),

@@ -61,6 +61,8 @@ class KernelUse:
 
     main_grads: bool = False
     mhc_keywords: Mapping[str, Any] = field(default_factory=dict)
+    sorted_rows: bool = False
+    """`grouped_experts` on Megatron's flat buffers, in place of `mega_moe`."""
 
 
 class Model(Protocol):

@@ -22,7 +22,9 @@ PRETRAINED = "pretrained"
 class MegatronConfig(FrameworkConfig):
     name: str = "megatron"
 
-    # Megatron's own implementations, for kernels=stock.
+    dispatch: str = "auto"  # Whose dispatcher feeds Tileweave's experts: tileweave or megatron.
+
+    # Megatron's own implementations, for kernels=stock. dispatch=megatron uses the first too.
     dispatcher: str = "alltoall"  # Or allgather.
     grouped_gemm: bool = False  # Transformer Engine's TEGroupedMLP in place of SequentialMLP.
     fused_mhc: bool = False  # Megatron's fused mHC kernels, on a GPU.
@@ -58,6 +60,15 @@ class MegatronFramework(Framework):
             raise ValueError(
                 f"framework.dispatcher={settings.dispatcher} is not alltoall or allgather"
             )
+        if settings.dispatch not in ("auto", "tileweave", "megatron"):
+            raise ValueError(
+                f"framework.dispatch={settings.dispatch} is not auto, tileweave or megatron"
+            )
+        if settings.dispatch == "megatron" and config.kernels.transport != "auto":
+            raise ValueError(
+                f"kernels.transport={config.kernels.transport} is for Tileweave's dispatch; leave "
+                "it or framework.dispatch=megatron out"
+            )
         for name in ("grouped_gemm", "fused_mhc"):
             if getattr(settings, name) and config.train.device != "cuda":
                 raise ValueError(f"framework.{name}=true needs train.device=cuda")
@@ -76,7 +87,12 @@ class MegatronFramework(Framework):
 
     def kernel_use(self, config: Config) -> KernelUse:
         maths = {"projection_eps": 1e-6, "eps_inside_sqrt": False, "round_mixes": True}
-        return KernelUse(main_grads=True, mhc_keywords=maths)
+        use, settings = KernelUse(main_grads=True, mhc_keywords=maths), settings_of(config)
+        if settings.dispatch != "megatron":
+            return use
+        return replace(
+            use, experts="stacked" if settings.grouped_gemm else "interleaved", sorted_rows=True
+        )
 
     def build(self, config: Config, device: "torch.device") -> Trainer:
         return _trainer_module(device).MegatronTrainer(config, device)

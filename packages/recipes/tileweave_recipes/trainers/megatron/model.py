@@ -109,6 +109,7 @@ def build_model(config: Config, device: torch.device) -> GPTModel:
         spec = with_tileweave(
             spec,
             settings,
+            dispatch=settings_of(config).dispatch,
             backend=config.kernels.backend,
             transport=config.kernels.transport,
             shifted=config.model.mhc == "shifted",

@@ -1,0 +1,71 @@
+"""A layer's dispatch, experts and combine as one `mega_moe` call, over Megatron's groups."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import (
+    gather_from_sequence_parallel_region,
+    reduce_scatter_to_sequence_parallel_region,
+)
+from megatron.core.transformer import TransformerConfig
+from torch import Tensor
+
+import tileweave
+from tileweave_megatron.options import Options
+from tileweave_megatron.weights import Stacks
+
+
+class FusedMoe:
+    label = "the experts"
+    """By which the ranks tell this layer from others."""
+
+    def __init__(
+        self, config: TransformerConfig, groups: ProcessGroupCollection, options: Options
+    ) -> None:
+        self.config, self.options = config, options
+        self.ep_group, self.tp_group = groups.ep, groups.expt_tp
+        # Sequence parallelism gives every rank of a tensor-parallel group as many tokens.
+        self._even_tokens = set(dist.get_process_group_ranks(self.tp_group)) <= set(
+            dist.get_process_group_ranks(groups.tp)
+        )
+
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: Stacks) -> Tensor:
+        """x is [T, H]; ids and weights are [T, K]."""
+        if stacks.reverse:
+            count = len(stacks.weights[0])
+            ids = (ids + count - 1 - 2 * (ids % count)).clamp(min=-1)
+        if self.tp_group.size() == 1:
+            return self._run(stacks, x, ids, weights)
+        # Each rank of the group holds a slice of I, so it needs all of the group's tokens.
+        num_tokens = len(x)
+        if padding := self._most_tokens(x) - num_tokens:
+            x, weights = (F.pad(rows, (0, 0, 0, padding)) for rows in (x, weights))
+            ids = F.pad(ids, (0, 0, 0, padding), value=-1)
+        gathered = (
+            gather_from_sequence_parallel_region(rows, group=self.tp_group)
+            for rows in (x, ids, weights)
+        )
+        y = self._run(stacks, *gathered)
+        y = reduce_scatter_to_sequence_parallel_region(y, group=self.tp_group)
+        return y[:num_tokens] if padding else y
+
+    def _most_tokens(self, x: Tensor) -> int:
+        if self._even_tokens:
+            return len(x)
+        most = torch.tensor(len(x), device=x.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX, self.tp_group)
+        return int(most)
+
+    def _run(self, stacks: Stacks, *routed: Any) -> Tensor:
+        return tileweave.mega_moe(
+            *routed,
+            *stacks.weights,
+            swiglu_limit=self.config.activation_func_clamp_value,
+            ep_group=self.ep_group if self.ep_group.size() > 1 else None,
+            main_grads=stacks.main_grads,
+            layer=self.label,
+            **self.options.for_moe(),
+        )

@@ -1,0 +1,117 @@
+"""The experts' weights as the kernels take them, and their gradients as Megatron's wrappers do."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tileweave_adapters import stacking
+
+_UNEVEN = "Megatron's layer-wise optimizer or its padded buckets have laid them out so."
+
+
+class Stacks(NamedTuple):
+    weights: Sequence[Tensor]
+    """Gate and up, then down."""
+    main_grads: Sequence[Tensor] | None
+    reverse: bool
+    """Whether the last expert comes first."""
+
+
+def own_stacks(*stacks: Any) -> Stacks:
+    if not (torch.is_grad_enabled() and all(map(_takes_main_grad, stacks))):
+        return Stacks(stacks, None, False)
+    weights = [_AddedToMainGrad.apply(stack.detach(), stack) for stack in stacks]
+    return Stacks(weights, [stack.main_grad for stack in stacks], False)
+
+
+@contextmanager
+def stacked(*matrices: Sequence[Tensor], any_order: bool = False) -> Iterator[Stacks]:
+    """Of each expert's own parameters: last first, as DDP's buffers hold them, or in `any_order`.
+
+    Autograd keeps no stack but makes it again for the backward, so a copy is not held between the
+    passes, FSDP may move the parameters, and no weight is offloaded as if it were an activation.
+    """
+    reverse = not any_order or stacking.view(matrices[0]) is None
+    lists = [parameters[:: -1 if reverse else 1] for parameters in matrices]
+    for parameters in lists:
+        if all(map(_lies_alone, parameters)):
+            with torch.inference_mode(False):
+                stacking.pack(parameters)
+    main_grads = _main_grads(lists)
+    if main_grads is None:
+        weights = [stacking.stack(parameters, _UNEVEN) for parameters in lists]
+    else:
+        weights = [_AddedToMainGrad.apply(_data(each), *each) for each in lists]
+    sources = {(w.data_ptr(), w.shape): each for w, each in zip(weights, lists, strict=True)}
+    outer = torch._C._autograd._top_saved_tensors_default_hooks(False)  # type: ignore[attr-defined]
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        if parameters := sources.get((tensor.data_ptr(), tensor.shape)):
+            return partial(_data, parameters)
+        return partial(outer[1], outer[0](tensor)) if outer else tensor.detach().detach
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore()):
+        yield Stacks(weights, main_grads, reverse)
+
+
+def _main_grads(lists: Sequence[Sequence[Any]]) -> list[Tensor] | None:
+    if not (torch.is_grad_enabled() and all(_takes_main_grad(p) for each in lists for p in each)):
+        return None
+    views = [stacking.view([parameter.main_grad for parameter in each]) for each in lists]
+    found = [view for view in views if view is not None]
+    return found if len(found) == len(views) else None
+
+
+def placeholders(parameters: Sequence[Any]) -> list[Tensor]:
+    """Tells Megatron's gradient hook that the backward has already added into `main_grad`.
+
+    The hook starts the overlapped reduction and insists on a gradient, so it gets an
+    uninitialised one, which it drops unread.
+    """
+    is_read = any(getattr(parameter, "zero_out_wgrad", False) for parameter in parameters)
+    shared = (torch.zeros_like if is_read else torch.empty_like)(parameters[0])
+    for parameter in parameters:
+        parameter.grad_added_to_main_grad = True
+    return [shared.detach() for _ in parameters]  # Autograd would copy a tensor that it gets twice.
+
+
+@torch.no_grad()
+def _data(parameters: Sequence[Tensor]) -> Tensor:
+    return stacking.stack(parameters, _UNEVEN)
+
+
+def _lies_alone(parameter: Tensor) -> bool:
+    """So that no wrapper counts on where its data is."""
+    return parameter.untyped_storage().nbytes() == parameter.nbytes and not _is_sharded(parameter)
+
+
+def _is_sharded(parameter: Tensor) -> bool:
+    return hasattr(parameter, "__fsdp_param__")
+
+
+def _takes_main_grad(weight: Any) -> bool:
+    """Whether Megatron's data-parallel wrapper gave `weight` an FP32 buffer to accumulate into."""
+    main_grad = getattr(weight, "main_grad", None)
+    return (
+        weight.requires_grad
+        and hasattr(weight, "grad_added_to_main_grad")
+        and main_grad is not None
+        and main_grad.dtype == torch.float32
+        and not _is_sharded(weight)
+    )
+
+
+class _AddedToMainGrad(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, data: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
+        ctx.set_materialize_grads(False)
+        return data.detach()
+
+    @staticmethod
+    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
+        return None, *placeholders(ctx.parameters)

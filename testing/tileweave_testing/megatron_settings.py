@@ -1,0 +1,46 @@
+"""Settings that several tests share, and how a CPU trains under those that need a GPU."""
+
+from dataclasses import replace
+
+from tileweave_testing.adapters import watch_calls, watch_log
+
+BUCKETS = {"overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 1000}
+PLAIN = {"use_distributed_optimizer": False}
+BF16 = {"bf16": True, "moe_router_topk": 4}  # Rounding would flip a close choice of experts.
+GROUPED = {"spec": "grouped", "moe_grouped_gemm": True}
+OVERLAP = {"ep": 2, "mhc": False, "overlap_moe_expert_parallel_comm": True, **BF16}
+DELAYED = {**OVERLAP, "delay_wgrad_compute": True}
+DROP_AND_PAD = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
+DEEPEP = {"ep": 2, "moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
+HYBRIDEP = DEEPEP | {"moe_flex_dispatcher_backend": "hybridep"}
+
+
+def selective(*modules):
+    return {"recompute_granularity": "selective", "recompute_modules": list(modules)}
+
+
+def offloads(*modules):
+    return {
+        "fine_grained_activation_offloading": True,
+        "offload_modules": list(modules),
+        "min_offloaded_tensor_size": 1,
+    }
+
+
+def graphs(*scopes, impl="transformer_engine"):
+    return {"cuda_graph_impl": impl, "cuda_graph_modules": list(scopes)}
+
+
+def train_on_stand_ins(value):
+    """Stock's training and ours; the ops that we called, our log, and what we offloaded."""
+    from tileweave_testing.megatron_job import Job
+    from tileweave_testing.megatron_stand_ins import all_stand_ins, graph_layers
+
+    if value.config.get("cuda_graph_impl"):
+        value = replace(value, change=graph_layers)
+    # Stock's SequentialMLP cannot take rows past the counts.
+    unbounded = {k: v for k, v in value.unchecked.items() if "rank_capacity" not in k}
+    with all_stand_ins():
+        stock = Job(replace(value, unchecked=unbounded), swapped=False).train()
+    with all_stand_ins() as moved, watch_calls() as calls, watch_log() as log:
+        return stock, Job(value, swapped=True).train(), set(calls), log, moved
