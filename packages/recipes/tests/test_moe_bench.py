@@ -1,6 +1,7 @@
 """`tileweave bench moe` reports every contender, whatever becomes of the others."""
 
 import json
+import threading
 import weakref
 from itertools import count
 
@@ -84,6 +85,16 @@ def test_a_peer_that_does_not_import_and_one_that_is_wrong(tmp_path, monkeypatch
     assert rows["liger"]["note"].startswith("failed: ModuleNotFoundError")
     assert rows["compiled"]["note"].startswith("wrong")
     assert "vs_best_peer" not in rows["tileweave"]["figures"]
+
+
+def test_the_peak_sees_what_another_thread_frees():
+    def work():
+        for _ in range(3):
+            held = [torch.empty(1000, dtype=torch.uint8)]
+            (thread := threading.Thread(target=held.clear)).start()
+            thread.join()
+
+    assert [timing.peak_bytes(work, torch.device("cpu")) for _ in range(2)] == [1000, 1000]
 
 
 def test_a_failed_contender_gives_its_memory_back():

@@ -1,5 +1,6 @@
 """Times contenders in turn, so that all of them meet the same clocks and the same neighbours."""
 
+import ctypes
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ Work = Callable[[], object]
 
 _BATCH_MS = 20.0
 _SLOW_MS = 1000.0
+_COUNT_ON_ALL_THREADS = "FLAGS_caffe2_report_cpu_memory_usage"
 
 
 def median_ms(
@@ -79,15 +81,22 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         work()
         return torch.cuda.max_memory_allocated(device) - before
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        work()
-    events = profile.profiler.kineto_results.events()
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    held = peak = 0
-    for _, change in changes:
-        held += change
-        peak = max(peak, held)
-    return peak
+    # Without it, the profiler's totals miss what other threads free, as gloo's do now and then.
+    counts_all = ctypes.c_bool.in_dll(ctypes.CDLL("libc10.so"), _COUNT_ON_ALL_THREADS)
+    counts_all.value = True
+    try:
+        with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+            work()
+    finally:
+        counts_all.value = False
+    events, changes = list(profile.profiler.kineto_results.experimental_event_tree()), []
+    while events:
+        events += (event := events.pop()).children
+        if event.name == "[memory]":
+            change = event.extra_fields
+            changes.append((event.start_time_ns, change.total_allocated, change.alloc_size))
+    _, total, size = min(changes, default=(0, 0, 0))
+    return max([total - size, *(held for _, held, _ in changes)]) - (total - size)
 
 
 def saved_bytes(forward: Work, own: list[torch.Tensor]) -> int:
