@@ -122,6 +122,8 @@ class NativeBlock(_RoutedBlock):
         gate = self.routed.deepspeed_moe.gate
         with _outputs_of(gate) as choices:
             output, _, _ = self.routed(x)
+        # Its graph would keep all that a recomputed layer has made, until the next step.
+        self.routed.deepspeed_moe.l_aux = None
         return output, gate.wg(x), choices[0][3].t()  # The gate does not return its logits.
 
 
