@@ -151,7 +151,9 @@ def test_a_plan_that_cannot_finish_has_no_time():
         ("= 1.6e12", "= fast", "cannot be used"),
         ("ranks_per_host", "# ranks_per_host", r"missing keys \['ranks_per_host'\]"),
         ("= 25.0e9", "= 0", "network_bytes_per_second=0 must be finite and positive"),
-        ("version = 2", "version = 3", "its version is 3, and this release reads up to 2"),
+        ("version = 3", "version = 4", "its version is 4, and this release reads up to 3"),
+        ("= 64.0e9", "= -1", "memory_bytes=-1 must be finite"),
+        ('"npu"', '"gpu"', "device='gpu' must be one of cuda, npu, cpu"),
     ],
 )
 def test_a_bad_hardware_file(tmp_path, old, new, message):
@@ -160,8 +162,10 @@ def test_a_bad_hardware_file(tmp_path, old, new, message):
         load_hardware(tmp_path / "rates.toml")
 
 
-def test_hardware_files_of_both_versions_load():
-    old, new = (load_hardware(Path(__file__).parent / f"formats/hardware_v{v}.toml") for v in "12")
+def test_hardware_files_of_every_version_load():
+    folder = Path(__file__).parent / "formats"
+    old, new, sized = (load_hardware(folder / f"hardware_v{version}.toml") for version in "123")
+    assert sized == replace(new, memory_bytes=85e9) != new
     assert (old.host_of(9, 20), new.host_of(9, 20)) == (range(20), range(8, 16))
     assert new.host_of(19, 20) == range(16, 20)
     assert old.link_bytes_per_second == new.link_bytes_per_second

@@ -7,10 +7,12 @@ from dataclasses import dataclass, fields
 from os import PathLike
 from pathlib import Path
 
-VERSION = 2
-"""Of the files. Version 2 adds the hosts' keys, and a file may leave out `version` itself."""
+VERSION = 3
+"""Of the files, which may leave it out. 2 adds the hosts' keys, and 3 the optional ones."""
 
 _HOST_KEYS = {"ranks_per_host", "network_bytes_per_second", "network_latency_seconds"}
+_OPTIONAL_KEYS = {"memory_bytes", "device"}
+_DEVICES = ("cuda", "npu", "cpu")
 
 
 @dataclass(frozen=True)
@@ -39,16 +41,22 @@ class Hardware:
     network_bytes_per_second: float = 0
     """One rank's share of the link between hosts, each way."""
     network_latency_seconds: float = 0
+    memory_bytes: float = 0
+    """Zero if it is not known."""
+    device: str = "cuda"
+    """Its type, as torch names it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"name={self.name!r} must be a string")
-        for field in fields(self)[1:]:
+        if self.device not in _DEVICES:
+            raise ValueError(f"device={self.device!r} must be one of {', '.join(_DEVICES)}")
+        for field in (field for field in fields(self) if field.type is not str):
             value = getattr(self, field.name)
             if type(value) not in (int, field.type):
                 wanted = "an integer" if field.type is int else "a number"
                 raise TypeError(f"{field.name}={value!r} must be {wanted}")
-            may_be_zero = field.name.endswith("_seconds") or field.name == "cache_bytes"
+            may_be_zero = field.name.endswith("_seconds") or field.name.endswith("_bytes")
             may_be_zero |= field.name in _HOST_KEYS and not self.ranks_per_host
             if not 0 <= value < math.inf or not (value or may_be_zero):
                 least = "zero or more" if may_be_zero else "positive"
@@ -71,6 +79,7 @@ def load_hardware(path: str | PathLike[str]) -> Hardware:
         if (version := values.pop("version", 1)) not in range(1, VERSION + 1):
             raise ValueError(f"its version is {version!r}, and this release reads up to {VERSION}")
         names -= _HOST_KEYS if _HOST_KEYS.isdisjoint(values) else set()
+        names -= _OPTIONAL_KEYS - values.keys()
         if values.keys() != names:
             missing, unknown = sorted(names - values.keys()), sorted(values.keys() - names)
             raise ValueError(f"missing keys {missing}, unknown keys {unknown}")

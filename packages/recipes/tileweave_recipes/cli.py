@@ -7,6 +7,7 @@ from tileweave_recipes.machine.signals import drop_closed_output
 
 # Command -> ("module:function", summary). Each function is `main(argv: list[str]) -> int`.
 _COMMANDS = {
+    "layouts": ("commands.layouts:main", "rank the ways to train a model on a number of devices"),
     "train": ("commands.train:main", "train a recipe, or sweep over several with -m"),
     "evaluate": ("commands.trained:evaluate", "print a trained model's loss and perplexity"),
     "sample": ("commands.trained:sample", "continue a text with a trained model"),

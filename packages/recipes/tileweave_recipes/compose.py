@@ -13,6 +13,7 @@ from hydra.core.override_parser.types import ChoiceSweep, Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
+from tileweave_plan.hardware import Hardware, load_hardware
 from tileweave_recipes.config import Config
 from tileweave_recipes.machine import yaml_files
 from tileweave_recipes.trainers import BUILT_IN, framework_names, load_framework
@@ -37,6 +38,13 @@ def config_dir() -> Path:
     package = Path(__file__).resolve().parent
     packaged = package / "configs"
     return packaged if packaged.is_dir() else package.parents[2] / "configs"
+
+
+def find_hardware(name: str) -> Hardware:
+    shipped = {path.stem: path for path in (config_dir() / "hardware").glob("*.toml")}
+    if name not in shipped and not Path(name).is_file():
+        raise ValueError(f"--hardware {name} is no file, and none of {sorted(shipped)}")
+    return load_hardware(shipped.get(name, name))
 
 
 def register_schemas() -> None:
@@ -97,7 +105,12 @@ def _quote_name(text: str, may_be_list: bool = False) -> str:
     return text if re.fullmatch(f"null|{_QUOTED}", text) else quote(text)
 
 
-def compose(overrides: Sequence[str]) -> DictConfig:
+def compose(overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
+    """`folder` is the user's own config folder."""
+    if folder:
+        if not folder.is_dir():
+            raise ValueError(f"--config-dir {folder} is not a folder")
+        overrides = [*overrides, f"hydra.searchpath=[{quote(f'file://{folder.absolute()}')}]"]
     register_schemas()
     with hydra.initialize_config_dir(str(config_dir()), version_base="1.3"):
         return hydra.compose(CONFIG_NAME, for_hydra(overrides))

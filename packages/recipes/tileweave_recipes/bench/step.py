@@ -83,14 +83,14 @@ def _compare(
         with roster.attempt(name):
             preload = load_framework(config.framework.name).preload
             where = (config.layout.num_ranks, config.train.device)
-            run, *_ = launch(*where, _measure, config, num_steps, preload=preload)
+            run, *_ = launch(*where, measure, config, num_steps, preload=preload)
             runs[name].append(run)
             print(f"{case}, {name}: {statistics.median(run.seconds) * 1e3:.0f} ms", file=sys.stderr)
     timed = [rival for rival in rivals if rival.name not in roster.absent]
     return _results(timed, runs) + roster.absentees()
 
 
-def _measure(device: torch.device, config: Config, num_steps: int) -> _Run:
+def measure(device: torch.device, config: Config, num_steps: int) -> _Run:
     with ExitStack() as stack:
         trainers: list[Trainer] = []
         losses: list[float | None] = []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from hydra.errors import HydraException
 
-from tileweave_recipes.compose import compose, quote
+from tileweave_recipes.compose import compose
 from tileweave_recipes.config import Config
 
 
@@ -45,11 +45,7 @@ def main(argv: list[str]) -> int:
 def _load(overrides: list[str], folder: Path | None) -> Config:
     from tileweave_recipes.training.preflight import Machine, prepare
 
-    if folder:
-        if not folder.is_dir():
-            raise ValueError(f"--config-dir {folder} is not a folder")
-        overrides = [*overrides, f"hydra.searchpath=[{quote(f'file://{folder.absolute()}')}]"]
-    return prepare(compose(overrides), Machine(here=False))
+    return prepare(compose(overrides, folder), Machine(here=False))
 
 
 def _compile_native(required: bool) -> None:

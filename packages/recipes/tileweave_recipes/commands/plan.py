@@ -12,10 +12,10 @@ from typing import Any
 
 from tileweave_plan import Plan
 from tileweave_plan.export import export_plans, load_plans
-from tileweave_plan.hardware import Hardware, load_hardware
+from tileweave_plan.hardware import Hardware
 from tileweave_plan.trace import Span, chrome_trace
 from tileweave_plan.verify import verify
-from tileweave_recipes.compose import config_dir
+from tileweave_recipes.compose import find_hardware
 from tileweave_recipes.planning import summary
 from tileweave_recipes.planning.options import parse_options
 from tileweave_recipes.planning.problem import build_plans
@@ -41,7 +41,8 @@ def main(argv: list[str]) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     loaded = load_plans(options.load) if options.load else None
-    hardware = _hardware(options.hardware, loaded[0].target if loaded else options.target)
+    target = loaded[0].target if loaded else options.target
+    hardware = find_hardware(options.hardware or _HARDWARE.get(target, target))
     name = f"{options.target}-{options.block}-{options.direction}"
     folder = options.output_dir or (None if loaded else Path("outputs", "plan", name))
     if folder:
@@ -81,14 +82,6 @@ def _verify(plans: Sequence[Plan[Any]], started: float) -> None:
     _show(summary.describe_plan(plans[0]))
     _show([f"Verified on all {len(plans)} rank(s) in {seconds:.2f} s: {proved}"])
     _show(summary.describe_reuse(plans))
-
-
-def _hardware(name: str | None, target: str) -> Hardware:
-    shipped = {path.stem: path for path in (config_dir() / "hardware").glob("*.toml")}
-    name = name or _HARDWARE.get(target, target)
-    if name not in shipped and not Path(name).is_file():
-        raise ValueError(f"--hardware {name} is no file, and none of {sorted(shipped)}")
-    return load_hardware(shipped.get(name, name))
 
 
 def _write_timeline(

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 
 from tileweave_recipes.config import Config, ModelConfig
+from tileweave_recipes.planning.activations import Activations
+from tileweave_recipes.planning.placement import place
 from tileweave_recipes.trainers import load_framework
 
 
@@ -27,34 +29,74 @@ class Estimate:
         return self.state_bytes + self.activation_bytes
 
 
-def estimate(config: Config) -> Estimate:
-    model, layout = config.model, config.layout
-    layers = [_layer_parameters(model, index) for index in range(model.num_layers)]
-    embedding = model.vocab_size * model.hidden_size
-    ends = embedding * (1 if model.tie_embeddings else 2) + model.hidden_size
-    dense = ends + sum(sliced + copied for sliced, copied, _ in layers)
-    experts = sum(routed for _, _, routed in layers)
-
-    # The last pipeline stage has the output layer and the fewest dense layers.
-    sliced, copied, routed = map(sum, zip(*layers[config.stages[-1].start :], strict=True))
-    own_dense = (sliced + (ends if layout.pp == 1 else embedding)) / layout.tp + copied
-    own_experts = routed / layout.ep
-    whole = own_dense + own_experts
-    sharded = own_dense / layout.num_data_ranks + own_experts / (layout.dp * layout.tp)
-    framework = load_framework(config.framework.name)
-    stage, trained = framework.zero_stage(config), framework.trained_share(config)
-    width = 4 if config.train.dtype == "float32" else 2
-    return Estimate(
-        num_parameters=dense + experts,
-        num_active_parameters=dense + experts * model.top_k // model.num_experts,
-        weight_bytes=math.ceil(width * (sharded if stage >= 3 else whole)),
-        gradient_bytes=math.ceil(4 * trained * (sharded if stage >= 2 else whole)),
-        # Two moments, and beside 16-bit weights their FP32 master copy.
-        optimizer_bytes=math.ceil(
-            (8 if width == 4 else 12) * trained * (sharded if stage >= 1 else whole)
-        ),
-        activation_bytes=_activation_bytes(config, width),
+def estimate(config: Config, ranks_per_host: int | None = None) -> Estimate:
+    """`ranks_per_host` decides the transport, as in `place`."""
+    model = config.model
+    sliced, copied, experts = _parameters(model, range(model.num_layers))
+    ends = model.vocab_size * model.hidden_size * (1 if model.tie_embeddings else 2)
+    dense = ends + model.hidden_size + sliced + copied
+    use = load_framework(config.framework.name).memory_use(config)
+    token = Activations(config, use, place(config, ranks_per_host).transport)
+    # A stage holds a micro-batch for itself and for each stage after it.
+    stages = (
+        _stage_bytes(config, token, stage, min(num_held, config.num_micro_batches))
+        for num_held, stage in enumerate(reversed(config.stages), 1)
     )
+    return Estimate(
+        dense + experts,
+        dense + experts * model.top_k // model.num_experts,
+        *map(math.ceil, max(stages, key=sum)),
+    )
+
+
+def rank_parameters(config: Config, stage: range) -> tuple[float, float]:
+    """What one rank of a stage computes with: the dense parameters, and the routed experts'."""
+    model, layout = config.model, config.layout
+    sliced, copied, routed = _parameters(model, stage)
+    num_ends = (stage.start == 0) + (stage.stop == model.num_layers)
+    tables = min(num_ends, 1 if model.tie_embeddings else 2) * model.vocab_size * model.hidden_size
+    if load_framework(config.framework.name).memory_use(config).splits_sequences:
+        sliced, tables = sliced + tables, 0
+    return sliced / layout.tp + copied + tables, routed / layout.ep / layout.tp
+
+
+def _stage_bytes(config: Config, token: Activations, stage: range, num_held: int) -> list[float]:
+    """A rank's weights, gradients and optimizer state, and how far its peak lies above them."""
+    model, layout, train = config.model, config.layout, config.train
+    framework = load_framework(config.framework.name)
+    zero, trained = framework.zero_stage(config), framework.trained_share(config)
+    use, width, is_last = token.use, token.width, stage.stop == model.num_layers
+
+    table = model.vocab_size * model.hidden_size * token.share
+    dense, experts = rank_parameters(config, stage)
+    whole, shard = dense + experts, dense / layout.num_data_ranks + experts / layout.dp
+    weights = width * (shard if zero >= 3 else whole)
+    gradients = (width if use.bucket_size else 4) * trained * (shard if zero >= 2 else whole)
+    # Two moments, and an FP32 master copy unless the weights serve as that.
+    optimizer = (12 if use.bucket_size or width < 4 else 8) * trained * (shard if zero else whole)
+
+    kept = num_held * sum(token.residual() if train.recompute else token.layer(i) for i in stage)
+    working = max(
+        token.backward(i) + train.recompute * token.layer(i) for i in (stage[0], stage[-1])
+    )
+    num_tokens = train.micro_batch_size * train.seq_length
+    kept += token.buffers()
+    at_loss = num_tokens * (kept + is_last * token.loss())
+    in_layer = num_tokens * (kept + working)
+    if not use.bucket_size:
+        # Gloo copies the gradients that it reduces.
+        copied = 4 * token.on_cpu * max(dense * (layout.ep > 1), experts * (layout.dp > 1))
+        peaks = [at_loss + width * table * is_last, in_layer, copied]
+        return [weights, gradients, optimizer, max(peaks)]
+
+    # The first micro-batch's activations are gone before its gradients are all there.
+    absent = gradients if config.num_micro_batches == 1 and zero < 3 else 0
+    bucket = width * min(whole, use.bucket_size)
+    peaks = [at_loss - absent, in_layer + bucket - absent, bucket, 4 * trained * shard]
+    if zero >= 3:  # Its bucket stays, and it gathers weights ahead of their use.
+        gathered = width * min(whole - shard, 5e7 + whole / len(stage))
+        peaks = [bucket + gathered + max(at_loss, in_layer), bucket + 4 * trained * shard]
+    return [weights, gradients, optimizer, max(peaks)]
 
 
 def describe(config: Config) -> str:
@@ -63,25 +105,30 @@ def describe(config: Config) -> str:
         "parameters": f"{sizes.num_parameters:,}",
         "active for a token": f"{sizes.num_active_parameters:,}",
         "ranks": f"{layout.num_ranks} (ep {layout.ep}, tp {layout.tp}, pp {layout.pp}, "
-        f"dp {layout.dp}), {config.train.dtype}",
+        f"dp {layout.dp}), {config.train.dtype} on train.device={config.train.device}",
         "estimated memory a rank": format_bytes(sizes.total_bytes),
         "  weights": format_bytes(sizes.weight_bytes),
         "  gradients": format_bytes(sizes.gradient_bytes),
         "  optimizer": format_bytes(sizes.optimizer_bytes),
         "  activations": format_bytes(sizes.activation_bytes),
     }
+    return "\n".join(
+        f"{name:<25}{value}" for name, value in [*rows.items(), describe_export(config)]
+    )
+
+
+def describe_export(config: Config) -> tuple[str, str]:
     try:
-        rows["exports as"] = load_framework(config.framework.name).export_class(config)
+        return "exports as", load_framework(config.framework.name).export_class(config)
     except ValueError as error:
-        rows["cannot be exported"] = str(error)
-    return "\n".join(f"{name:<25}{value}" for name, value in rows.items())
+        return "cannot be exported", str(error)
 
 
 def format_bytes(count: float) -> str:
     return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
 
 
-def _layer_parameters(model: ModelConfig, index: int) -> tuple[int, int, int]:
+def _parameters(model: ModelConfig, layers: range) -> tuple[int, int, int]:
     """Those that tensor parallelism slices, those that it copies, and the routed experts'."""
     hidden, heads, head_dim = model.hidden_size, model.num_heads, model.head_dim
     copied = 2 * hidden
@@ -99,25 +146,11 @@ def _layer_parameters(model: ModelConfig, index: int) -> tuple[int, int, int]:
     if model.mhc != "none":
         coefficients = model.num_streams * (model.num_streams + 2)
         copied += 2 * (coefficients * (model.num_streams * hidden + 1) + 3)
-    if index < model.num_dense_layers:
-        return sliced + 3 * hidden * model.dense_size, copied, 0
+    num_dense = sum(index < model.num_dense_layers for index in layers)
+    num_moe = len(layers) - num_dense
+    plain = num_dense * model.dense_size + num_moe * model.shared_expert_size
     return (
-        sliced + 3 * hidden * model.shared_expert_size,
-        copied + model.num_experts * hidden,
-        model.num_experts * 3 * hidden * model.expert_size,
+        len(layers) * sliced + 3 * hidden * plain,
+        len(layers) * copied + num_moe * model.num_experts * hidden,
+        num_moe * model.num_experts * 3 * hidden * model.expert_size,
     )
-
-
-def _activation_bytes(config: Config, width: int) -> int:
-    """What the backward keeps, for evenly loaded experts and attention that stores no scores."""
-    model, layout, train = config.model, config.layout, config.train
-    residual = model.hidden_size * (1 if model.mhc == "none" else model.num_streams)
-    attention = 2 * model.head_dim * (model.num_heads + model.num_kv_heads)
-    experts = model.top_k * (model.hidden_size + 2 * model.expert_size)
-    layer = 2 * residual + 4 * model.hidden_size + attention + experts
-    layer += 3 * model.shared_expert_size
-    # The first pipeline stage holds a micro-batch for each stage after it.
-    held = len(config.stages[0]) * min(layout.pp, config.num_micro_batches)
-    values = held * residual + layer if train.recompute else held * layer
-    logits = 2 * 4 * model.vocab_size  # In FP32, with their gradient.
-    return train.micro_batch_size * train.seq_length * (values * width + logits) // layout.tp

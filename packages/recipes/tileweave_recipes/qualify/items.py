@@ -209,6 +209,13 @@ ITEMS = [
     _step("megatron-fp32", "megatron", "train.dtype=float32", _CPU),
     _step("deepspeed", "deepspeed", "model.mhc=none"),
     Item(
+        "layouts",
+        "Layouts of 1,024 devices in 30 s",
+        f"timeout 30 {_TILEWEAVE} layouts model=deepseek-v3 --devices 1024",
+        devices=_CPU,
+        needs=["hydra-core", "megatron-core"],
+    ),
+    Item(
         "model",
         "`bench model`",
         f"{_TILEWEAVE} bench model {_ON_DEVICE} --output-dir {{out}}",

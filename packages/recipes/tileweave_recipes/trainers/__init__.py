@@ -65,6 +65,30 @@ class KernelUse:
     """`grouped_experts` on Megatron's flat buffers, in place of `mega_moe`."""
 
 
+@dataclass(frozen=True)
+class MemoryUse:
+    """What sets one framework's memory apart from another's. The defaults are Megatron's."""
+
+    splits_sequences: bool = True
+    """Whether tensor parallelism also divides the residual stream and the vocabulary."""
+
+    bucket_size: int = 0
+    """Values in ZeRO's bucket. With one, gradients have the weights' dtype and last one step;
+    without, they are FP32 and stay."""
+
+    ffn_values: int = 3
+    """How many values a stock SwiGLU keeps for each unit of its width."""
+
+    route_rows: int = 1
+    """How many rows of the hidden size the stock experts keep for each route."""
+
+    padding: float = 1.0
+    """The rows that the stock experts compute, over the routes that there are."""
+
+    plain_autograd: bool = False
+    """Whether the loss and the stock mHC keep all that torch's own operators do."""
+
+
 class Model(Protocol):
     """A model on one rank. Every rank calls every method, in the same order."""
 
@@ -137,6 +161,14 @@ class Framework(ABC):
     def trained_share(self, config: Config) -> float:
         """For memory estimates: the fraction of the parameters that is not frozen."""
         return 1.0
+
+    def memory_use(self, config: Config) -> MemoryUse:
+        """For memory estimates."""
+        return MemoryUse()
+
+    def moves_rows(self, config: Config, crosses_hosts: bool) -> bool:
+        """For estimates: whether the framework's own dispatcher takes tokens to their experts."""
+        return config.kernels.stock
 
     def kernel_use(self, config: Config) -> KernelUse:
         """For `tileweave compile`."""

@@ -31,15 +31,20 @@ class Machine:
 
 def prepare(raw: DictConfig, machine: Machine) -> Config:
     """Raises ValueError with the setting at fault and the way out."""
-    try:
-        config = _complete(_typed(raw), machine)
-    except OmegaConfBaseException as error:
-        raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    config = complete(raw, machine)
     checks.check_fit(config)
     load_framework(config.framework.name).check(config)
     if machine.here and not config.dry_run:
         _check_machine(config, machine)
     return config
+
+
+def complete(raw: DictConfig, machine: Machine) -> Config:
+    """Checks each value and fills in the missing ones. They may not fit each other yet."""
+    try:
+        return _complete(_typed(raw), machine)
+    except OmegaConfBaseException as error:
+        raise ValueError(f"{error.full_key}: {str(error).splitlines()[0]}") from error
 
 
 def _typed(raw: DictConfig) -> DictConfig:
@@ -143,7 +148,7 @@ def _check_machine(config: Config, machine: Machine) -> None:
     sharing = layout.num_ranks if device_type == "cpu" and machine.num_ranks is None else 1
     sizes, total = estimate(config), devices.total_memory(device_type)
     least, what = sizes.state_bytes, "weights, gradients and optimizer state"
-    advice = "compare layouts with dry_run=true"
+    advice = "`tileweave layouts` says what fits"
     if not machine.trains:
         least, what, advice = sizes.weight_bytes, "the weights", "spread them with layout.ep"
     if least * sharing > total:

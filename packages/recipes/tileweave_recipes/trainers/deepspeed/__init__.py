@@ -9,13 +9,14 @@ from typing import TYPE_CHECKING, Any
 
 from tileweave_recipes.config import Config, FrameworkConfig
 from tileweave_recipes.machine.versions import missing_extra
-from tileweave_recipes.trainers import Framework, KernelUse, Model, Trainer
+from tileweave_recipes.trainers import Framework, KernelUse, MemoryUse, Model, Trainer
 from tileweave_recipes.trainers.huggingface import families
 
 if TYPE_CHECKING:
     import torch
 
 EXPORT = "huggingface"
+LARGEST_BUCKET = 2**25  # DeepSpeed's default is 500 million values, however small the model.
 
 
 @dataclass
@@ -92,6 +93,18 @@ class DeepSpeedFramework(Framework):
         from tileweave_recipes.trainers.deepspeed.pretrained import trained_share
 
         return trained_share(config.model.pretrained, trainable)
+
+    def memory_use(self, config: Config) -> MemoryUse:
+        # DeepSpeed's MoE layer pads every expert to the busiest one's load.
+        pads = not (uses_autoep(config) or config.model.pretrained)
+        return MemoryUse(
+            splits_sequences=False,
+            bucket_size=LARGEST_BUCKET,
+            ffn_values=4,
+            route_rows=2,
+            padding=min(1.5, config.model.num_experts / config.model.top_k) if pads else 1,
+            plain_autograd=True,
+        )
 
     def kernel_use(self, config: Config) -> KernelUse:
         if uses_autoep(config):

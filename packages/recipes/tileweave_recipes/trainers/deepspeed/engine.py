@@ -11,7 +11,7 @@ from torch import nn
 
 import tileweave_deepspeed
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
+from tileweave_recipes.trainers.deepspeed import LARGEST_BUCKET, settings_of, uses_autoep
 from tileweave_recipes.trainers.deepspeed.feed_forward import autoep_settings
 from tileweave_recipes.trainers.deepspeed.grid import Grid
 
@@ -34,7 +34,7 @@ def build_engine(config: Config, model: nn.Module, grid: Grid | None, trains: bo
             # A function, because AutoEP replaces parameters before the optimizer is built.
             optimizer=(lambda _: _optimizer(config, model)) if trains else None,
             mpu=grid,
-            config=_engine_config(config, autoep, trains),
+            config=_engine_config(config, model, autoep, trains),
         )
     if replaces and autoep:
         tileweave_deepspeed.replace_autoep(engine, **kernels)
@@ -61,16 +61,16 @@ def _optimizer(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     )
 
 
-def _engine_config(config: Config, autoep: bool, trains: bool) -> dict[str, Any]:
+def _engine_config(config: Config, model: nn.Module, autoep: bool, trains: bool) -> dict[str, Any]:
     train, stage = config.train, settings_of(config).zero_stage if trains else 0
+    bucket_size = min(sum(weight.numel() for weight in model.parameters()), LARGEST_BUCKET)
     settings: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": train.micro_batch_size,
         "gradient_accumulation_steps": config.num_micro_batches,
         "gradient_clipping": train.clip_grad_norm,
         "bf16": {"enabled": trains and train.dtype == "bfloat16"},
         "fp16": {"enabled": trains and train.dtype == "float16"},
-        # The default buckets hold 500 million values, however small the model is.
-        "zero_optimization": {"stage": stage, "reduce_bucket_size": 2**25},
+        "zero_optimization": {"stage": stage, "reduce_bucket_size": bucket_size},
     }
     if autoep:
         routing = {} if config.model.pretrained else autoep_settings(config.model)
