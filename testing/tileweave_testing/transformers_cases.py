@@ -22,6 +22,8 @@ _COMMON = {
 }
 _FAMILIES = {
     "mixtral": {"num_local_experts": 4},
+    "gpt_oss": {"num_local_experts": 4, "head_dim": 8},
+    "llama4_text": {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 16},
     "granitemoe": {"num_local_experts": 4},
     "qwen2_moe": {
         "num_experts": 4,
@@ -65,6 +67,10 @@ def tiny_model(family, dtype=torch.float32, experts="eager", **changes):
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, experts_implementation=experts
     )
+    return with_hash_routes(model)
+
+
+def with_hash_routes(model):
     for name, table in model.named_buffers():
         if name.endswith("tid2eid"):  # DeepSeek-V4's hash routes all start at expert 0.
             table.copy_(torch.rand(len(table), 4).topk(table.shape[1]).indices)
@@ -75,8 +81,9 @@ def token_batch(seed, rows=2, length=12):
     return torch.randint(VOCABULARY, (rows, length), generator=torch.Generator().manual_seed(seed))
 
 
-def results(model):
-    logits = model(token_batch(0), use_cache=False).logits
+def results(model, tokens=None):
+    output = model(input_ids=token_batch(0) if tokens is None else tokens, use_cache=False)
+    logits = output.logits if "logits" in output else output.last_hidden_state
     logits.backward(torch.randn(logits.shape, generator=torch.Generator().manual_seed(1)))
     grads = {name: w.grad for name, w in model.named_parameters() if w.grad is not None}
     return {"logits": logits, **grads}

@@ -5,7 +5,9 @@ plain module: a wrapper's `weight` can be a frozen copy, and a hook can load or 
 Wrappers come and go at any time, so the adapters ask in every forward.
 """
 
+from collections.abc import Callable
 from types import MethodType
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
@@ -55,21 +57,28 @@ def why_quantised(name: str, weight: Tensor) -> str | None:
     return None
 
 
+def forward_of(module: nn.Module) -> Callable[..., Any] | None:
+    """The method that a call of the module ends in. None if that is no method."""
+    return getattr(getattr(module, _forward_slot(module)), "__func__", None)
+
+
+def _forward_slot(module: nn.Module) -> str:
+    """accelerate's hooks replace `forward`, and call the bound method that they found there."""
+    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+
+
 def adopt(name: str, module: nn.Module, stock: type, ours: type[nn.Module]) -> str | None:
     """Makes a `stock` module one of its subclass `ours`, or says why our forward would not run."""
     kind = type(module)
     *mixins, base = kind.__bases__ if isinstance(module, FSDPModule) else (kind,)
     if base not in (stock, ours):
         return f"{name} is a {kind.__name__}"
-    # accelerate's hooks replace `forward`, and call the bound method that they found there.
-    slot = "_old_forward" if "_old_forward" in vars(module) else "forward"
-    inner = getattr(module, slot)
-    if getattr(inner, "__func__", None) is not kind.forward:
+    if forward_of(module) is not kind.forward:
         return f"{name} has a replaced forward"
     if mixins:  # FSDP gives each module a class of its own making.
         ours = type(kind.__name__, (*mixins, ours), {"__deepcopy__": vars(kind)["__deepcopy__"]})
     module.__class__ = ours
-    if slot in vars(module):
+    if (slot := _forward_slot(module)) in vars(module):
         setattr(module, slot, MethodType(ours.forward, module))
     return None
 

@@ -14,11 +14,13 @@ from tileweave_testing.deepspeed_cases import DROPLESS, EXPERTS, HIDDEN, WIDTH, 
 
 
 class Fused(nn.Module):
-    def __init__(self, up_first=False, clamp=None, declares=True, after=None, width=WIDTH):
+    def __init__(
+        self, up_first=False, clamp=None, declares=True, after=None, width=WIDTH, bias=False
+    ):
         super().__init__()
         self.up_first, self.clamp, self.after = up_first, clamp, after or nn.Identity()
         self.limit = clamp if declares else None
-        self.fc1 = nn.Linear(HIDDEN, 2 * width, bias=False)
+        self.fc1 = nn.Linear(HIDDEN, 2 * width, bias=bias)
         self.fc2 = nn.Linear(width, HIDDEN, bias=False)
 
     def forward(self, x):
@@ -26,6 +28,30 @@ class Fused(nn.Module):
         if self.clamp:
             gate, up = gate.clamp(max=self.clamp), up.clamp(-self.clamp, self.clamp)
         return self.after(self.fc2(functional.silu(gate) * up)), None
+
+
+class Late(Fused):
+    def forward(self, x):
+        gate, up = self.fc1(x).chunk(2, dim=-1)
+        return self.fc2(
+            functional.silu(gate).clamp(max=self.limit) * up.clamp(-self.limit, self.limit)
+        )
+
+
+class Offset(Fused):
+    def forward(self, x):
+        gate, up = self.fc1(x).unflatten(-1, (-1, 2)).unbind(-1)
+        return self.fc2(gate * (1.702 * gate).sigmoid() * (up + 1))
+
+
+def ungated(activation, width=WIDTH):
+    return nn.Sequential(nn.Linear(HIDDEN, width), activation, nn.Linear(width, HIDDEN))
+
+
+def with_one_bias():
+    expert = Expert()
+    expert.up_proj.bias = nn.Parameter(torch.randn(WIDTH))
+    return expert
 
 
 @pytest.mark.parametrize(
@@ -39,6 +65,13 @@ class Fused(nn.Module):
         Fused(clamp=0.5),
         Fused(width=HIDDEN),
         Fused(after=nn.Dropout(0.0)),
+        Fused(up_first=True, bias=True),
+        Late(clamp=0.2),
+        Offset(bias=True),
+        Expert(bias=True, act=functional.gelu),
+        with_one_bias(),
+        ungated(nn.GELU("tanh")),
+        ungated(nn.ReLU(), HIDDEN),
     ],
 )
 def test_a_converted_model_keeps_its_parameters_and_results(expert):
@@ -58,16 +91,17 @@ def test_a_converted_model_keeps_its_parameters_and_results(expert):
 @pytest.mark.parametrize(
     ("expert", "reason"),
     [
-        (Expert(bias=True), "down_proj.bias is a bias"),
-        (Expert(act=functional.gelu), "does not compute"),
-        (Expert(act=functional.mish), "does not compute"),
-        (Expert(act=lambda x: 2 * functional.silu(x)), "does not compute"),
-        (Fused(clamp=100.0, declares=False), "does not compute"),
+        (ungated(nn.Mish()), "Mish compute none of"),
+        (ungated(nn.PReLU(WIDTH)), "are not down"),
+        (Fused(after=nn.RMSNorm(HIDDEN)), "compute none of"),
+        (Expert(act=functional.mish), "compute none of"),
+        (Expert(act=lambda x: 2 * functional.silu(x)), "compute none of"),
+        (Fused(clamp=100.0, declares=False), "compute none of"),
         (Fused(after=nn.Dropout(1e-6)).eval(), "dropout"),
         (Fused(after=nn.Flatten(0, 1)), "input's shape"),
         (Fused(after=nn.Unflatten(-1, (5, 5))), "failed on an FP32 test input"),
-        (nn.Linear(HIDDEN, HIDDEN, bias=False), "neither gate"),
-        (nn.Identity(), "neither gate"),
+        (nn.Linear(HIDDEN, HIDDEN, bias=False), "are not down"),
+        (nn.Identity(), "are not down"),
         (Expert().to(torch.float8_e4m3fn), "quantised"),
     ],
 )
@@ -76,21 +110,16 @@ def test_other_experts_are_refused_with_the_reason(expert, reason):
         tileweave_deepspeed.MoE(HIDDEN, expert, EXPERTS)
 
 
-def test_a_clamp_after_the_silu_is_not_taken_for_one_before():
-    class Late(Fused):
-        def forward(self, x):
-            gate, up = self.fc1(x).chunk(2, dim=-1)
-            return self.fc2(functional.silu(gate).clamp(max=10) * up.clamp(-10, 10))
-
-    tileweave_deepspeed.MoE(HIDDEN, Fused(clamp=10), EXPERTS)
-    with pytest.raises(ValueError, match="does not compute"):
-        tileweave_deepspeed.MoE(HIDDEN, Late(clamp=10), EXPERTS)
+def test_a_clamp_after_the_silu_is_told_from_one_before():
+    for kind in (Fused, Late):
+        layer = tileweave_deepspeed.MoE(HIDDEN, kind(clamp=10), EXPERTS)
+        assert layer.deepspeed_moe.form.activation.limit_after == (kind is Late)
 
 
 def test_recognition_does_not_depend_on_the_weights():
-    silent = Expert(act=functional.gelu)
+    silent = Expert(act=functional.mish)
     nn.init.zeros_(silent.down_proj.weight)
-    with pytest.raises(ValueError, match="does not compute"):
+    with pytest.raises(ValueError, match="compute none of"):
         tileweave_deepspeed.MoE(HIDDEN, silent, EXPERTS)
     for expert in (Expert(device="meta"), Expert().half().eval()):
         layer = tileweave_deepspeed.MoE(HIDDEN, expert, EXPERTS)

@@ -10,10 +10,11 @@ from typing import Any
 import deepspeed
 import torch
 from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
-from deepspeed.moe.ep_experts import GroupedExperts
+from deepspeed.moe.ep_experts import GroupedExperts, apply_expert_activation
 from torch import Tensor, nn
 
 import tileweave
+from tileweave_adapters.activations import recognise
 from tileweave_adapters.modules import adopt, why_not_plain, why_quantised
 from tileweave_adapters.options import MoeKeywords
 from tileweave_adapters.report import Report, announce
@@ -33,7 +34,15 @@ _FORWARD_USES = frozenset(
     num_experts num_local_experts router row_weighting_impl score_apply tokens_per_expert top_k
     tp_group validate_folding_routing""".split()  # noqa: SIM905
 )
-_EXPERT_ATTRIBUTES = ("w1", "w2", "w3", "activation", "activation_limit", "grouped_mm_fn")
+_EXPERT_ATTRIBUTES = (
+    "w1",
+    "w2",
+    "w3",
+    "activation",
+    "activation_alpha",
+    "activation_limit",
+    "grouped_mm_fn",
+)
 
 
 def replace_autoep[Engine: nn.Module](
@@ -70,6 +79,8 @@ def replace_autoep[Engine: nn.Module](
         reason = agreement.on_any_rank(reason or _why_stock(layer.experts), layer.ep_group_name)
         layer.__class__, layer.keywords, layer.runs_stock = MegaAutoEPLayer, keywords, bool(reason)
         layer.label = name
+        experts: Any = _experts_in(layer)
+        experts.computes = _activation_of(experts)
         if reason:
             report.leave(name, reason)
         else:
@@ -111,8 +122,8 @@ def _obstacle(layer: AutoEPMoELayer) -> str | None:
     experts: Any = _experts_in(layer)
     if type(layer) not in (AutoEPMoELayer, MegaAutoEPLayer):
         return f"it is a {type(layer).__name__}, whose methods would be lost. Use a stock layer."
-    if experts.activation not in ("swiglu", "swiglu_clamped"):
-        return f"expert_activation={experts.activation!r} is not 'swiglu' or 'swiglu_clamped'."
+    if _activation_of(experts) is None:
+        return f"expert_activation={experts.activation!r} is none of Tileweave's activations."
     if layer.score_apply != "post":
         return f"score_apply={layer.score_apply!r} weights the experts' input. It needs 'post'."
     if experts.grouped_mm_fn is not None:
@@ -120,6 +131,13 @@ def _obstacle(layer: AutoEPMoELayer) -> str | None:
     if getattr(layer, "dw_staging", None) is not None:
         return "deferred_dw_flush_period delays the weight gradients. Leave it unset."
     return None
+
+
+def _activation_of(experts: Any) -> tileweave.Activation | None:
+    form = (experts.activation, experts.activation_alpha, experts.activation_limit)
+    return recognise(
+        lambda z: apply_expert_activation(*z.chunk(2, -1), *form, fused=False), experts, gated=True
+    )
 
 
 def _why_stock(experts: nn.Module) -> str | None:
@@ -134,6 +152,8 @@ def _why_stock(experts: nn.Module) -> str | None:
 class MegaGroupedExperts(GroupedExperts):
     """Reads the weights inside this module's call, which is where ZeRO-3 gathers them."""
 
+    computes: tileweave.Activation
+
     def forward(
         self, x: Tensor, *inputs: Any, mega_moe: dict | None = None, **stock: Any
     ) -> Tensor:
@@ -144,8 +164,9 @@ class MegaGroupedExperts(GroupedExperts):
         gate, up, down = self.w1, self.w3, self.w2
         if not torch.is_autocast_enabled(x.device.type):
             gate, up, down = gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype)  # As AutoEP does.
-        limit = self.activation_limit if self.activation == "swiglu_clamped" else None
-        return tileweave.mega_moe(x, ids, weights, (gate, up), down, swiglu_limit=limit, **mega_moe)
+        return tileweave.mega_moe(
+            x, ids, weights, (gate, up), down, activation=self.computes, **mega_moe
+        )
 
 
 class MegaAutoEPLayer(AutoEPMoELayer):

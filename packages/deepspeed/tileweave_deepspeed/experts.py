@@ -1,10 +1,10 @@
-"""Finds out, by running it, which SwiGLU an expert module computes.
+"""Finds out, by running it, what an expert module computes.
 
 H is the hidden size and I the expert's width.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from typing import Any
 
@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils import parametrize
 
+from tileweave import Activation
+from tileweave_adapters.activations import CONSTANTS, candidates
 from tileweave_adapters.modules import why_not_plain, why_quantised
-from tileweave_adapters.swiglu import LIMIT_ATTRIBUTES, possible_limits, swiglu
+from tileweave_kernels.reference.moe import activation_reference
 
 # The large rows reach any clamp, and the small ones tell SiLU from its look-alikes.
 _PROBE_SCALES = (0.5, 1.0, 1.0, 2.0, 8.0, 64.0, 4096.0)
@@ -22,33 +24,53 @@ _FP32_TOLERANCE, _TF32_TOLERANCE = 2e-5, 1e-3
 
 
 @dataclass(frozen=True)
-class SwiGlu:
-    """The parameter names of an expert's projections. `gate` equals `up` if they are fused."""
+class Form:
+    """The names of an expert's parameters, and what it computes with them."""
 
-    gate: str
-    up: str
-    down: str
+    matrices: tuple[str, ...]
+    """Gate, up and down; or the whole first projection, and down."""
+    biases: tuple[str | None, ...]
+    """That of each matrix, if it has one."""
     up_first: bool = False
-    limit: float | None = None
+    activation: Activation | None = None
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys((self.gate, self.up, self.down)))
+        return (*self.matrices, *filter(None, self.biases))
 
-    def gate_up(self, weights: Mapping[str, Tensor]) -> Tensor | tuple[Tensor, Tensor]:
-        """The first projection as `mega_moe` takes it: fused with the gate first, or a pair."""
-        if self.gate != self.up:
-            return weights[self.gate], weights[self.up]
+    def arguments(self, stacks: Mapping[str, Tensor]) -> dict[str, Any]:
+        """For `mega_moe`, from the experts' stacked parameters."""
+        *first, down = (stacks[name] for name in self.matrices)
+        *biases, down_bias = (stacks[name] if name else None for name in self.biases)
+        bias, *others = biases
+        if others and any(self.biases[:-1]):
+            zeros = first[0].new_zeros(first[0].shape[:2])
+            bias = torch.cat([zeros if each is None else each for each in biases], 1)
         if self.up_first:
-            up, gate = weights[self.gate].chunk(2, dim=-2)
-            return gate, up
-        return weights[self.gate]
+            first = [*first[0].chunk(2, 1)][::-1]
+            bias = None if bias is None else bias.roll(bias.shape[1] // 2, 1)
+        return {
+            "gate_up_weight": first[0] if len(first) == 1 else tuple(first),
+            "down_weight": down,
+            "gate_up_bias": bias,
+            "down_bias": down_bias,
+            "activation": self.activation,
+        }
 
-    def __call__(self, x: Tensor, weights: Mapping[str, Tensor]) -> Tensor:
-        gate_up = self.gate_up(weights)
-        halves = gate_up if isinstance(gate_up, tuple) else gate_up.chunk(2)
-        gate, up = (functional.linear(x, half) for half in halves)
-        return functional.linear(swiglu(gate, up, self.limit), weights[self.down])
+    def trials(
+        self, expert: nn.Module, x: Tensor, weights: Mapping[str, Tensor]
+    ) -> Iterator[tuple["Form", Tensor]]:
+        """This form with each activation that the expert may have, and its output."""
+        given = self.arguments({name: weight[None] for name, weight in weights.items()})
+        first, (down,) = given["gate_up_weight"], given["down_weight"]
+        is_pair = isinstance(first, tuple)
+        z = torch.cat([functional.linear(x, m[0]) for m in (first if is_pair else [first])], -1)
+        z = z if given["gate_up_bias"] is None else z + given["gate_up_bias"]
+        for activation in candidates(expert, gated=z.shape[-1] != down.shape[1]):
+            if not (is_pair and activation.interleaved):
+                y = functional.linear(activation_reference(z, activation), down)
+                y = y if given["down_bias"] is None else y + given["down_bias"]
+                yield replace(self, activation=activation), y
 
 
 def why_wrapped(experts: nn.Module) -> str | None:
@@ -62,19 +84,19 @@ def why_wrapped(experts: nn.Module) -> str | None:
     return None
 
 
-def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) -> tuple[SwiGlu, int]:
-    """The SwiGLU that all `experts` compute, and the number of ranks that each is sharded over.
+def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) -> tuple[Form, int]:
+    """What all `experts` compute, and the number of ranks that each is sharded over.
 
     The experts run on probe weights, so their own values and the random state do not matter.
     """
     first = experts[0]
     shapes = _weight_shapes(first)
-    forms = list(_possible_forms(first, shapes, hidden_size))
+    forms = list(_possible_forms(shapes, hidden_size))
     if not forms:
         raise _refusal(
             first,
-            f"its weights {shapes} are neither gate [I, H], up [I, H] and down [H, I] nor fused "
-            f"gate and up [2I, H] and down [H, I], with H = {hidden_size}",
+            f"its weights {shapes} are not down [H, I] after gate [I, H] and up [I, H], or after "
+            f"one [2I, H] or [I, H], each with or without a bias, with H = {hidden_size}",
         )
     x, weights = _probe(shapes, hidden_size, next(first.parameters()).device)
     with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
@@ -82,8 +104,7 @@ def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) ->
         for expert in experts[1:]:
             if _weight_shapes(expert) != shapes or not _close(_run(expert, x, weights), output):
                 raise _refusal(expert, "it computes another function than the layer's first expert")
-        for form in forms:
-            expected = form(x, weights)
+        for form, expected in (trial for f in forms for trial in f.trials(first, x, weights)):
             # Every rank has the same probe weights, so a sum over shards is a multiple of one.
             ratio = (output.norm() / expected.norm()).nan_to_num().item()
             num_shards = max(round(ratio), 1) if may_be_sharded else 1
@@ -91,16 +112,20 @@ def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) ->
                 return form, num_shards
     raise _refusal(
         first,
-        "on a test input it does not compute down(silu(gate(x)) * up(x)). Its activation, scale or "
-        f"clamp differs (a clamp's limit is read from an attribute in {LIMIT_ATTRIBUTES})",
+        f"on a test input, its {_parts_of(first)} compute none of Tileweave's activations, or "
+        f"scale or clamp differently; their {CONSTANTS}",
     )
 
 
 def _refusal(expert: nn.Module, reason: str) -> ValueError:
     return ValueError(
         f"expert={type(expert).__name__} cannot run on MegaMoe: {reason}. "
-        "Use a SwiGLU expert without bias, or keep deepspeed.moe.layer.MoE for this layer."
+        "Keep deepspeed.moe.layer.MoE for this layer."
     )
+
+
+def _parts_of(expert: nn.Module) -> str:
+    return " and ".join(dict.fromkeys(type(module).__name__ for module in expert.modules()))
 
 
 def _weight_shapes(expert: nn.Module) -> dict[str, tuple[int, ...]]:
@@ -113,27 +138,29 @@ def _weight_shapes(expert: nn.Module) -> dict[str, tuple[int, ...]]:
                 f"the expert weight {name} is partitioned by ZeRO-3, which DeepSpeed's MoE layer "
                 "does not support. Use ZeRO 0 to 2, or AutoEP with replace_autoep."
             )
-        if weight.ndim != 2:
-            raise _refusal(expert, f"its parameter {name} is a bias or a scale, not a matrix")
+        if weight.ndim not in (1, 2):
+            raise _refusal(expert, f"its parameter {name} is neither a matrix nor a bias")
         if reason := why_quantised(f"its weight {name}", weight):
             raise _refusal(expert, reason)
     return {name: tuple(weight.shape) for name, weight in expert.named_parameters()}
 
 
-def _possible_forms(
-    expert: nn.Module, shapes: dict[str, tuple[int, ...]], hidden_size: int
-) -> Iterator[SwiGlu]:
-    if len(shapes) not in (2, 3):
+def _possible_forms(shapes: dict[str, tuple[int, ...]], hidden_size: int) -> Iterator[Form]:
+    matrices, vectors = ([name for name in shapes if len(shapes[name]) == n] for n in (2, 1))
+    if len(matrices) not in (2, 3) or len(vectors) > len(matrices):
         return
-    for names in permutations(shapes):
-        gate, up, down = names if len(names) == 3 else (names[0], *names)
-        rows, width = shapes[down]
-        first_shape = (2 * width if gate == up else width, hidden_size)
-        if rows == hidden_size and shapes[gate] == shapes[up] == first_shape:
-            for limit in possible_limits(expert):
-                yield SwiGlu(gate, up, down, limit=limit)
-                if gate == up:
-                    yield SwiGlu(gate, up, down, up_first=True, limit=limit)
+    for order in permutations(matrices):
+        *first, (rows, width) = (shapes[name] for name in order)
+        is_fused = first == [(2 * width, hidden_size)]
+        if rows != hidden_size or not (is_fused or {*first} == {(width, hidden_size)}):
+            continue
+        for biases in dict.fromkeys(
+            permutations([*vectors, *[None] * (len(order) - len(vectors))])
+        ):
+            if all(not b or shapes[b] == shapes[m][:1] for m, b in zip(order, biases, strict=True)):
+                yield from (
+                    Form(order, biases, up_first) for up_first in (False, True)[: 1 + is_fused]
+                )
 
 
 def _probe(
@@ -147,7 +174,10 @@ def _probe(
 
     # DeepSpeed calls an expert with [ranks, 1, capacity, H].
     x = random(1, 1, len(_PROBE_SCALES), hidden_size)
-    weights = {name: random(*shape).mul_(shape[1] ** -0.5) for name, shape in shapes.items()}
+    weights = {
+        name: random(*shape).mul_(shape[-1] ** -0.5 if shape[1:] else 0.5)
+        for name, shape in shapes.items()
+    }
     return x * x.new_tensor(_PROBE_SCALES)[:, None], weights
 
 

@@ -14,7 +14,7 @@ from tileweave_adapters.modules import adopt, why_hooked, why_quantised, why_rep
 from tileweave_adapters.options import MoeKeywords
 from tileweave_adapters.report import Report, announce
 from tileweave_deepspeed import agreement, tensor_parallel
-from tileweave_deepspeed.experts import SwiGlu, recognise, why_wrapped
+from tileweave_deepspeed.experts import Form, recognise, why_wrapped
 
 _RUNS_STOCK = "its layer runs DeepSpeed's own forward"
 _EVENLY = (
@@ -29,7 +29,7 @@ _numbers: WeakKeyDictionary[Any, count] = WeakKeyDictionary()
 class MoE(stock.MoE):
     """Takes the arguments of `deepspeed.moe.layer.MoE`, and four keywords of `mega_moe`.
 
-    Returns `(output, l_aux, exp_counts)`. The expert must be a SwiGLU without bias.
+    Returns `(output, l_aux, exp_counts)`. The expert must compute one of `mega_moe`'s.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class MoE(stock.MoE):
             return
         if routed.num_shards not in (1, tensor_parallel.group_size()):
             raise ValueError(
-                f"the expert returns {routed.num_shards} times the SwiGLU of its own weights, but "
+                f"the expert returns {routed.num_shards} times the output of its own weights, but "
                 f"the tensor-parallel size is {tensor_parallel.group_size()}. Pass "
                 "deepspeed.initialize the mpu that the expert is sharded over."
             )
@@ -123,7 +123,7 @@ def _with_mega_moe(layer_class: type) -> type:
 
 
 class _Finding(NamedTuple):
-    form: SwiGlu | None = None
+    form: Form | None = None
     num_shards: int = 1
     reason_to_leave: str | None = None
 
@@ -153,7 +153,7 @@ def _examine(layer: stock.MoE) -> _Finding:
 class MegaMoELayer(MOELayer):
     """A stock `MOELayer` becomes one of these in place. Its gate and experts are untouched."""
 
-    form: SwiGlu
+    form: Form
     num_shards: int
     has_expert_tensor_parallelism: bool
     keywords: MoeKeywords
@@ -232,9 +232,7 @@ class MegaMoELayer(MOELayer):
             x,
             ids,
             weights,
-            self.form.gate_up(stacked),
-            stacked[self.form.down],
-            swiglu_limit=self.form.limit,
+            **self.form.arguments(stacked),
             ep_group=self.ep_group if self.ep_size > 1 else None,
             layer=self.label,
             **self.keywords.for_moe(),

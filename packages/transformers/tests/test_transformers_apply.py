@@ -105,11 +105,9 @@ def test_transposed_weights_and_the_id_for_no_route():
 @pytest.mark.parametrize(
     ("attribute", "value", "reason"),
     [
-        ("has_gate", False, "has_gate=False"),
-        ("has_bias", True, "has_bias=True"),
-        ("has_post_expert_norm", True, "has_post_expert_norm=True"),
-        ("is_concatenated", False, "is_concatenated=False"),
-        ("act_fn", torch.nn.GELU(), "_apply_gate is not"),
+        ("has_gate", False, "no up_proj tensor"),
+        ("has_bias", True, "no gate_up_proj_bias tensor"),
+        ("act_fn", transformers.activations.ACT2FN["mish"], "MishActivation or 'mish'"),
         ("act_fn", torch.nn.PReLU(), "has parameters"),
         ("_apply_gate", lambda z: torch.nn.SiLU()(z[:, :1]).clamp(max=7) * z[:, 1:], "_apply_gate"),
     ],
@@ -122,9 +120,7 @@ def test_other_experts_are_refused_by_name_and_nothing_changes(attribute, value,
     assert model.get_experts_implementation()[""] == "eager"
 
 
-def test_gpt_oss_and_dense_models_are_refused():
-    with pytest.raises(ValueError, match=r"GptOssExperts.*biases"):
-        tileweave_transformers.apply(tiny_model("gpt_oss", num_local_experts=4, head_dim=8))
+def test_dense_models_are_refused():
     with pytest.raises(ValueError, match="model=LlamaForCausalLM"):
         tileweave_transformers.apply(tiny_model("llama"))
     with pytest.raises(TypeError, match="loaded transformers model"):

@@ -216,6 +216,6 @@ def test_one_line_says_what_was_swapped_and_what_was_left(log):
     swapped = "tileweave_transformers swapped experts: 2, hyper-connections: 4, decoder layers: 2"
     assert log == [
         f"INFO {swapped}; left nothing",
-        f"WARNING {swapped}; left model.layers.0.extra (OtherHyperConnection is not "
-        "DeepSeek-V4's), model.layers.1 (input_layernorm has a hook)",
+        f"WARNING {swapped}; left model.layers.0.extra (OtherHyperConnection is no boundary "
+        "that MegaMhc computes), model.layers.1 (input_layernorm has a hook)",
     ]

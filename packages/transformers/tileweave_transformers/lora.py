@@ -1,0 +1,68 @@
+"""PEFT's wrapper of a weight, which hands its factors to MegaMoe in place of merging them.
+
+It is imported only once PEFT has made such a wrapper.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft.tuners.lora import layer as stock
+from torch.distributed.tensor import DTensor
+from transformers.integrations import moe
+
+from tileweave import Lora
+from tileweave_adapters.modules import forward_of
+from tileweave_adapters.report import announce
+from tileweave_transformers import experts, llama4
+
+MERGED = "PEFT merges that LoRA into a copy of its weight in each step"
+
+
+class ParamWrapper(stock.ParamWrapper):
+    """PEFT's own forward decides whether any adapter is active, disabled or merged."""
+
+    @contextmanager
+    def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
+        base, slot = self.get_base_layer(), experts.lora_slot(self.parameter_name)
+        names = [name for name in active_adapters if name in self.lora_A]
+        if names and (reason := why_merged(self)):
+            announce(reason, MERGED)
+            names = []
+        if not names:
+            with super()._activate_lora(active_adapters):
+                yield
+            return
+        setattr(base, slot, self._factors(names, experts.is_transposed(base)))
+        try:
+            yield
+        finally:
+            delattr(base, slot)
+
+    def _factors(self, names: list[str], transposed: bool) -> Lora:
+        """Several adapters are one of their summed rank."""
+        first, *others = loras = [
+            Lora(left.mT, right.mT, scale) if transposed else Lora(right, left, scale)
+            for left, right, scale in map(self.get_delta_factors, names)
+        ]
+        if others:
+            a, b = [each.a for each in loras], [each.scale * each.b for each in loras]
+            first = Lora(torch.cat(a, 1), torch.cat(b, 2))
+        # One of PEFT's factors has the experts on its last axis, where no tile could read it fast.
+        return Lora(first.a.contiguous(), first.b.contiguous(), first.scale)
+
+
+def why_merged(wrapper: Any) -> str | None:
+    base, name = wrapper.get_base_layer(), wrapper.parameter_name
+    if name not in experts.weight_names(base):
+        return f"{name} is not one of the experts' two weights"
+    if isinstance(wrapper.get_param(), DTensor):
+        return f"{name} is sharded"
+    if experts.is_experts(base):
+        if (chosen := base.config._experts_implementation) != experts.NAME:
+            return f"{name} belongs to experts that are set to {chosen!r}"
+        is_ours = getattr(forward_of(base), "__globals__", None) is vars(moe)
+    else:
+        is_ours = forward_of(base) is llama4.Llama4TextExperts.forward
+    return experts.why_stock(base) if is_ours else f"{name}'s experts have a forward of their own"
