@@ -7,6 +7,7 @@ import pytest
 
 from tileweave_recipes import cli
 from tileweave_testing.jobs import run_command
+from tileweave_testing.transformers_cases import tiny_model
 
 JOBS = [
     "layout.ep=1 layout.dp=2 train.dtype=bfloat16",
@@ -21,6 +22,7 @@ MORE_JOBS = [
     "framework=deepspeed layout.ep=1 layout.tp=2 train.dtype=bfloat16",
     "framework=deepspeed layout.ep=2 kernels.transport=pull model.num_experts=2",
     "framework=deepspeed layout.ep=2 framework.autoep=true model.mhc=shifted",
+    "framework=deepspeed layout.ep=1 layout.dp=2 model.pretrained=./moe framework.lora_rank=4",
 ]
 
 
@@ -28,6 +30,7 @@ MORE_JOBS = [
 def test_a_step_launches_only_what_was_rehearsed(tmp_path, monkeypatch, jobs):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    tiny_model("mixtral").save_pretrained(tmp_path / "moe")
     script = f"from tileweave_testing.launch_coverage import check; check({jobs})"
     run_command(tmp_path, "-c", script, program=[sys.executable])
 

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -11,18 +12,21 @@ from tileweave_recipes.compose import load_config
 from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.planning.estimate import estimate
 from tileweave_recipes.reports.metrics import read_metrics
+from tileweave_recipes.trained.export import export
+from tileweave_recipes.trained.run import Run
 from tileweave_recipes.trainers.deepspeed.checkpoint import check_sharding
 from tileweave_recipes.training import checkpoints, checksums, loop
 from tileweave_testing.chats import save_chats, save_tokenizer
 from tileweave_testing.jobs import run_command, trace
 from tileweave_testing.ranks import run_ranks
-from tileweave_testing.transformers_cases import tiny_model
+from tileweave_testing.transformers_cases import tiny_model, token_batch
 
 SMALL = """framework=deepspeed train.device=cpu train.tensorboard=false train.steps=10
     train.seq_length=8 train.global_batch_size=4 train.warmup_steps=2 train.validation_batches=1
     checkpoint.at_end=false"""
 NARROW = "model.hidden_size=32 model.head_dim=8 model.num_experts=4 model.sinkhorn_iters=3"
 LATENT = "{query_rank:16,key_value_rank:8,rope_dim:4,value_dim:8}"
+LORA = "model.pretrained={root}/granitemoe framework.lora_rank=4"
 SIGMOID = """model.num_experts=8 model.top_k=4 model.mhc=none
     model.sigmoid_router={num_groups:4,groups_per_token:2,scale:2.5,bias_rate:0.02}"""
 
@@ -209,11 +213,21 @@ def assert_new_settings_are_used(root, words):
         assert trace(rows[change])[1] != trace(rows["same"])[1], change
 
 
-def test_a_stored_sharding_is_read_and_another_layout_is_refused(tmp_path):
-    shutil.copy(Path(__file__).parent / "formats/sharding.json", tmp_path)
+@pytest.mark.parametrize("name", ["sharding.json", "sharding-v2.json"])
+def test_a_stored_sharding_is_read_and_another_layout_is_refused(tmp_path, name):
+    shutil.copy(Path(__file__).parent / "formats" / name, tmp_path / "sharding.json")
     check_sharding(tmp_path, job(tmp_path, "layout.ep=2 kernels=stock"))
     with pytest.raises(ValueError, match=r"resume with layout\.ep=2 framework\.zero_stage=1$"):
         check_sharding(tmp_path, job(tmp_path, "layout.ep=1 framework.zero_stage=2"))
+
+
+def held_out_loss(model, config):
+    losses = [
+        torch.nn.functional.cross_entropy(model(batch.tokens).logits.mT, batch.labels).item()
+        for rank in range(2)
+        for batch in Batches(config).validation(0, rank, torch.device("cpu"))
+    ]
+    return sum(losses) / 2
 
 
 def assert_fine_tunes(root, family, *settings, **changes):
@@ -231,12 +245,8 @@ def assert_fine_tunes(root, family, *settings, **changes):
             moved, output_loading_info=True
         )
         assert not any(report.values()), report
-        losses = [
-            torch.nn.functional.cross_entropy(tuned(batch.tokens).logits.mT, batch.labels).item()
-            for rank in range(2)
-            for batch in Batches(job(root, words)).validation(0, rank, torch.device("cpu"))
-        ]
-        assert sum(losses) / 2 == pytest.approx(rows[name][-1]["validation_loss"], abs=1e-4), words
+        loss = held_out_loss(tuned, job(root, words))
+        assert loss == pytest.approx(rows[name][-1]["validation_loss"], abs=1e-4), words
 
 
 def test_fine_tuning_agrees_with_stock_and_exports_the_trained_model(tmp_path):
@@ -275,6 +285,45 @@ def test_the_finetune_recipe_trains_only_the_named_weights(tmp_path):
         assert torch.equal(after.get_parameter(name), weight) == ("experts" not in name), name
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "framework.lora_alpha=8 framework.lora_layers=q_proj",
+        pytest.param("framework.zero_stage=3 train.recompute=true", marks=pytest.mark.full),
+    ],
+)
+def test_lora_agrees_with_stock_resumes_and_saves_an_adapter_for_peft(tmp_path, words):
+    tiny_model("granitemoe").save_pretrained(base := tmp_path / "model")
+    words += f" model.pretrained={base} framework.lora_rank=4 layout.ep=1 layout.dp=2 train.steps=3"
+    rows = train(
+        tmp_path,
+        stock=f"{words} kernels=stock",
+        ours=f"{words} checkpoint.every=1 checkpoint.keep=3",
+        resumed=f"{words} checkpoint.resume={tmp_path}/ours/checkpoints/step-00000001",
+    )
+    assert_agree(rows["ours"], rows["stock"], words)
+    assert trace(rows["resumed"]) == trace(rows["ours"])[1:]
+    saved = tmp_path / "ours/checkpoints/step-00000003/deepspeed"
+    sizes = [path.stat().st_size for path in saved.rglob("*") if "states" not in path.name]
+    assert max(sizes) < (base / "model.safetensors").stat().st_size / 3
+    with pytest.raises(ValueError, match=r"resume with framework\.lora_rank=4$"):
+        check_sharding(saved, job(tmp_path, f"{words} framework.lora_rank=2"))
+
+    run = Run.open(tmp_path / "ours", [], loads=False)
+    export(run, tmp_path / "merged")
+    adapted = peft.PeftModel.from_pretrained(tiny_model("granitemoe"), saved / "huggingface")
+    for model in (adapted, transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")):
+        loss = held_out_loss(model, job(tmp_path, words))
+        assert loss == pytest.approx(rows["ours"][-1]["validation_loss"], abs=1e-4)
+    run_ranks(1, _assert_loads_as, run, adapted(token_batch(0)).logits.detach())
+
+
+def _assert_loads_as(rank, run, logits):
+    torch.testing.assert_close(
+        run.load(torch.device("cpu")).logits(token_batch(0)), logits, atol=1e-4, rtol=0
+    )
+
+
 def test_frozen_weights_count_for_no_optimizer_state(tmp_path):
     tiny_model("mixtral").save_pretrained(tmp_path)
     frozen = estimate(
@@ -295,6 +344,12 @@ def test_frozen_weights_count_for_no_optimizer_state(tmp_path):
         ("framework.trainable=experts", "set model.pretrained"),
         ("model.pretrained={root}/granitemoe framework.trainable='*'", "not a regular expression"),
         ("model.pretrained={root}/granitemoe framework.trainable=wizard", "matches no weight"),
+        ("framework.lora_rank=4", "set model.pretrained"),
+        ("framework.lora_alpha=4", "lora_rank=0 must be 1 or more"),
+        ("framework.lora_rank=4 framework.lora_alpha=0", "positive framework.lora_alpha"),
+        (f"{LORA} framework.trainable=experts", "unset framework.trainable"),
+        (f"{LORA} layout.ep=2", "does not work with AutoEP"),
+        (f"{LORA} layout.ep=1 framework.lora_layers=wizard", "matches no linear layer"),
         ("model.pretrained={root}", "not a Hugging Face model's name or folder"),
         ("model.pretrained={root}/llama", "has no routed experts"),
         ("model.pretrained={root}/granitemoe layout.ep=2", "no preset for granitemoe"),

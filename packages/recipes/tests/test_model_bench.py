@@ -18,10 +18,10 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-def run(folder):
+def run(folder, *more):
     options = "--device cpu --dtype float32 --tokens 8 --new-tokens 2 --rounds 1"
     status = main(
-        ["bench", "model", f"--model={folder}", f"--output-dir={folder}", *options.split()]
+        ["bench", "model", f"--model={folder}", f"--output-dir={folder}", *options.split(), *more]
     )
     return status, json.loads((folder / "model.json").read_text())["results"]
 
@@ -41,6 +41,16 @@ def test_only_our_model_runs_on_tileweave_and_a_wrong_loss_is_not_timed(folder, 
     status, rows = run(folder)
     assert status == 1
     assert [row["contender"] for row in rows if row["figures"]] == ["transformers"] * 2
+
+
+def test_lora_is_timed_beside_peft_and_its_factors_count(folder, monkeypatch):
+    status, rows = run(folder, "--lora-rank=2")
+    ours, stock = (row["figures"] for row in rows)
+    assert status == 0
+    assert 0 < ours["peak_ratio"] == ours["peak_mib"] / stock["peak_mib"] < 1
+    right = tileweave.mega_moe
+    monkeypatch.setattr(tileweave, "mega_moe", lambda *a, lora, **k: right(*a, **k))
+    assert run(folder, "--lora-rank=2")[0] == 1
 
 
 def test_the_models_share_their_weights(folder):

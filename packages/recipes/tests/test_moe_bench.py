@@ -50,6 +50,22 @@ def fails_at(call, error):
     return peer
 
 
+def test_other_experts_are_checked_and_timed_beside_swiglu(tmp_path, quick, monkeypatch):
+    status, report = run(tmp_path, "--other-experts")
+    assert status == 0
+    for kind in ("gpt-oss", "geglu", "gelu"):
+        ours, plain = (row["figures"] for row in rows_of(report, kind).values())
+        assert ours["times_swiglu"] == ours["step_ms"] / plain["step_ms"]
+    right = tileweave.mega_moe
+
+    def wrong(*arguments, **keywords):
+        return right(*arguments, **keywords | {"swiglu_limit": 0.1})
+
+    monkeypatch.setattr(tileweave, "mega_moe", wrong)
+    status, report = run(tmp_path, "--other-experts")
+    assert (status, rows_of(report, "gelu")["tileweave"]["note"][:5]) == (1, "wrong")
+
+
 def test_a_small_run(tmp_path):
     status, report = run(tmp_path, "--peers grouped_mm liger")
     assert (status, report["complete"], report["targets"]) == (0, True, [])

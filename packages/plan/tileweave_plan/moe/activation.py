@@ -21,7 +21,8 @@ _OPTIONAL = ("limit", "gate_cap", "up_cap")
 def as_float(name: str, value: Any, positive: bool = True) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name}={value!r} must be a number")
-    if not (value <= _LARGEST and -value <= _LARGEST) or (positive and value <= 0):
+    magnitude: Any = abs(value)
+    if not magnitude <= _LARGEST or (positive and value <= 0):
         raise ValueError(f"{name}={value!r} must be {'positive and ' * positive}finite in float32")
     return float(value)
 

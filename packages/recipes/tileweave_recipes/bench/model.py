@@ -3,6 +3,7 @@
 import argparse
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,8 @@ from tileweave_recipes.bench.arguments import count
 from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.roster import OURS, Roster
-from tileweave_recipes.bench.targets import model_targets
-from tileweave_recipes.bench.timing import fastest_matmul_dtype
+from tileweave_recipes.bench.targets import lora_targets, model_targets
+from tileweave_recipes.bench.timing import fastest_matmul_dtype, peak_bytes
 from tileweave_recipes.compose import compose
 from tileweave_recipes.machine.versions import missing_extra
 
@@ -33,15 +34,25 @@ def main(argv: list[str]) -> int:
         parser.error("--device cuda: torch finds no CUDA device")
     if obstacle := missing_extra("transformers", "transformers"):
         parser.error(obstacle)
+    if args.lora_rank and (obstacle := missing_extra("peft", "lora")):
+        parser.error(obstacle)
     try:
-        models = _load(args.model, dtype, device)
+        models = _load(args.model, dtype, device, args.lora_rank)
     except (OSError, ValueError) as error:
         parser.error(f"--model {args.model} cannot be used: {error}")
     num_tokens = args.tokens or (512 if fastest_matmul_dtype(dtype, device) == dtype else 32)
     size, vocabulary = (1, max(num_tokens, _PROMPT_TOKENS)), models[_STOCK].config.vocab_size
     tokens = torch.randint(vocabulary, size, generator=torch.manual_seed(0)).to(device)
     # At a rate of 0 the optimizer does all its work, and every step meets the same weights.
-    optimizer = torch.optim.AdamW(models[_STOCK].parameters(), lr=0, fused=True)
+    trained = [weight for weight in models[_STOCK].parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trained, lr=0, fused=True)
+    has_targets = (args.model, dtype) == (standard, torch.bfloat16)
+    print(args.model)
+    if args.lora_rank:
+        name = f"LoRA of rank {args.lora_rank} on {size[1]} tokens"
+        measure = partial(_measure_lora, name, optimizer, models, tokens, args.rounds)
+        case = Case(name, measure, lora_targets(args.lora_rank) * has_targets)
+        return run_cases("model", [case], device, dtype, args.output_dir, ["transformers", "peft"])
     works = {
         f"generating {args.new_tokens} tokens": partial(_generate, args.new_tokens),
         f"fine-tuning on {size[1]} tokens": partial(_fine_tune, optimizer),
@@ -49,9 +60,7 @@ def main(argv: list[str]) -> int:
     cases = []
     for name, work in works.items():
         measure = partial(_measure, name, work, models, tokens, args.rounds)
-        has_targets = (args.model, dtype) == (standard, torch.bfloat16)
         cases.append(Case(name, measure, model_targets(work.func is _fine_tune) * has_targets))
-    print(args.model)
     return run_cases("model", cases, device, dtype, args.output_dir, ["transformers"])
 
 
@@ -61,6 +70,7 @@ def _parser(standard: str) -> argparse.ArgumentParser:
     add("--model", default=standard, help="a hub name or a folder (default: %(default)s)")
     add("--tokens", type=count, help="in a step: 512, or 32 on a processor that lacks the dtype")
     add("--new-tokens", type=count, default=32, help="how many to generate")
+    add("--lora-rank", type=count, help="time a step of LoRA on the experts, beside PEFT's")
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     add("--rounds", type=count, default=5)
@@ -68,13 +78,24 @@ def _parser(standard: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _load(name: str, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+def _load(
+    name: str, dtype: torch.dtype, device: torch.device, lora_rank: int | None = None
+) -> dict[str, Any]:
     """Two models over one set of weights."""
     from transformers import AutoModelForCausalLM
 
     from tileweave_transformers import apply
 
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=dtype).to(device)
+    if lora_rank:
+        from tileweave_recipes.trainers.huggingface.lora import add_lora
+
+        stock.set_experts_implementation("grouped_mm")
+        stock = add_lora(stock, lora_rank)
+        generator = torch.Generator(device).manual_seed(0)
+        for key, weight in stock.named_parameters():
+            if "lora_B" in key:  # PEFT's zeros would keep the factors out of the compared losses.
+                weight.detach().normal_(0, 0.01, generator=generator)
     ours = copy.deepcopy(stock, {id(weight): weight for weight in stock.parameters()})
     return {OURS: apply(ours), _STOCK: stock}
 
@@ -116,3 +137,23 @@ def _measure(
         figures |= {"vs_stock": step_ms[_STOCK] / ms} if _STOCK in step_ms else {}
         results.append(Result(case, name, figures))
     return results + roster.absentees()
+
+
+def _measure_lora(
+    case: str,
+    optimizer: torch.optim.Optimizer,
+    models: Mapping[str, Any],
+    tokens: Tensor,
+    rounds: int,
+) -> list[Result]:
+    """A peak is all but the frozen weights: it includes the factors and the optimizer's state."""
+    work = partial(_fine_tune, optimizer)
+    results, peaks = _measure(case, work, models, tokens, rounds), {}
+    held = sum(t.nbytes for w, state in optimizer.state.items() for t in (w, *state.values()))
+    for name in (row.contender for row in results if row.figures):
+        optimizer.zero_grad()
+        peaks[name] = held + peak_bytes(partial(work, models[name], tokens), tokens.device)
+    figures = {name: {"peak_mib": peak / 2**20} for name, peak in peaks.items()}
+    if len(peaks) == 2:
+        figures[OURS]["peak_ratio"] = peaks[OURS] / peaks[_STOCK]
+    return [replace(r, figures={**r.figures, **figures.get(r.contender, {})}) for r in results]

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 import tileweave
+from tileweave_recipes.bench import moe_experts
 from tileweave_recipes.bench.arguments import count
 from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.compilers import peer_compilers
@@ -31,7 +32,12 @@ from tileweave_recipes.bench.moe_problems import (
 )
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.roster import FLOOR, OURS, Roster
-from tileweave_recipes.bench.targets import ep_targets, moe_targets, scaling_targets
+from tileweave_recipes.bench.targets import (
+    ep_targets,
+    moe_targets,
+    other_expert_targets,
+    scaling_targets,
+)
 from tileweave_recipes.bench.timing import fastest_matmul_dtype, median_ms, peak_bytes, saved_bytes
 
 LAUNCHES = ("staged", "megakernel")
@@ -44,11 +50,14 @@ def main(argv: list[str]) -> int:
     device, dtype = torch.device(args.device), getattr(torch, args.dtype)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no CUDA device")
-    on_cpu = CPU_SHAPES[:1] if args.ep > 1 else CPU_SHAPES
+    if args.other_experts and args.ep > 1:
+        parser.error("--other-experts runs on one rank; leave out --ep")
+    on_cpu = CPU_SHAPES[:1] if args.ep > 1 else CPU_SHAPES[:2] if args.other_experts else CPU_SHAPES
     shapes = args.shapes or (GPU_SHAPES if device.type == "cuda" else on_cpu)
     try:
         tileweave.use_tile_table(args.tile_table)
         make_cases = _parallel_cases if args.ep > 1 else _cases
+        make_cases = _other_cases if args.other_experts else make_cases
         cases = [case for shape in shapes for case in make_cases(shape, dtype, device, args)]
     except ValueError as error:
         parser.error(str(error))
@@ -65,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
     add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     add("--ep", type=count, default=1, help="ranks; above 1 the peers are the stock layers")
+    add("--other-experts", action="store_true", help="time those with biases beside SwiGLU")
     add("--scale", type=count, default=10, help="also time this many times the tokens")
     add("--rounds", type=count, default=9)
     add("--tile-table", type=Path)
@@ -89,6 +99,16 @@ def _parallel_cases(
     name = f"{shape.name} ep={args.ep}"
     measure = partial(ep.measure, name, shape, args.ep, device.type, dtype, args.rounds)
     yield Case(name, measure, ep_targets(shape, args.ep, dtype, device))
+
+
+def _other_cases(
+    shape: MoeShape, dtype: torch.dtype, device: torch.device, args: argparse.Namespace
+) -> Iterator[Case]:
+    for kind in moe_experts.KINDS:
+        name = f"{shape.name} {kind}"
+        measure = partial(moe_experts.measure, name, shape, kind, dtype, device, args.rounds)
+        targets = other_expert_targets(shape, device)
+        yield Case(name, torch.set_grad_enabled(shape.has_backward)(measure), targets)
 
 
 def _cases(

@@ -65,6 +65,10 @@ def scaling_targets(shape: MoeShape, scale: int, device: torch.device) -> list[T
     return [Target("time_ratio", most=11), Target("peak_ratio", most=11)]
 
 
+def other_expert_targets(shape: MoeShape, device: torch.device) -> list[Target]:
+    return [Target("times_swiglu", most=1.1)] * _is_standard(shape, device)
+
+
 def ep_targets(shape: MoeShape, ep: int, dtype: torch.dtype, device: torch.device) -> list[Target]:
     if device.type == "cpu":
         applies, lead = (shape.name, ep, dtype) == ("cpu", 2, torch.bfloat16), 1.7
@@ -102,6 +106,11 @@ def step_targets(framework: str, device: torch.device, stock: Sequence[str]) -> 
 def model_targets(trains: bool) -> list[Target]:
     """For the default model, in BF16."""
     return [Target("vs_stock", least=1.3 if trains else 1)]
+
+
+def lora_targets(rank: int) -> list[Target]:
+    """For the default model, in BF16."""
+    return [Target("vs_stock", least=2), Target("peak_ratio", most=0.5)] * (rank == 16)
 
 
 def _is_standard(shape: MoeShape, device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from tileweave.mhc.compile import precompile_mhc
 from tileweave.moe.self_test import SPEC
 from tileweave_kernels.ep_interface import Place
-from tileweave_kernels.moe_interface import Experts, WeightGrads
+from tileweave_kernels.moe_interface import Experts, Stacks, WeightGrads
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
@@ -18,6 +19,7 @@ from tileweave_kernels.triton.moe.routing import routing_of_sorted
 from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Activation, MoeSpec
+from tileweave_plan.moe.graph import layouts
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import KernelUse, load_framework
 
@@ -30,7 +32,7 @@ def rehearsals(config: Config, arch: int) -> Iterator[tuple[str, Callable[[], No
     if model.num_dense_layers < model.num_layers:
         sizes = (model.hidden_size, model.expert_size // layout.tp, model.num_experts // layout.ep)
         activation = Activation(limit=model.swiglu_limit)
-        spec = MoeSpec(num_tokens, *sizes, model.top_k, train.dtype, activation)
+        spec = MoeSpec(num_tokens, *sizes, model.top_k, train.dtype, activation, use.lora, use.lora)
         moe = _Moe(config, use, spec, arch)
         transport = config.kernels.transport
         moves_rows = layout.ep > 1 and not use.sorted_rows
@@ -107,7 +109,7 @@ class _Moe:
         weights = self._weights(self.use.main_grads)
         rehearse(spec, tiling_for(spec, self.arch), *weights, place=place)
 
-    def _weights(self, adds: bool) -> tuple[Experts, WeightGrads]:
+    def _weights(self, adds: bool) -> tuple[Any, WeightGrads]:
         hidden, width, use = self.spec.hidden_size, self.spec.intermediate_size, self.use
         stack = partial(_empty, self.spec.num_experts, dtype=self.dtype)
         gate_up = [(width, hidden)] * 2 if use.experts == "paired" else [(2 * width, hidden)]
@@ -115,6 +117,13 @@ class _Moe:
         if use.experts == "interleaved" and self.spec.num_experts > 1:
             flat = stack(3 * width * hidden)
             tensors = [flat.as_strided(t.shape, (flat.stride(0), t.shape[2], 1)) for t in tensors]
+        if use.lora.rank:
+            factors: Any = Stacks(
+                (name, stack(each.halves * each.height, each.width))
+                for name, each in layouts(self.spec).items()
+                if name.startswith("lora")
+            )
+            return Stacks(factors, w1=tensors[0], w2=tensors[1]), WeightGrads(factors, False)
         dtype = torch.float32 if adds else self.dtype
         like = [t if use.sorted_rows else t.contiguous() for t in tensors]
         empties = [

@@ -90,6 +90,17 @@ def _moe(shape: str, device: str = "cuda", dtype: str = "bfloat16") -> Item:
     )
 
 
+def _other_experts(name: str, device: str, options: str) -> Item:
+    return Item(
+        name,
+        "`bench moe --other-experts`",
+        f"{_TILEWEAVE} bench moe {_ON_DEVICE} --other-experts --output-dir {{out}}",
+        size=options,
+        devices=[device],
+        blocks=["moe"],
+    )
+
+
 def _mhc(shape: str, form: str, device: str = "cuda") -> Item:
     names = ("tileweave", "liger", "megatron-fused")
     return Item(
@@ -222,5 +233,16 @@ ITEMS = [
         devices=_CPU,
         blocks=["moe"],
         needs=["hydra-core", "transformers"],
+    ),
+    _other_experts("experts", "cuda", "--shapes qwen3-30b dsv3-ep32")._replace(tiny=_TINY_MOE),
+    _other_experts("experts", "cpu", "--rounds 31"),
+    _other_experts("experts-fp32", "cpu", "--rounds 31 --dtype float32"),
+    Item(
+        "lora",
+        "`bench model --lora-rank`",
+        f"{_TILEWEAVE} bench model {_ON_DEVICE} --lora-rank 16 --output-dir {{out}}",
+        devices=_BOTH,
+        blocks=["moe"],
+        needs=["hydra-core", "transformers", "peft"],
     ),
 ]

@@ -35,6 +35,7 @@ _HEADLINES = [
     ("A DeepSpeed step", "step-deepspeed", ""),
     ("Granite 1B, a fine-tuning step", "model", "fine-tuning"),
     ("Granite 1B, generating", "model", "generating"),
+    ("Granite 1B, a LoRA step", "lora", ""),
 ]
 
 
@@ -195,6 +196,7 @@ _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
     "moe": partial(_figures, "moe-*", "step_ms", "forward_ms", True),
     "moe memory": partial(_figures, "moe-*", "kept_mib", "peak_mib", False),
     "moe scaling": partial(_figures, "moe-*", "time_ratio", "peak_ratio", True),
+    "other experts": partial(_figures, "experts*", "step_ms", "", True),
     "moe ops": partial(_figures, "ops-moe", "us", "", False),
     "mhc": partial(_figures, "mhc-*", "step_ms", "forward_ms", True),
     "mhc ops": partial(_figures, "ops-mhc", "us", "tb_per_second", False),
@@ -202,4 +204,5 @@ _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
     "megatron": partial(_figures, "step-megatron*", "step_ms", "peak_mib", True),
     "deepspeed": partial(_figures, "step-deepspeed*", "step_ms", "peak_mib", True),
     "model": partial(_figures, "model", "step_ms", "", True),
+    "lora": partial(_figures, "lora", "step_ms", "peak_mib", True),
 }

@@ -134,7 +134,9 @@ def _settings(config: Any, checkpoint: Path, job: Path) -> dict[str, Any]:
     if saved["model"]["pretrained"] and framework.pretrained_copy:
         if not (kept := checkpoint / name / framework.pretrained_copy).is_dir():
             raise ValueError(f"{kept} is missing; if it was moved, put it back or link to it")
-        saved["model"]["pretrained"] = str(kept)
+        is_adapter = (kept / "adapter_config.json").exists()  # It needs the model that it adapts.
+        base = _as_then(saved["model"]["pretrained"], job)
+        saved["model"]["pretrained"] = base if is_adapter else str(kept)
         if data["tokenizer"] != BYTES:
             data["tokenizer"] = str(kept)
     return saved

@@ -12,6 +12,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol, runtime_checkable
 
+from tileweave_plan.moe import Addition
 from tileweave_recipes.config import Config, FrameworkConfig
 
 if TYPE_CHECKING:
@@ -63,6 +64,8 @@ class KernelUse:
     mhc_keywords: Mapping[str, Any] = field(default_factory=dict)
     sorted_rows: bool = False
     """`grouped_experts` on Megatron's flat buffers, in place of `mega_moe`."""
+    lora: Addition = field(default_factory=Addition)
+    """On both matrices, which are then frozen."""
 
 
 @dataclass(frozen=True)

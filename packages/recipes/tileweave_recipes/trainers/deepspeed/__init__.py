@@ -1,5 +1,6 @@
 """Trains with DeepSpeed's engine: a decoder of our own, or a pretrained Hugging Face model."""
 
+import math
 import os
 import shutil
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tileweave_plan.moe import Addition
 from tileweave_recipes.config import Config, FrameworkConfig
 from tileweave_recipes.machine.versions import missing_extra
 from tileweave_recipes.trainers import Framework, KernelUse, MemoryUse, Model, Trainer
@@ -25,6 +27,9 @@ class DeepSpeedConfig(FrameworkConfig):
     zero_stage: int = 1  # 1, 2, or 3 with autoep or a pretrained model.
     autoep: bool = False  # AutoEP's layers in place of deepspeed.moe.layer.MoE.
     trainable: str | None = None  # A regular expression. Pretrained weights without it are frozen.
+    lora_rank: int = 0  # Above 0, only a LoRA on the pretrained experts is trained.
+    lora_alpha: float | None = None  # Its scale is lora_alpha / lora_rank. None makes that 1.
+    lora_layers: str | None = None  # A regular expression for linear layers that get LoRA too.
 
 
 def settings_of(config: Config) -> DeepSpeedConfig:
@@ -74,6 +79,7 @@ class DeepSpeedFramework(Framework):
             raise ValueError("model.pretrained brings its own router; unset model.sigmoid_router")
         names = ("num_kv_heads", "dense_size", "expert_size", "shared_expert_size")
         config.require_divides("layout.tp", *(f"model.{name}" for name in names))
+        _check_lora(config)
         self.trained_share(config)
         if model.pretrained and uses_autoep(config):
             from tileweave_recipes.trainers.deepspeed.pretrained import check_autoep
@@ -84,7 +90,8 @@ class DeepSpeedFramework(Framework):
         return settings_of(config).zero_stage
 
     def trained_share(self, config: Config) -> float:
-        if (trainable := settings_of(config).trainable) is None:
+        settings = settings_of(config)
+        if (trainable := settings.trainable) is None and not settings.lora_rank:
             return 1.0
         if not config.model.pretrained:
             raise ValueError(
@@ -92,7 +99,9 @@ class DeepSpeedFramework(Framework):
             )
         from tileweave_recipes.trainers.deepspeed.pretrained import trained_share
 
-        return trained_share(config.model.pretrained, trainable)
+        return trained_share(
+            config.model.pretrained, trainable, settings.lora_rank, settings.lora_layers
+        )
 
     def memory_use(self, config: Config) -> MemoryUse:
         # DeepSpeed's MoE layer pads every expert to the busiest one's load.
@@ -109,6 +118,9 @@ class DeepSpeedFramework(Framework):
     def kernel_use(self, config: Config) -> KernelUse:
         if uses_autoep(config):
             return KernelUse("paired")
+        if rank := settings_of(config).lora_rank:
+            scale = (settings_of(config).lora_alpha or rank) / rank
+            return KernelUse(lora=Addition(rank=rank, scale=scale))
         return KernelUse("stacked" if config.model.pretrained else "interleaved")
 
     def build(self, config: Config, device: "torch.device") -> Trainer:
@@ -123,12 +135,39 @@ class DeepSpeedFramework(Framework):
         return families.family_of(config.model)
 
     def export(self, config: Config, folder: Path, target: Path) -> None:
+        if settings_of(config).lora_rank:
+            from tileweave_recipes.trainers.huggingface.lora import export_merged
+
+            export_merged(str(config.model.pretrained), config.train.dtype, folder / EXPORT, target)
+            return
         if config.model.pretrained:
             shutil.copytree(folder / EXPORT, target, dirs_exist_ok=True)
             return
         from tileweave_recipes.trainers.deepspeed.export import export_decoder
 
         export_decoder(config, folder, target)
+
+
+def _check_lora(config: Config) -> None:
+    settings = settings_of(config)
+    rank, alpha = settings.lora_rank, settings.lora_alpha
+    if not rank and alpha is None and settings.lora_layers is None:
+        return
+    obstacles = {
+        "must be 1 or more for LoRA; or unset framework.lora_alpha and lora_layers": rank < 1,
+        f"needs a positive framework.lora_alpha, not {alpha}": (
+            alpha is not None and not 0 < alpha < math.inf
+        ),
+        "adapts a pretrained model; set model.pretrained": not config.model.pretrained,
+        "trains only the adapter; unset framework.trainable": settings.trainable is not None,
+        "does not work with AutoEP; set layout.ep=1 framework.autoep=false, and scale with "
+        "layout.dp": uses_autoep(config),
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise ValueError(f"framework.lora_rank={rank} {obstacle}")
+    if missing := missing_extra("peft", "lora"):
+        raise ValueError(missing)
 
 
 def _trainer_module(device: "torch.device") -> Any:

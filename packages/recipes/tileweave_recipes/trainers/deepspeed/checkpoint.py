@@ -7,6 +7,7 @@ import math
 import re
 from collections import defaultdict
 from itertools import product
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,8 @@ from tileweave_recipes.trainers.deepspeed import settings_of
 
 TAG = "engine"
 _SHARDING = "sharding.json"
-_SHARDING_VERSION = 1
+_SHARDING_VERSION = 2  # Version 1 had no LoRA.
+_NO_LORA = {"framework.lora_rank": 0, "framework.lora_alpha": None, "framework.lora_layers": None}
 
 # What the MoE layer and AutoEP call a weight, and its name here.
 _ROUTED_NAMES = {
@@ -117,7 +119,7 @@ def _load(path: Path) -> Any:
 
 
 def _read_sharding(folder: Path) -> dict[str, Any]:
-    return read_json(folder / _SHARDING, _SHARDING_VERSION, dict, "a record of a layout")
+    return _NO_LORA | read_json(folder / _SHARDING, _SHARDING_VERSION, dict, "a record of a layout")
 
 
 def _sharding(config: Config) -> dict[str, Any]:
@@ -128,4 +130,5 @@ def _sharding(config: Config) -> dict[str, Any]:
         "framework.zero_stage": settings.zero_stage,
         "framework.autoep": settings.autoep,
         "framework.trainable": settings.trainable,
+        **{key: attrgetter(key)(config) for key in _NO_LORA},
     }

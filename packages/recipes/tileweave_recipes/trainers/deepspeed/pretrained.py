@@ -3,6 +3,8 @@
 import re
 from contextlib import ExitStack
 from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 import tileweave_transformers
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers.deepspeed import settings_of, uses_autoep
+from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of, uses_autoep
 from tileweave_recipes.trainers.huggingface.families import read_config
 from tileweave_transformers.experts import is_experts
 
@@ -28,11 +30,22 @@ def check_autoep(name: str, ep: int) -> None:
 
 
 @cache
-def trained_share(name: str, trainable: str) -> float:
+def trained_share(
+    name: str, trainable: str | None, lora_rank: int, lora_layers: str | None
+) -> float:
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(read_config(name))
-    _freeze(model, trainable)
-    return model.num_parameters(only_trainable=True) / model.num_parameters()
+        num_pretrained = model.num_parameters()
+        if lora_rank:
+            model = _lora().add_lora(model, lora_rank, layers=lora_layers)
+    if trainable is not None:
+        _freeze(model, trainable)
+    return model.num_parameters(only_trainable=True) / num_pretrained
+
+
+def _lora() -> Any:
+    """Only LoRA needs PEFT."""
+    return import_module("tileweave_recipes.trainers.huggingface.lora")
 
 
 def _freeze(model: nn.Module, trainable: str) -> None:
@@ -52,17 +65,23 @@ def _freeze(model: nn.Module, trainable: str) -> None:
             weight.requires_grad_(False)
 
 
-def load(config: Config) -> nn.Module:
+def load(config: Config, saved: Path | None) -> nn.Module:
+    """`saved` is a checkpoint, whose adapter takes the place of a new one."""
+    settings = settings_of(config)
     model = transformers.AutoModelForCausalLM.from_pretrained(
         config.model.pretrained, dtype=getattr(torch, config.train.dtype)
     )
-    if (trainable := settings_of(config).trainable) is not None:
-        _freeze(model, trainable)
+    if settings.trainable is not None:
+        _freeze(model, settings.trainable)
     if config.train.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
     if not (config.kernels.stock or uses_autoep(config)):
         tileweave_transformers.apply(model, backend=config.kernels.backend)
-    return model
+    if not settings.lora_rank:
+        return model
+    if saved:
+        return _lora().with_saved_lora(model, saved / EXPORT)
+    return _lora().add_lora(model, settings.lora_rank, settings.lora_alpha, settings.lora_layers)
 
 
 def forward(config: Config, engine: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:

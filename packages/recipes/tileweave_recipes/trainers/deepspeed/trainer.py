@@ -15,7 +15,7 @@ import tileweave
 from tileweave_deepspeed import cpu
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import Batch, StepResult
-from tileweave_recipes.trainers.deepspeed import EXPORT
+from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of
 from tileweave_recipes.trainers.deepspeed.checkpoint import (
     TAG,
     check_sharding,
@@ -45,7 +45,7 @@ class DeepSpeedModel:
         if config.model.pretrained:
             from tileweave_recipes.trainers.deepspeed import pretrained
 
-            model = pretrained.load(config)
+            model = pretrained.load(config, saved)
             self._stock_keys = [*model.state_dict()]
             self.engine = build_engine(config, model, grid, trains=not saved)
             self._forward = partial(pretrained.forward, config, self.engine)
@@ -99,13 +99,15 @@ class DeepSpeedTrainer(DeepSpeedModel):
         return StepResult(mean_loss(losses, batches), grad_norm, load)
 
     def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder), TAG)
+        has_lora = bool(settings_of(self.config).lora_rank)
+        self.engine.save_checkpoint(str(folder), TAG, exclude_frozen_parameters=has_lora)
         if dist.get_rank() == 0:
             write_sharding(folder, self.config)
         if self.config.model.pretrained:
             from tileweave_recipes.trainers.deepspeed.tuned import save_tuned
 
-            save_tuned(self.config, self.engine.module, self._stock_keys, folder / EXPORT)
+            keys = [key for key in self._stock_keys if not has_lora or ".lora_" in key]
+            save_tuned(self.config, self.engine.module, keys, folder / EXPORT)
 
     def load(self, folder: Path) -> None:
         check_sharding(folder, self.config)
@@ -113,7 +115,9 @@ class DeepSpeedTrainer(DeepSpeedModel):
         wanted = [{key: group[key] for key in _ADAM_KEYS} for group in optimizer.param_groups]
         with TemporaryDirectory() as plain:  # DeepSpeed reads `run[1]` in a path as a pattern.
             (link := Path(plain, "checkpoint")).symlink_to(folder.absolute())
-            path, _ = self.engine.load_checkpoint(str(link), TAG)
+            path, _ = self.engine.load_checkpoint(
+                str(link), TAG, load_module_strict=not settings_of(self.config).lora_rank
+            )
         if path is None:
             raise ValueError(f"{folder} is damaged: DeepSpeed finds no checkpoint in it")
         # The load has put the saving job's settings in place of this one's.

@@ -1,4 +1,4 @@
-"""Writes a fine-tuned model as a Hugging Face folder, whatever its layout."""
+"""Writes a fine-tuned model, or its adapter, as a Hugging Face folder, whatever its layout."""
 
 from collections.abc import Sequence
 from pathlib import Path
