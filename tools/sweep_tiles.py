@@ -3,9 +3,9 @@
     python tools/sweep_tiles.py --output kernels/tileweave_kernels/triton/moe/tiles.json
 
 The first round times each op with each candidate tile. The second takes each op's best tile and
-times whole passes, in both launch modes and in several task orders. The last times whole steps.
-Processes compile and plan side by side, and take turns on the GPU. Each candidate's results are
-checked first.
+times whole passes, in both launch modes and in several task orders. The last times whole steps:
+the winner against the megakernel and the lean tiles, and mHC with each length of run. Processes
+compile and plan side by side, and take turns on the GPU. Each candidate is checked first.
 """
 
 import argparse
@@ -13,7 +13,7 @@ import json
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
@@ -24,14 +24,19 @@ import torch
 from tile_trials import Times, Trial, join, run_trial
 
 import tileweave
+from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.tiling import (
     COPIES,
     MATMULS,
+    MHC_RUNS,
     OpTile,
+    Table,
     Tiling,
     built_in_table,
+    use,
     write_table,
 )
+from tileweave_recipes.bench import mhc, mhc_peers
 from tileweave_recipes.bench.moe_problems import SHAPES, make_problem
 from tileweave_recipes.bench.timing import median_ms
 
@@ -44,6 +49,8 @@ SHAPE_OF_KIND = {
 FORWARD_OPS = MATMULS[:2]
 READER = {"x_rows": "up_proj", "dy_rows": "w2_grad", "x_rows_again": "w1_grad"}
 Measured = list[tuple[Trial, Times]]
+
+_GPU = torch.device("cuda")
 
 
 def candidate_tiles(kind: str) -> Iterator[OpTile]:
@@ -130,19 +137,44 @@ def measure(pool: Executor, trials: Iterable[Trial], log: Path) -> Measured:
     return measured
 
 
-def megakernel_wins_whole_steps(kind: str, table: dict[str, Tiling], path: Path) -> bool:
+def step_with(table: Table, step: Callable[[], object]) -> None:
+    use(table)
+    step()
+
+
+def last_round(kind: str, winner: Tiling, pool: Executor, log: Path) -> Tiling:
     """With the host's time included, which bounds a small step and grows with the launches."""
-    write_table(path, table, torch.cuda.get_device_name())
-    tileweave.use_tile_table(path)
-    device = torch.device("cuda")
-    problem = make_problem(SHAPES[SHAPE_OF_KIND[kind]], "even", torch.bfloat16, device)
-    steps = {
-        launch: partial(problem.step, partial(tileweave.mega_moe, launch=launch))
-        for launch in ("auto", "megakernel")
-    }
-    ms = median_ms(steps, device)
+    options = {"winner": winner}
+    options["megakernel"] = replace(winner, forward="megakernel", backward="megakernel")
+    ((lean, times),) = measure(pool, [Trial(SHAPE_OF_KIND[kind], lean_tiling(kind), "staged")], log)
+    options |= {"lean": lean.tiling} if "forward" in times else {}
+    problem = make_problem(SHAPES[SHAPE_OF_KIND[kind]], "even", torch.bfloat16, _GPU)
+    step = partial(problem.step, tileweave.mega_moe)
+    steps = {name: partial(step_with, Table({kind: each}), step) for name, each in options.items()}
+    ms = median_ms(steps, _GPU)
     print(kind, "whole steps, ms:", ms)
-    return ms["megakernel"] < ms["auto"]
+    # The lean tiles need less memory, so they win a tie.
+    return options[min(ms, key=lambda name: ms[name] * (0.99 if name == "lean" else 1))]
+
+
+def fastest_mhc_run() -> int:
+    """By a step of each form."""
+    num_tokens, hidden_size = mhc.SHAPES["cuda"][0]
+    boundaries = [
+        mhc_peers.tileweave(
+            mhc.random_inputs((num_tokens, 4, hidden_size), s, torch.bfloat16, _GPU)
+        )
+        for s in (False, True)
+    ]
+
+    def step() -> None:
+        for boundary in boundaries:
+            results = boundary.forward()
+            torch.autograd.grad(results, boundary.leaves, results)
+
+    ms = median_ms({str(run): partial(step_with, Table({}, run), step) for run in MHC_RUNS}, _GPU)
+    print("mHC steps by the length of a run, ms:", ms)
+    return int(min(ms, key=ms.__getitem__))
 
 
 def main() -> None:
@@ -156,15 +188,14 @@ def main() -> None:
         sys.exit("The sweep needs a Hopper GPU.")
     context, table = multiprocessing.get_context("spawn"), dict(built_in_table())
     num_failed = 0
+    mhc_run = fastest_mhc_run()
     with ProcessPoolExecutor(args.processes, context, join, (context.Lock(),)) as pool:
         for kind in args.kinds:
             tiles = measure(pool, first_round(kind), args.log)
             passes = measure(pool, second_round(kind, tiles), args.log)
             num_failed += sum("failed" in times for _, times in tiles + passes)
-            table[kind] = choose(passes)
-            if megakernel_wins_whole_steps(kind, table, args.output):
-                table[kind] = replace(table[kind], forward="megakernel", backward="megakernel")
-            write_table(args.output, table, torch.cuda.get_device_name())
+            table[kind] = last_round(kind, choose(passes), pool, args.log)
+            write_table(args.output, table, torch.cuda.get_device_name(), mhc_run)
             print(kind, table[kind], flush=True)
     if num_failed:
         sys.exit(f"{num_failed} candidates failed; see above.")

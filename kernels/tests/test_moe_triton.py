@@ -8,6 +8,7 @@ import torch
 import tileweave
 from tileweave_kernels.triton.moe import launch as launcher
 from tileweave_kernels.triton.moe import stages
+from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.routing import build_routing
 from tileweave_kernels.triton.moe.tiling import COPIES, KINDS, MATMULS, OpTile, built_in_table
 from tileweave_plan.table import TASK
@@ -86,6 +87,14 @@ def test_other_experts_match_on_many_tiles(use_tiling, copies, kind):
     results = run(case, "megakernel")
     case.check(results)
     assert_same_bits(results, run(case, "staged"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["wide", "narrow", "fine", "small"])
+def test_the_lean_tiles_match(use_tiling, kind):
+    use_tiling(lean_tiling(kind))
+    case = moe_case(150, 256, 160, 2, 1, dtype=torch.float16, device=DEVICE)
+    case.check(run(case, "auto"))
 
 
 @pytest.mark.full

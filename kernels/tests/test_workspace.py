@@ -10,9 +10,10 @@ from tileweave_kernels import moe_program, workspace
 from tileweave_kernels.torch.moe import launch as torch_moe
 from tileweave_kernels.triton.moe.stages import fit_tiling, split_of
 from tileweave_kernels.triton.moe.tiling import KINDS, built_in_table
-from tileweave_kernels.workspace import allocate
+from tileweave_kernels.workspace import allocate, allocate_for_launches
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
 from tileweave_plan.moe import MoeSpec, ParallelMoe, plan_moe, plan_parallel_moe
+from tileweave_plan.table import launch_order
 from tileweave_plan.verify import verify
 from tileweave_testing.moe_cases import moe_case
 from tileweave_testing.plan_cases import BLOCKS, DIRECTIONS, SHAPE, change_task, find
@@ -88,3 +89,37 @@ def test_the_proof_keeps_other_ranks_plans_out_of_the_cache(planner, spec):
     before = planner.cache_info()
     allocate(plan, SHAPES, LIKE)
     assert planner.cache_info() == before
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_launch_writes_over_what_a_later_one_needs(seed):
+    generator = random.Random(seed)
+    plan = plan_moe(SHAPE, BLOCKS, "backward")
+    ops = sorted(plan.ops, key=lambda op: launch_order(plan).index(op.name))
+    written = [name for op in ops for name in op.writes]
+    sizes = {name: (generator.choice([1, 3, 40, 41, 90]), 24) for name in written}
+    kept = {name: torch.empty(sizes.pop(name)) for name in ("dw1", "dw2", "dx", "dweights")}
+    spare = {"dw1": kept["dw1"], "dw2": kept["dw2"].mT}
+    buffers = allocate_for_launches(plan, sizes, LIKE, {"dz": torch.half}, spare) | kept
+    assert {name: buffers[name].shape for name in sizes} == sizes
+    assert buffers["dz"].dtype == torch.half
+    for op in ops:
+        for name in op.writes:
+            buffers[name].fill_(written.index(name))
+        for name in {*op.reads, *op.writes} & {*written}:
+            assert (buffers[name] == written.index(name)).all(), (op, name)
+    assert all((kept[name] == written.index(name)).all() for name in kept)
+    assert all(tensor.data_ptr() % 16 == 0 for tensor in buffers.values())
+
+
+def test_launches_share_idle_buffers_but_no_result_with_gaps():
+    plan, whole = plan_moe(SHAPE, BLOCKS, "backward"), torch.empty(4, 64, 48)
+    shapes = dict.fromkeys(("dy_rows", "dx_rows"), (64, 24))
+
+    def storages(**results):
+        buffers = allocate_for_launches(plan, shapes, LIKE, {}, results)
+        return {tensor.untyped_storage().data_ptr() for tensor in buffers.values()}
+
+    assert len(storages()) == 1
+    assert storages(dw1=whole) == {whole.data_ptr()}
+    assert whole.data_ptr() not in storages(dw1=whole[:, :32])

@@ -21,7 +21,7 @@ from tileweave_kernels.moe_interface import (
     WeightGrads,
 )
 from tileweave_kernels.sorted_rows import SortedRows
-from tileweave_kernels.workspace import allocate
+from tileweave_kernels.workspace import allocate, allocate_for_launches
 from tileweave_plan import Direction, Plan
 from tileweave_plan.moe import Activation, MoeSpec, MoeSplit, ParallelMoe, SplitMoe
 from tileweave_plan.moe.graph import AXES, FP8, ON_EXPERTS, Layout, layouts, layouts_of
@@ -94,7 +94,7 @@ class Program(ABC):
     ) -> tuple[Tensor, Tensor]:
         buffers, grads = _backward_buffers(inputs, z, dy), Grads.of(weight_grads, self.spec)
         frozen = grads is None or "w1" not in grads.into
-        self._start(self._bind("backward", inputs, buffers, link, frozen), grads)
+        self._start(self._bind("backward", inputs, buffers, link, frozen, grads), grads)
         return buffers["dx"], buffers["dweights"]
 
     def backward_in_two(
@@ -102,7 +102,7 @@ class Program(ABC):
     ) -> tuple[Tensor, Tensor, Callable[[Grads], None]]:
         """One rank's `backward`, less the weight gradients' tasks, and what runs those later."""
         buffers = _backward_buffers(inputs, z, dy)
-        if job := self._bind("backward", inputs, buffers, None, frozen=False):
+        if job := self._bind("backward", inputs, buffers, None, frozen=False, whole=False):
             first, later = self._backward_plans
             self._start(job._replace(plan=first))
             read = {"x", "weights"}.union(*(op.reads for op in later.ops))
@@ -124,6 +124,10 @@ class Program(ABC):
             split = replace(split, copies=split.copies - {"x_rows_again"})
         return plan_parallel_moe(SplitMoe(spec, split), direction, 0)
 
+    def is_staged(self, direction: Direction) -> bool:
+        """Whether each op ends before the next begins."""
+        return False
+
     def rows_shape(self, layout: Layout, num_rows: int) -> tuple[int, ...]:
         return num_rows, layout.halves * layout.width
 
@@ -144,6 +148,8 @@ class Program(ABC):
         buffers: dict[str, Tensor],
         link: Link | None,
         frozen: bool = True,
+        grads: Grads | None = None,
+        whole: bool = True,
     ) -> Pass | None:
         """Adds the workspace to `buffers`. A pass with nothing to compute is None."""
         x, num_rows = inputs.x, _num_rows(inputs, link)
@@ -158,7 +164,10 @@ class Program(ABC):
         if link is not None:
             buffers |= link.windows[self.rank]
         shapes = {n: self.rows_shape(v, num_rows) for n, v in own.items() if n not in buffers}
-        buffers |= allocate(plan, shapes, x, self._dtypes)
+        if whole and link is None and self.is_staged(direction) and not observe.reads_buffers():
+            buffers |= allocate_for_launches(plan, shapes, x, self._dtypes, _unwritten(grads))
+        else:
+            buffers |= allocate(plan, shapes, x, self._dtypes)
         buffers["x"], buffers["weights"] = x, inputs.weights
         activation = self.spec.activation
         if inputs.swiglu_limit != activation.limit:
@@ -195,6 +204,12 @@ class Program(ABC):
 def _backward_buffers(inputs: MoeInputs, z: Tensor, dy: Tensor) -> dict[str, Tensor]:
     dx, dweights = torch.empty_like(inputs.x), torch.empty_like(inputs.weights)
     return {"z": z, "dy": dy, "dx": dx, "dweights": dweights}
+
+
+def _unwritten(grads: Grads | None) -> dict[str, Tensor]:
+    if grads is None or grads.accumulate:
+        return {}
+    return {f"d{name}": grads.into[name] for name in ("w1", "w2") if name in grads.into}
 
 
 def _num_rows(inputs: MoeInputs, link: Link | None) -> int:

@@ -36,7 +36,7 @@ from tileweave_kernels.triton.relaunch import (
     signature,
     through_triton,
 )
-from tileweave_plan import Plan
+from tileweave_plan import Direction, Plan
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.moe import MoeSpec, max_blocks
 from tileweave_plan.moe.graph import Layout
@@ -232,11 +232,13 @@ class TritonMoeProgram(Program):
         routes = routing.row_routes(job.routing, named["weights"].numel(), self.spec.num_experts)
         return named | {"row_token": routes // self.spec.top_k}
 
-    def _prepare(self, plan: Plan, variant: Variant) -> Launches:
+    def is_staged(self, direction: Direction) -> bool:
         """The tile table's choice is for one rank. Only the megakernel overlaps transfers."""
-        usual = "megakernel" if self.place else getattr(self.tiling, plan.direction)
-        staged = (usual if self.launch == "auto" else self.launch) == "staged"
-        return Launches(plan, self.tiling, variant, staged, self.device)
+        usual = "megakernel" if self.place else getattr(self.tiling, direction)
+        return (usual if self.launch == "auto" else self.launch) == "staged"
+
+    def _prepare(self, plan: Plan, variant: Variant) -> Launches:
+        return Launches(plan, self.tiling, variant, self.is_staged(plan.direction), self.device)
 
 
 _program = lru_cache(maxsize=PLANS_KEPT)(TritonMoeProgram)

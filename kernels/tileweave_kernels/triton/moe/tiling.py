@@ -95,8 +95,12 @@ def use_tile_table(path: str | os.PathLike[str] | None) -> None:
     Kinds that the table leaves out keep their built-in tiles. Call it between steps, not between
     a forward and its backward.
     """
+    use(None if path is None else _read(Path(path)))
+
+
+def use(table: Table | None) -> None:
     global _in_use
-    _in_use = None if path is None else _read(Path(path))
+    _in_use = table
 
 
 @cache

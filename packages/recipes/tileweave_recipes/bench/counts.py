@@ -16,7 +16,8 @@ from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
 from tileweave_kernels.triton import interpreting
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
-from tileweave_kernels.triton.moe.tiling import tiling_for
+from tileweave_kernels.triton.moe.lean import lean_tiling
+from tileweave_kernels.triton.moe.tiling import Tiling, kind_of, tiling_for
 from tileweave_kernels.triton.offline import compile_only, describe
 from tileweave_plan import token_bucket
 from tileweave_plan.mhc.footprints import stream_traffic
@@ -35,10 +36,11 @@ from tileweave_recipes.bench.moe_problems import (
 )
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.roster import OURS
-from tileweave_recipes.bench.targets import mhc_count_targets, moe_count_targets
+from tileweave_recipes.bench.targets import LEAN, mhc_count_targets, moe_count_targets
 
 _ARCH, _DTYPE = 90, torch.bfloat16
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_NOTE = "counted for sm_90, not measured"
 
 
 def main(argv: list[str]) -> int:
@@ -67,18 +69,25 @@ def _count_moe(shape: MoeShape) -> list[Result]:
     """Runs the launches on meta tensors, with fresh weight gradients and with `main_grads`."""
     spec = MoeSpec(token_bucket(shape.num_tokens), *shape[2:])
     problem = make_problem(shape, "even", _DTYPE, _META)
-    with compile_only(_ARCH) as kernels, torch.no_grad():
-        program = TritonMoeProgram(spec, tiling_for(spec, _ARCH), _META, "auto")
-        _step(program, problem, torch.float32)
-        ours = _peak_mib(partial(_step, program, problem, _DTYPE), problem)
     theirs = _peak_mib(partial(problem.step, grouped_mm_moe), problem)
-    ids = make_routes(shape, "even", seeded(_CPU, 0), _CPU)
-    multiplied = sum(map(program.tiling.rows_multiplied, ids.flatten().bincount().tolist()))
-    figures = {"peak_mib": ours, "peak_vs_grouped_mm": ours / theirs}
-    figures |= {"padding": 1 - ids.numel() / multiplied, "spilled_bytes": _most_spilled(kernels)}
+    counts = make_routes(shape, "even", seeded(_CPU, 0), _CPU).flatten().bincount().tolist()
+
+    def count(tiling: Tiling) -> dict[str, float]:
+        with compile_only(_ARCH) as kernels, torch.no_grad():
+            program = TritonMoeProgram(spec, tiling, _META, "auto")
+            _step(program, problem, torch.float32)
+            ours = _peak_mib(partial(_step, program, problem, _DTYPE), problem)
+        return {
+            "peak_mib": ours,
+            "peak_vs_grouped_mm": ours / theirs,
+            "padding": 1 - sum(counts) / sum(map(program.tiling.rows_multiplied, counts)),
+            "spilled_bytes": _most_spilled(kernels),
+        }
+
     return [
-        Result(shape.name, OURS, figures),
-        Result(shape.name, "grouped_mm", {"peak_mib": theirs}),
+        Result(shape.name, OURS, count(tiling_for(spec, _ARCH)), _NOTE),
+        Result(shape.name, LEAN, count(lean_tiling(kind_of(spec, _ARCH))), _NOTE),
+        Result(shape.name, "grouped_mm", {"peak_mib": theirs}, _NOTE),
     ]
 
 
@@ -106,7 +115,9 @@ def _count_mhc(case: str, spec: MhcSpec) -> list[Result]:
         precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
     plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
     traffic = sum(map(stream_traffic, plans))
-    return [Result(case, OURS, {"traffic": traffic, "spilled_bytes": _most_spilled(kernels)})]
+    return [
+        Result(case, OURS, {"traffic": traffic, "spilled_bytes": _most_spilled(kernels)}, _NOTE)
+    ]
 
 
 def _most_spilled(kernels: Sequence[Any]) -> int:

@@ -26,6 +26,7 @@ class Target(NamedTuple):
     contender: str = OURS
 
 
+LEAN = f"{OURS} lean"
 _PEAK, _SPILLS = Target("peak_vs_grouped_mm", most=1), Target("spilled_bytes", most=0)
 
 
@@ -52,7 +53,8 @@ def moe_targets(
 
 def moe_count_targets(shape: MoeShape) -> list[Target]:
     padding = [Target("padding", most=0.06)] if shape.name == "qwen3-30b" else []
-    return [_PEAK, *padding, _SPILLS] if shape in GPU_SHAPES else []
+    targets = [_PEAK, *padding, _SPILLS] if shape in GPU_SHAPES else []
+    return [*targets, *(target._replace(contender=LEAN) for target in targets)]
 
 
 def mhc_count_targets(shifted: bool) -> list[Target]:

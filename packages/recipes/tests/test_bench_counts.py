@@ -1,0 +1,37 @@
+"""`tileweave bench counts`, which needs a process without Triton's interpreter."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+
+def counts(folder, *arguments):
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tileweave_recipes", "bench", "counts", *arguments]
+    done = subprocess.run(
+        [*command, "--output-dir", folder], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "counted for sm_90, not measured" in done.stdout
+    return json.loads((folder / "counts.json").read_text())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("shape", ["dsv3-ep32", "dsv3-ep8", "qwen3-30b", "fine-7b", "small-batch"])
+def test_the_lean_tiles_meet_every_count(tmp_path, shape):
+    report = counts(tmp_path, "--shapes", shape, "--mhc")
+    verdicts = {each["target"]: each["verdict"] for each in report["targets"]}
+    assert {verdicts[target] for target in verdicts if target.startswith("lean")} == {"met"}
+    assert verdicts["peak_vs_grouped_mm <= 1"] == "met" or shape in ("dsv3-ep32", "small-batch")
+
+
+@pytest.mark.full
+def test_mhc_does_not_spill(tmp_path):
+    report = counts(tmp_path, "--shapes", "--mhc", "8192x4096")
+    assert [row["figures"] for row in report["results"]] == [
+        {"traffic": 39, "spilled_bytes": 0},
+        {"traffic": 32, "spilled_bytes": 0},
+    ]
