@@ -135,7 +135,9 @@ launch.has_bf16_products = lambda: True
 check_both_blocks(torch.bfloat16)
 assert launch._pairs_work()
 """
-    in_a_process(code, CXXFLAGS=f"-include {stand_in} -DHAS_AMX={amx} -U__AMX_BF16__ -Wl,-Bsymbolic")
+    in_a_process(
+        code, CXXFLAGS=f"-include {stand_in} -DHAS_AMX={amx} -U__AMX_BF16__ -Wl,-Bsymbolic"
+    )
 
 
 @pytest.mark.skipif(launch.has_bf16_products(), reason="this processor has the instructions")

@@ -119,9 +119,8 @@ def allocate_outputs(inputs: MhcInputs, options: MhcOptions) -> tuple[MhcOutputs
     if inputs.phi is None:
         return MhcOutputs(new_residual, None, None, None, block_input), None
     dtype = residual.dtype if options.round_mixes else torch.float32
-    pre, post, mix = (
-        residual.new_empty(num_tokens, *shape, dtype=dtype) for shape in ((n,), (n,), (n, n))
-    )
+    pre = residual.new_empty((num_tokens, n), dtype=dtype)
+    post, mix = torch.empty_like(pre), pre.new_empty((num_tokens, n, n))
     statistics = residual.new_empty(num_tokens, n * (n + 2) + 2, dtype=torch.float32)
     return MhcOutputs(new_residual, pre, post, mix, block_input), statistics
 

@@ -10,7 +10,7 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import _disable_current_modes
 
 ACTIVATION_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_PLAIN = (Tensor, Parameter)
+_PLAIN = frozenset({Tensor, Parameter, type(None)})
 _NOTHING = nullcontext()
 
 
@@ -30,7 +30,12 @@ def is_traced(*tensors: Tensor | None) -> bool:
     """
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
         return True
-    return any(type(tensor) not in _PLAIN for tensor in tensors if tensor is not None)
+    return not _PLAIN.issuperset(map(type, tensors))
+
+
+def no_grad() -> AbstractContextManager[Any]:
+    """As torch's, which costs host time also where gradients are off already."""
+    return torch.no_grad() if torch.is_grad_enabled() else _NOTHING
 
 
 def unwatched() -> AbstractContextManager[Any]:
@@ -56,7 +61,8 @@ def dense[T: (Tensor, Tensor | None)](tensor: T, name: str) -> T:
     """`tensor` as kernels read it. A saved-tensor hook may hand one back with any strides."""
     if tensor is None:
         return tensor
-    check_memory(tensor, name)
+    if type(tensor) in _PLAIN and not tensor.untyped_storage().nbytes():
+        check_memory(tensor, name)
     return tensor.contiguous()
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave.machinery import first_order, is_traced, refuse_transforms
+from tileweave.machinery import first_order, is_traced, no_grad, refuse_transforms
 from tileweave.mhc.ops import NUM_INPUTS, backward_op, computed_results, forward_op, settings_of
 from tileweave.mhc.run import Settings, run_backward, run_forward
 from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
@@ -32,7 +32,7 @@ def gradients(
 ) -> Sequence[Tensor | None]:
     """Of the inputs. `kept` is new_residual, pre_mix and the statistics."""
     new_residual, pre_mix, statistics = kept
-    with torch.no_grad():
+    with no_grad():
         if not is_traced(inputs.residual, *grads):
             return run_backward(grads, inputs, new_residual, pre_mix, statistics, settings)
         results = backward_op(*inputs, *grads, *kept, *settings.flat())

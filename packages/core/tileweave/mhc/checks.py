@@ -28,7 +28,7 @@ def checked_settings(
         projection_eps = norm_eps
     epsilons = {"hc_eps": hc_eps, "norm_eps": norm_eps, "projection_eps": projection_eps}
     for name, value in epsilons.items():
-        if not isinstance(value, int | float):
+        if not isinstance(value, (int, float)):
             raise TypeError(f"{name}={value!r} is a {type(value).__name__}; pass a float")
         if not 0 <= value < math.inf:
             raise ValueError(f"{name}={value} is out of range; pass a finite value of 0 or more")
@@ -59,7 +59,8 @@ def checked_inputs(inputs: MhcInputs, closes: bool = False) -> MhcInputs:
     if residual.dtype not in ACTIVATION_DTYPES:
         raise TypeError(f"residual has dtype {residual.dtype}; use one of {ACTIVATION_DTYPES}")
     *leading, n, hidden = residual.shape
-    narrow, fp32, either = (residual.dtype,), (torch.float32,), (torch.float32, residual.dtype)
+    dtype = residual.dtype
+    narrow, fp32, either = (dtype,), (torch.float32,), (torch.float32, dtype)
 
     missing = [name for name in _PREVIOUS if getattr(inputs, name) is None]
     if 0 < len(missing) < len(_PREVIOUS):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave.machinery import first_order, is_traced
+from tileweave.machinery import first_order, is_traced, no_grad
 from tileweave.moe.checks import MoeCall, MoeOptions
 from tileweave.moe.ops import moe_backward, moe_forward
 from tileweave.moe.run import ONE_RANK, Exchange, new_grads, run_backward, run_forward
@@ -52,7 +52,7 @@ def _gradients(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
         with exchange.turn():
             raise
     experts, saved = tensors[: ctx.num_stacks], tensors[ctx.num_stacks :]
-    with torch.no_grad(), exchange.turn():
+    with no_grad(), exchange.turn():
         dy = torch.zeros_like(x) if dy is None else dy
         fresh = [] if ctx.main_grads else new_grads(experts, ctx.trained)
         stacks = (experts, ctx.main_grads or fresh, bool(ctx.main_grads))

@@ -88,6 +88,8 @@ class MoeOptions(NamedTuple):
 
     def stacks(self, tensors: Sequence[Tensor]) -> Stacks:
         """Of a `MoeCall`'s parameters, or of their gradients less the empty ones."""
+        if len(tensors) == 2 and self.layout == "EOI" and tensors[0].dim() == 3:
+            return Stacks(w1=tensors[0], w2=tensors[1])
         weights, stacks = (
             ("w1", "w2") if self.num_weights(tensors) == 2 else ("w1", "up", "w2"),
             Stacks(),
@@ -185,12 +187,13 @@ def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _check_tensors(tensors: dict[str, Tensor]) -> None:
     first, x = next(iter(tensors.items()))
+    device = getattr(x, "device", None)
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
         if tensor.layout != torch.strided:
             raise TypeError(f"{name} has layout {tensor.layout}; pass a dense tensor")
-        if tensor.device != x.device and not (name == _SORTED.routes and tensor.is_cpu):
+        if tensor.device != device and not (name == _SORTED.routes and tensor.is_cpu):
             raise ValueError(
                 f"{name} is on device {tensor.device} and {first} on {x.device}; "
                 "move them to one device"

@@ -114,9 +114,10 @@ def checked_main_grads(main_grads: Sequence[Any], named: dict[str, Tensor]) -> l
                 f"main_grads[{index}] has shape {tuple(grad.shape)} on {grad.device}; it must be "
                 f"like {name}, {tuple(weight.shape)} on {weight.device}"
             )
-        if any(grad.stride(axis) == 0 and grad.shape[axis] > 1 for axis in range(grad.dim())):
+        strides = grad.stride()
+        if 0 in strides and any(n > 1 for n, s in zip(grad.shape, strides, strict=True) if not s):
             raise ValueError(
-                f"main_grads[{index}] has strides {grad.stride()}, so its elements share memory; "
+                f"main_grads[{index}] has strides {strides}, so its elements share memory; "
                 "pass a tensor that is not expanded"
             )
     return [named[name].new_empty(0) if grad is None else grad for name, grad in grads.items()]

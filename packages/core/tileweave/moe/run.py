@@ -197,4 +197,4 @@ def run_backward(
         grads = Grads(into, accumulate)
     saved = [tensor.contiguous() for tensor in saved]
     dx, dweights = exchange.backward(operands, saved, dense(dy, "the gradient of y"), grads)
-    return dx, dweights.to(topk_weights.dtype)
+    return dx, dweights if topk_weights.dtype == dweights.dtype else dweights.to(topk_weights.dtype)
