@@ -32,26 +32,51 @@ from tileweave_recipes.trainers.megatron.layers import rms_norm
 class GroupedLinear(torch.nn.Module):
     """Transformer Engine's: it draws each shard in turn, in place, and may delay its gradients."""
 
-    def __init__(self, count, inputs, outputs, *, config, init_method, tp_comm_buffer_name, **_):
+    def __init__(
+        self,
+        count,
+        inputs,
+        outputs,
+        *,
+        config,
+        init_method,
+        bias,
+        skip_bias_add,
+        tp_comm_buffer_name,
+        **_,
+    ):
         super().__init__()
         self.delays = (
             config.delay_wgrad_compute or config.overlap_dispatch_backward_with_experts_wgrad
         )
-        self.waiting, self.hooks = deque(), []
+        self.waiting, self.hooks, self.skip_bias_add = deque(), [], skip_bias_add
         shape, axis = [outputs, inputs], int(tp_comm_buffer_name == "fc2")
         shape[axis] //= config.expert_tensor_parallel_size
         for index in range(count):
             weight = torch.nn.Parameter(torch.empty(shape, dtype=config.params_dtype))
             self.register_parameter(f"weight{index}", weight)
-            weight.allreduce = config.expert_model_parallel_size == 1
-            weight.skip_backward_post_hook = self.delays
+            if bias:
+                self.register_parameter(
+                    f"bias{index}", torch.nn.Parameter(weight.new_zeros(shape[0]))
+                )
             with get_cuda_rng_tracker().fork(get_expert_parallel_rng_tracker_name()):
                 init_method(weight)
+        for parameter in self.parameters():
+            parameter.allreduce = config.expert_model_parallel_size == 1
+            parameter.skip_backward_post_hook = self.delays
+
+    def each(self, kind):
+        return [value for name, value in self.named_parameters() if name.startswith(kind)]
 
     def forward(self, rows, counts):
-        weights = [weight.detach() if self.delays else weight for weight in self.parameters()]
-        out = torch.cat([*map(F.linear, rows.split(counts), weights)])
-        return _Delay.apply(out, rows.detach(), counts, self) if self.delays else out, None
+        biases = self.each("bias")
+        added = [biases] if biases and not self.skip_bias_add else []
+        operands = [self.each("weight"), *added]
+        if self.delays:
+            operands = [[value.detach() for value in each] for each in operands]
+        out = torch.cat([*map(F.linear, rows.split(counts), *operands)])
+        out = _Delay.apply(out, rows.detach(), counts, self) if self.delays else out
+        return out, biases if biases and self.skip_bias_add else None
 
     def need_backward_dw(self):
         return self.delays
@@ -59,8 +84,13 @@ class GroupedLinear(torch.nn.Module):
     @torch.no_grad()
     def backward_dw(self):
         if self.delays:
-            for weight, x, dy in zip(self.parameters(), *self.waiting.popleft(), strict=True):
+            inputs, grads = self.waiting.popleft()
+            for weight, x, dy in zip(self.each("weight"), inputs, grads, strict=True):
                 weight.grad = dy.T @ x
+            for bias, dy in zip(
+                () if self.skip_bias_add else self.each("bias"), grads, strict=False
+            ):
+                bias.grad = dy.sum(0)
             self._trigger_wgrad_accumulation_and_reduce_hooks()
 
     def register_wgrad_accumulation_and_reduce_hooks(self, hook):

@@ -63,8 +63,8 @@ def test_a_refused_setting_is_named_with_the_way_out(name):
 
 
 def test_all_refusals_come_at_once():
-    with pytest.raises(ValueError, match=r"(?s)batch_invariant_mode.*activation_func=gelu"):
-        swap(activation_func=F.gelu, batch_invariant_mode=True)
+    with pytest.raises(ValueError, match=r"(?s)batch_invariant_mode.*activation_func=mish"):
+        swap(activation_func=F.mish, batch_invariant_mode=True)
 
 
 @pytest.mark.parametrize("name", settings.MEGATRONS_DISPATCH)
@@ -105,7 +105,7 @@ def test_megatrons_dispatch_has_no_transport():
 
 
 def test_settings_of_the_experts_are_free_without_experts():
-    config = transformer_config(num_moe_experts=None, activation_func=F.gelu, add_bias_linear=True)
+    config = transformer_config(num_moe_experts=None, activation_func=F.mish, add_bias_linear=True)
     assert with_tileweave(SPECS["layer"](config), config).module is not TransformerLayer
 
 

@@ -16,6 +16,7 @@ from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import get_module
 
 from tileweave_adapters.report import announce
+from tileweave_megatron.activation import check_clamp
 from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.fused import FusedMoe
 from tileweave_megatron.job import why_not_stacked
@@ -39,11 +40,13 @@ def moe_layer(
     check_settings(config, options)
     groups = keywords["pg_collection"] = pg_collection or get_default_pg_collection()
     kind, arguments = parts_of(submodules.experts)
+    check_clamp(config, kind)
     stock = replace(submodules, experts=partial(SUBCLASSES[kind], options=options, **arguments))
     if _keeps_dispatcher(config, options, groups):
         return MoELayer(config, stock, **keywords)
     fused = FusedMoe(config, groups, options)
-    if reason := why_not_stacked():
+    is_stackable = config.gated_linear_unit and not config.add_bias_linear
+    if reason := why_not_stacked() if is_stackable else "the experts have biases or no gate":
         announce(reason, "the experts keep Megatron's parameters", logging.INFO)
     if reason or not options.stack_experts:
         return TileweaveMoELayer(config, stock, fused=fused, **keywords)

@@ -14,6 +14,7 @@ from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 import tileweave
+from tileweave_megatron.activation import activation_of
 from tileweave_megatron.options import Options
 from tileweave_megatron.weights import Stacks
 
@@ -25,7 +26,7 @@ class FusedMoe:
     def __init__(
         self, config: TransformerConfig, groups: ProcessGroupCollection, options: Options
     ) -> None:
-        self.config, self.options = config, options
+        self.config, self.options, self.activation = config, options, activation_of(config)
         self.ep_group, self.tp_group = groups.ep, groups.expt_tp
         # Sequence parallelism gives every rank of a tensor-parallel group as many tokens.
         self._even_tokens = set(dist.get_process_group_ranks(self.tp_group)) <= set(
@@ -62,10 +63,9 @@ class FusedMoe:
     def _run(self, stacks: Stacks, *routed: Any) -> Tensor:
         return tileweave.mega_moe(
             *routed,
-            *stacks.weights,
-            swiglu_limit=self.config.activation_func_clamp_value,
+            **stacks.keywords(),
+            activation=self.activation,
             ep_group=self.ep_group if self.ep_group.size() > 1 else None,
-            main_grads=stacks.main_grads,
             layer=self.label,
             **self.options.for_moe(),
         )

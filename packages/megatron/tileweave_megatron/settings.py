@@ -5,10 +5,10 @@ import re
 from dataclasses import fields
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from megatron.core.transformer import TransformerConfig
 
 from tileweave_adapters.report import announce
+from tileweave_megatron.activation import FUNCTIONS
 from tileweave_megatron.job import fsdp_flag
 from tileweave_megatron.options import Options
 
@@ -19,7 +19,8 @@ HONOURED = frozenset(
     """
     num_moe_experts moe_ffn_hidden_size moe_layer_freq moe_apply_probs_on_input
     expert_model_parallel_size expert_tensor_parallel_size expert_tensor_parallel_num_weight_shards
-    activation_func_clamp_value
+    gated_linear_unit glu_linear_offset activation_func_clamp_value
+    activation_func_tanh_clamp_scale activation_func_tanh_clamp_scale_linear
 
     moe_router_load_balancing_type moe_router_topk moe_router_topk_limited_devices
     moe_router_num_groups moe_router_group_topk moe_router_pre_softmax
@@ -65,9 +66,9 @@ REPLACED = frozenset(
 
 DEPENDENT = frozenset(
     """
-    moe_megakernel_backend_config moe_single_grouped_bias gtp_expert_remat_nccl_ub
+    moe_megakernel_backend_config gtp_expert_remat_nccl_ub
     moe_paged_stash_page_size moe_paged_stash_buffer_size_factor_cuda
-    moe_paged_stash_buffer_size_factor_cpu activation_func_tanh_clamp_scale_linear
+    moe_paged_stash_buffer_size_factor_cpu
     moe_pad_experts_for_cuda_graph_inference inference_moe_disable_fused_quant_kernels
     inference_moe_router_backend inference_moe_nvfp4_recipe inference_moe_token_dispatcher_type
     """.split()  # noqa: SIM905
@@ -80,7 +81,6 @@ class Rule(NamedTuple):
     reason: str
 
 
-_SWIGLU = "the experts are plain SwiGLU"
 _UNQUANTIZED = "the kernels read rows in BF16, FP16 or FP32"
 _OWN_ORDER = "the kernels sum in an order of their own"
 _SPLIT = "Megatron's schedule runs the layer's parts one by one"
@@ -95,15 +95,16 @@ REFUSED = {
 }
 
 REFUSED_WITH_MOE = {
-    "activation_func": Rule((F.silu,), _SWIGLU),
-    "gated_linear_unit": Rule((True,), _SWIGLU),
-    "glu_linear_offset": Rule((0.0,), _SWIGLU),
-    "activation_func_tanh_clamp_scale": Rule((None,), _SWIGLU),
+    "activation_func": Rule(
+        tuple(FUNCTIONS),
+        "the kernels have torch's silu, gelu and relu, and Megatron's squared_relu, quick_gelu "
+        "and fast_gelu",
+    ),
     "moe_dispatch_fwd_dtype": Rule(("bf16",), _UNQUANTIZED),
     "moe_combine_bwd_dtype": Rule(("bf16",), _UNQUANTIZED),
-    "add_bias_linear": Rule((False,), "the experts have no bias (add_qkv_bias is supported)"),
     "moe_mlp_glu_interleave_size": Rule((None,), "all gate rows come before all up rows"),
     "moe_single_grouped_weight": Rule((False,), "the kernels read plain tensors"),
+    "moe_single_grouped_bias": Rule((False,), "the kernels read plain tensors"),
     "moe_virtual_expert_load_balance": Rule((False,), "each expert stays on its rank"),
     "moe_megakernel_backend": Rule((None,), "Tileweave takes its place"),
     "moe_paged_stash": Rule((False,), "it stashes only Transformer Engine's activations"),

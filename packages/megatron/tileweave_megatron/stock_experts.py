@@ -19,6 +19,7 @@ from torch import Tensor, nn
 import tileweave
 from tileweave_adapters.modules import comes_from, why_hooked, why_quantised, why_replaced
 from tileweave_adapters.report import announce
+from tileweave_megatron.activation import activation_of
 from tileweave_megatron.options import Options
 from tileweave_megatron.weights import placeholders, stacked
 
@@ -42,14 +43,19 @@ class StockExperts(nn.Module):
     ) -> None:
         with get_fp8_disabled_context(config, is_init=True):  # The weights stay unquantised.
             super().__init__(num_local_experts, config, **keywords)
-        self.options = options
+        self.options, self._activation = options, activation_of(config)
         self._kinds = {name: type(module) for name, module in self._parts()}
         self._ran_stock = self._adds_to_main_grads = False
         delays = config.delay_wgrad_compute or config.overlap_dispatch_backward_with_experts_wgrad
         self._delayed = tileweave.DelayedGrads() if delays else None
 
-    def matrices(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Each expert's gate and up, and each expert's down. FSDP swaps them at any time."""
+    def matrices(self) -> list[list[Tensor]]:
+        """Each expert's parameter, for each of `Stacks.weights`. FSDP swaps them at any time."""
+        kinds = ("weight", "bias") if self.config.add_bias_linear else ("weight",)
+        linears = ("linear_fc1", "linear_fc2")
+        return [self._of_each_expert(linear, kind) for kind in kinds for linear in linears]
+
+    def _of_each_expert(self, linear: str, kind: str) -> list[Tensor]:
         raise NotImplementedError
 
     def _parts(self) -> Iterator[tuple[str, nn.Module]]:
@@ -96,10 +102,9 @@ class StockExperts(nn.Module):
                 x,
                 tokens_per_expert,
                 weights[:, 0],
-                *stacks.weights,
-                swiglu_limit=config.activation_func_clamp_value,
+                **stacks.keywords(),
+                activation=self._activation,
                 backend=self.options.backend,
-                main_grads=stacks.main_grads,
                 reverse=stacks.reverse,
                 delayed=self._delayed,
             )
@@ -122,16 +127,14 @@ class StockExperts(nn.Module):
 
 
 class TileweaveSequentialMLP(StockExperts, SequentialMLP):
-    def matrices(self) -> tuple[list[Tensor], list[Tensor]]:
-        experts: Any = self.local_experts
-        return [e.linear_fc1.weight for e in experts], [e.linear_fc2.weight for e in experts]
+    def _of_each_expert(self, linear: str, kind: str) -> list[Tensor]:
+        return [getattr(getattr(expert, linear), kind) for expert in self.local_experts]
 
 
 class TileweaveGroupedMLP(StockExperts, TEGroupedMLP):
-    def matrices(self) -> tuple[list[Tensor], list[Tensor]]:
-        names = [f"weight{expert}" for expert in range(self.num_local_experts)]
-        first, second = self.linear_fc1, self.linear_fc2
-        return [getattr(first, n) for n in names], [getattr(second, n) for n in names]
+    def _of_each_expert(self, linear: str, kind: str) -> list[Tensor]:
+        layer = getattr(self, linear)
+        return [getattr(layer, f"{kind}{expert}") for expert in range(self.num_local_experts)]
 
 
 SUBCLASSES = {SequentialMLP: TileweaveSequentialMLP, TEGroupedMLP: TileweaveGroupedMLP}

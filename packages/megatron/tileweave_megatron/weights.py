@@ -15,10 +15,14 @@ _UNEVEN = "Megatron's layer-wise optimizer or its padded buckets have laid them 
 
 class Stacks(NamedTuple):
     weights: Sequence[Tensor]
-    """Gate and up, then down."""
+    """Gate and up, then down; then their biases, if they have any."""
     main_grads: Sequence[Tensor] | None
     reverse: bool
     """Whether the last expert comes first."""
+
+    def keywords(self) -> dict[str, Any]:
+        names = ("gate_up_weight", "down_weight", "gate_up_bias", "down_bias")
+        return dict(zip(names, self.weights, strict=False), main_grads=self.main_grads)
 
 
 def own_stacks(*stacks: Any) -> Stacks:
