@@ -132,7 +132,8 @@ inline void mix(const float* weights, Rows rows, Index length, float* out, Index
 
 // out[i * out_stride + j] = row i of `left` · row j of `right`
 inline void cross(Rows left, Rows right, Index length, float* out, Index out_stride) {
-  constexpr Index kDepth = 1024, kLeft = 4, kRight = 3;
+  constexpr Index kDepth = 1024, kLeft = 4,
+                  kRight = kLanes > 8 ? 6 : 3;  // AVX-512 has twice the registers.
   const auto lines = [](auto pointers, Rows rows, Index first, Index at) {
     for (const float*& pointer : pointers) {
       pointer = rows.data + std::min(first++, rows.count - 1) * rows.stride + at;
