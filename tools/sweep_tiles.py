@@ -24,6 +24,7 @@ import torch
 from tile_trials import Times, Trial, join, run_trial
 
 import tileweave
+from tileweave_kernels.moe_interface import Launch
 from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.tiling import (
     COPIES,
@@ -45,12 +46,17 @@ SHAPE_OF_KIND = {
     "narrow": "qwen3-30b",
     "fine": "fine-7b",
     "small": "small-batch",
+    "fp8": "dsv3-ep32",
 }
 FORWARD_OPS = MATMULS[:2]
 READER = {"x_rows": "up_proj", "dy_rows": "w2_grad", "x_rows_again": "w1_grad"}
 Measured = list[tuple[Trial, Times]]
 
 _GPU = torch.device("cuda")
+
+
+def trial_of(kind: str, tiling: Tiling, launch: Launch) -> Trial:
+    return Trial(SHAPE_OF_KIND[kind], tiling, launch, "blockwise" if kind == "fp8" else None)
 
 
 def candidate_tiles(kind: str) -> Iterator[OpTile]:
@@ -62,13 +68,18 @@ def candidate_tiles(kind: str) -> Iterator[OpTile]:
         loops = [(128, 64, 3, 4), (128, 64, 4, 4), (128, 32, 3, 4)]
     endings = [(1, 32, False), (1, 64, False), (1, 64, True), (4, 64, False)]
     endings += {"wide": [], "small": [(16, 32, True)]}.get(kind, [(8, 64, False), (1, 32, True)])
+    if kind == "fp8":
+        loops = [(columns, 128, stages, 8) for columns in (128, 256) for stages in (3, 4)]
+        endings = [(1, 16, False), (1, 32, False), (1, 64, False), (1, 64, True), (4, 64, False)]
     return (OpTile(*loop, *ending) for loop, ending in product(loops, endings))
 
 
 def first_round(kind: str) -> Iterator[Trial]:
-    for tile, copies in product(candidate_tiles(kind), ((), COPIES)):
+    for tile, copies in product(candidate_tiles(kind), [()] if kind == "fp8" else [(), COPIES]):
         tiling = replace(built_in_table()[kind], copies=copies, **dict.fromkeys(MATMULS, tile))
-        yield Trial(SHAPE_OF_KIND[kind], tiling, "staged")
+        if kind == "fp8":  # Its tile of the activation is one scale wide.
+            tiling = replace(tiling, up_proj=tile._replace(columns=256))
+        yield trial_of(kind, tiling, "staged")
 
 
 def best_tiles(measured: Measured, copies: tuple[str, ...], warps: int) -> dict[str, OpTile]:
@@ -89,13 +100,13 @@ def best_tiles(measured: Measured, copies: tuple[str, ...], warps: int) -> dict[
 def second_round(kind: str, measured: Measured) -> Iterator[Trial]:
     base = built_in_table()[kind]
     orders = [(1, 64), (8, 32)]
-    choices = [(), COPIES[1:], COPIES]
-    for copies, warps in product(choices if kind == "wide" else choices[:2], (0, 4, 8)):
+    choices = [(), COPIES[1:], COPIES][: {"wide": 3, "fp8": 1}.get(kind, 2)]
+    for copies, warps in product(choices, (0, 4, 8)):
         tiles = best_tiles(measured, copies, warps)
         if len(tiles) == len(MATMULS):
             for group, lag in orders:
                 tiling = replace(base, copies=copies, group=group, lag=lag, **tiles)
-                yield Trial(SHAPE_OF_KIND[kind], tiling, "megakernel" if warps else "staged")
+                yield trial_of(kind, tiling, "megakernel" if warps else "staged")
 
 
 def choose(measured: Measured) -> Tiling:
@@ -146,10 +157,10 @@ def last_round(kind: str, winner: Tiling, pool: Executor, log: Path) -> Tiling:
     """With the host's time included, which bounds a small step and grows with the launches."""
     options = {"winner": winner}
     options["megakernel"] = replace(winner, forward="megakernel", backward="megakernel")
-    ((lean, times),) = measure(pool, [Trial(SHAPE_OF_KIND[kind], lean_tiling(kind), "staged")], log)
+    ((lean, times),) = measure(pool, [trial_of(kind, lean_tiling(kind), "staged")], log)
     options |= {"lean": lean.tiling} if "forward" in times else {}
     problem = make_problem(SHAPES[SHAPE_OF_KIND[kind]], "even", torch.bfloat16, _GPU)
-    step = partial(problem.step, tileweave.mega_moe)
+    step = partial(problem.step, partial(tileweave.mega_moe, fp8=lean.fp8))
     steps = {name: partial(step_with, Table({kind: each}), step) for name, each in options.items()}
     ms = median_ms(steps, _GPU)
     print(kind, "whole steps, ms:", ms)

@@ -36,6 +36,7 @@ class Trial(NamedTuple):
     shape: str
     tiling: Tiling
     launch: Launch
+    fp8: str | None = None
 
 
 def join(turn: AbstractContextManager[object]) -> None:
@@ -48,7 +49,7 @@ def join(turn: AbstractContextManager[object]) -> None:
 
 def run_trial(trial: Trial) -> Times:
     _, tokens, *sizes = SHAPES[trial.shape]
-    spec = MoeSpec(token_bucket(tokens), *sizes)
+    spec = MoeSpec(token_bucket(tokens), *sizes, fp8=trial.fp8)
     program = TritonMoeProgram(spec, trial.tiling, _DEVICE, trial.launch)
     try:
         with compile_only(90):
@@ -112,7 +113,8 @@ def _check_and_time(program: TritonMoeProgram, trial: Trial) -> Times:
         ops = launch_order(program.plan(direction)) if trial.launch == "staged" else []
         samples = zip(*_launch_ms(run), strict=True)
         medians = list(map(statistics.median, samples))
-        times |= dict(zip(ops, medians, strict=False)) | {direction: sum(medians)}
+        after_weights = medians[2:] if trial.fp8 else medians  # Each matrix's cast comes first.
+        times |= dict(zip(ops, after_weights, strict=False)) | {direction: sum(medians)}
     check()
     return times
 

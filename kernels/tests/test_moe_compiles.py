@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -28,7 +29,12 @@ FORMS = {
     "gpt-oss": (Activation(alpha=1.702, offset=1, interleaved=True), *[Addition(True)] * 2),
     "lora": (Activation(gate_cap=4, up_cap=4), Addition(True, 16, 2.0), Addition(True, 200)),
     "ungated": (Activation("gelu"), Addition(rank=64), Addition(rank=3)),
+    "fp8": (Activation(), Addition(), Addition(), "blockwise"),
 }
+
+
+OTHERS = ("gpt-oss", "lora", "ungated")
+FORMS["fp8 gpt-oss"] = (*FORMS["gpt-oss"], "blockwise")
 
 
 def transposed_pair(experts):
@@ -116,14 +122,33 @@ def test_other_layouts_fit(kind, layout):
     ("arch", "kind", "launch", "form"),
     [
         (90, "toy", "staged", "lora"),
-        *(full(90, kind, "megakernel", form) for kind in [*SIZES][:4] for form in [*FORMS][1:]),
-        *(full(90, "narrow", "staged", form) for form in [*FORMS][1:]),
+        *(full(90, kind, "megakernel", form) for kind in [*SIZES][:4] for form in OTHERS),
+        *(full(90, "narrow", "staged", form) for form in OTHERS),
         *(full(arch, "narrow", "auto", "lora") for arch in (86, 100)),
     ],
 )
 def test_other_experts_compile_and_fit(arch, kind, launch, form):
     (kernels,) = in_subprocess(arch, SIZES[kind], "bfloat16", launch, [64], "EOI", form)
     assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY[arch]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("arch", "kind", "launch", "form"),
+    [
+        (90, "wide", "auto", "fp8"),
+        (90, "narrow", "megakernel", "fp8"),
+        (90, "narrow", "auto", "fp8 gpt-oss"),
+        (89, "narrow", "auto", "fp8"),
+    ],
+)
+def test_fp8_runs_on_tensor_cores_and_on_hopper_does_not_spill(arch, kind, launch, form):
+    (kernels,) = in_subprocess(arch, SIZES[kind], "bfloat16", launch, [64], "EOI", form)
+    instruction = re.compile(rf"{'wgmma' if arch == 90 else 'mma'}\S*\.f32\.e4m3\.e4m3")
+    found = sum(bool(instruction.search(kernel["ptx"])) for kernel in kernels)
+    assert found == (2 if launch == "megakernel" else 6)
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY[arch]
+    assert arch != 90 or not any(kernel["spilled_bytes"] for kernel in kernels)
 
 
 @pytest.mark.parametrize("launch", ["megakernel", full("staged")])

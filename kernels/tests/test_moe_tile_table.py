@@ -33,6 +33,8 @@ NARROW = MoeSpec(8192, 2048, 768, 128, 8)
         (NARROW, 80, "portable"),
         (NARROW, 100, "portable"),
         (MoeSpec(8192, 2048, 768, 128, 8, "float32"), 90, "float32"),
+        (MoeSpec(8192, 2048, 768, 128, 8, fp8="blockwise"), 90, "fp8"),
+        (MoeSpec(8192, 2048, 768, 128, 8, fp8="blockwise"), 89, "fp8_portable"),
     ],
 )
 def test_rule(spec, arch, kind):
@@ -64,6 +66,7 @@ def test_a_stored_table_replaces_only_its_own_kinds(version, run):
         ('"version": 1', '"version": 3', "its version is 3"),
         ('"version": 1', '"version": 2, "mhc_run": 96', "mhc_run is 96"),
         ('"narrow"', '"thin"', "the kind 'thin'"),
+        ('"narrow"', '"fp8"', "fp8.up_proj.columns is 128"),
         ('"lag"', '"delay"', "narrow needs the keys"),
         ('"block_rows": 128', '"block_rows": 100', "narrow.block_rows is 100"),
         ('"block_rows": 128', '"block_rows": 128.0', "narrow.block_rows is 128.0"),

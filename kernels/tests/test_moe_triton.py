@@ -8,14 +8,16 @@ import torch
 import tileweave
 from tileweave_kernels.triton.moe import launch as launcher
 from tileweave_kernels.triton.moe import stages
+from tileweave_kernels.triton.moe import tiling as tiling_module
 from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.routing import build_routing
-from tileweave_kernels.triton.moe.tiling import COPIES, KINDS, MATMULS, OpTile, built_in_table
+from tileweave_kernels.triton.moe.tiling import COPIES, MATMULS, OpTile, built_in_table
 from tileweave_plan.table import TASK
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.memory import empty_is_nan
 from tileweave_testing.moe_cases import EVERYTHING, assert_same_bits, moe_case
 
+KINDS = [kind for kind in tiling_module.KINDS if "fp8" not in kind]
 ON_GPU = DEVICE.type == "cuda"
 SLOW_WITHOUT_GPU = [] if ON_GPU else pytest.mark.full
 TINY = replace(
@@ -105,6 +107,20 @@ def test_every_shipped_tiling_matches_with_other_experts(use_tiling, kind):
     more = EVERYTHING | {"activation": tileweave.Activation("geglu", interleaved=True)}
     case = moe_case(257, 256, 160, 2, 1, dtype=dtype, device=DEVICE, **more)
     case.check(run(case, "megakernel"))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "changes",
+    [{"columns": 256, "epilogue": 64}, {"columns": 128, "span": 3, "tma_store": True}],
+    ids=["wide", "spanning"],
+)
+def test_the_sweeps_other_fp8_tiles_match(use_tiling, changes):
+    """Three tiles across leave a wide tile's second part empty."""
+    base = built_in_table()["fp8"]
+    use_tiling(replace(base, **{op: getattr(base, op)._replace(**changes) for op in MATMULS}))
+    case = moe_case(9, 384, 384, 1, 1, dtype=torch.bfloat16, device=DEVICE, fp8="blockwise")
+    case.check(run(case, "staged"))
 
 
 @pytest.mark.parametrize("launch", ["megakernel", "staged"])

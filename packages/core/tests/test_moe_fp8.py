@@ -24,7 +24,7 @@ def full(*values):
     return pytest.param(*values, marks=pytest.mark.full)
 
 
-@pytest.fixture(params=["torch"])
+@pytest.fixture(params=["torch", "triton"])
 def backend(request):
     return request.param
 
@@ -71,6 +71,25 @@ def test_casts_equal_torch_s_own_for_every_bfloat16(block):
 def test_results_and_gradients(backend, shape, keywords):
     case = uneven(moe_case(*shape, **keywords, **FP8))
     case.check(case.run(backend=backend))
+
+
+@pytest.mark.full
+def test_both_launches_give_the_same_bits():
+    case = moe_case(12, 136, 8, 2, 2, dtype=torch.bfloat16, biases=(True, True), **FP8)
+    assert_same_bits(*(case.run(backend="triton", launch=way) for way in ("staged", "megakernel")))
+
+
+def test_a_dump_shows_each_cast_bit_for_bit(backend, tmp_path):
+    case = moe_case(130, 200, 8, 1, 1, dtype=torch.bfloat16, **FP8)
+    case.x.mul_(2.0 ** (torch.arange(200, device=DEVICE) % 23 - 22))
+    case.dy.mul_(2.0 ** (torch.arange(130, device=DEVICE)[:, None] % 19 - 120))
+    case.dy[case.dy.abs() < 2**-126] = 0  # The interpreter misreads subnormal BF16.
+    with tileweave.dump(tmp_path, ops=["cast_x", "cast_dy"]):
+        case.run(backend=backend)
+    found = {n: t for p in tmp_path.rglob("*.pt") for n, t in torch.load(p)["writes"].items()}
+    for name, values in (("x", case.x.cpu()), ("dy", case.dy.cpu())):
+        assert torch.equal(found[f"{name}8"], quantised(values, 1, 128).float())
+        assert torch.equal(found[f"{name}8t"], quantised(values, 128, 1).float())
 
 
 def test_the_bound_tells_fp8_from_exact_maths_and_sees_one_wrong_scale():
@@ -151,7 +170,14 @@ def _over_two_ranks(rank, backend, transports, launch):
         own.start(ep_group=case.group, backend=backend)
 
 
-@pytest.mark.parametrize(("backend", "transports", "launch"), [("torch", TRANSPORTS, "auto")])
+@pytest.mark.parametrize(
+    ("backend", "transports", "launch"),
+    [
+        ("torch", TRANSPORTS, "auto"),
+        full("triton", TRANSPORTS, "auto"),
+        full("triton", ["push"], "staged"),
+    ],
+)
 def test_transports(backend, transports, launch):
     run_ranks(2, _over_two_ranks, backend, transports, launch)
 

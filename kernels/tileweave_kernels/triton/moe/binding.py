@@ -9,9 +9,10 @@ from torch import Tensor
 
 from tileweave_kernels.moe_interface import Stacks
 from tileweave_kernels.moe_program import Pass
-from tileweave_kernels.triton.moe.operands import bind, is_aligned
-from tileweave_kernels.triton.moe.stages import Stage, Storage, Variant
-from tileweave_plan.moe.graph import AXES
+from tileweave_kernels.triton.moe.fp8.tiles import Tiles, bind_tiles, decoded
+from tileweave_kernels.triton.moe.operands import View, bind, is_aligned
+from tileweave_kernels.triton.moe.stages import Casts, Stage, Storage, Variant
+from tileweave_plan.moe.graph import AXES, layouts
 
 _captured: dict[int, Tensor] = {}
 """Tables that a CUDA graph reads, which must outlive their cache."""
@@ -48,7 +49,7 @@ def call_of(job: Pass) -> Call:
         return Call(
             **shared,
             z=buffers["y"] if z is None else z,
-            z_rows=0 if z is None else buffers["a"].shape[1],
+            z_rows=0 if z is None else job.plan.spec.split.block_rows or 0,
             x_rows=get("x_rows"),
             out_rows=buffers["y_rows"] if returned is None else returned,
             out=buffers["y"],
@@ -62,7 +63,7 @@ def call_of(job: Pass) -> Call:
         out=buffers["dx"],
         dy=buffers["dy"],
         dy_rows=get("dy_rows"),
-        weighted_a=buffers["weighted_a"],
+        weighted_a=get("weighted_a"),
         dweight_parts=get("returned_dweights", buffers["dweight_parts"]),
         dweights=buffers["dweights"],
     )
@@ -84,6 +85,19 @@ class Added(NamedTuple):
     low: Any
     factor: Any
     bias: Any
+
+
+class Fp8Operands(NamedTuple):
+    """What an FP8 op has in place of `Added`. None for what it lacks."""
+
+    left: Tensor | None
+    right: Tensor | None
+    """The operands again, as pointers to read their scales through."""
+    bias: Any
+    exact: Any
+    by_rows: Tensor | None
+    by_columns: Tensor | None
+    weighted_a: Tensor | None
 
 
 @contextmanager
@@ -127,11 +141,28 @@ def variant_of(stacks: Buffers, job: Pass) -> Variant:
 
 def operands_of(stage: Stage, job: Pass, stacks: Buffers) -> list[Any]:
     """The left, right and output operand and the `Added`, with None for any that the op lacks."""
+    if stage.fp8:
+        return _fp8_operands(stage, stage.fp8, job, stacks)
+    views: Any = (stage.left, stage.right, stage.out, stage.low, stage.factor, stage.bias)
     left, right, out, *added = [
-        view and bind(view, stacks.get(view.name) or (job.buffers[view.name],))
-        for view in (stage.left, stage.right, stage.out, stage.low, stage.factor, stage.bias)
+        view and bind(view, stacks.get(view.name) or (job.buffers[view.name],)) for view in views
     ]
     return [left, right, out, Added(*added) if any(added) else None]
+
+
+def _fp8_operands(stage: Stage, casts: Casts, job: Pass, stacks: Buffers) -> list[Any]:
+    def bound(view: View | Tiles | None) -> tuple[Any, Tensor | None]:
+        if view is None:
+            return None, None
+        tensors = stacks.get(view.name) or (job.buffers[view.name],)
+        if isinstance(view, Tiles):
+            return bind_tiles(view, tensors[0]), tensors[0]
+        return bind(view, tensors), None
+
+    views = (stage.left, stage.right, stage.out, stage.bias, stage.low)
+    (left, right, out, bias, exact), pointers = zip(*map(bound, views), strict=True)
+    written = [job.buffers[name] if name else None for name in vars(casts).values()]
+    return [left, right, out, Fp8Operands._make((*pointers[:2], bias, exact, *written))]
 
 
 def hold(*tables: Tensor) -> None:
@@ -157,6 +188,9 @@ def without_padding(job: Pass, counts: Tensor) -> dict[str, Tensor]:
         halves = blocks.unflatten(1, (-1, height)).transpose(1, 2)
         return halves.flatten(0, 1).flatten(1)[rows.to(blocks.device)]
 
-    return {
-        name: packed(t) if t.dim() == 3 and name in AXES else t for name, t in job.buffers.items()
-    }
+    def plain(name: str, tensor: Tensor) -> Tensor:
+        if tensor.dim() == 4:
+            tensor = decoded(tensor, layouts(job.plan.spec.shape)[name], name.endswith("8t"))
+        return packed(tensor) if tensor.dim() == 3 and name in AXES else tensor
+
+    return {name: plain(name, tensor) for name, tensor in job.buffers.items()}

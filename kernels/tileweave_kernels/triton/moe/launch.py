@@ -18,6 +18,8 @@ from tileweave_kernels.status import raise_deferred
 from tileweave_kernels.triton.constants import as_constants
 from tileweave_kernels.triton.moe import binding, failures, group, routing, workers
 from tileweave_kernels.triton.moe.binding import Buffers, Call
+from tileweave_kernels.triton.moe.fp8 import tiles
+from tileweave_kernels.triton.moe.fp8.weights import cast_weights
 from tileweave_kernels.triton.moe.stages import (
     Megakernel,
     Variant,
@@ -39,7 +41,7 @@ from tileweave_kernels.triton.relaunch import (
 from tileweave_plan import Direction, Plan
 from tileweave_plan.cache import PLANS_KEPT, ceil_div
 from tileweave_plan.moe import MoeSpec, max_blocks
-from tileweave_plan.moe.graph import Layout
+from tileweave_plan.moe.graph import FP8, ON_EXPERTS, Layout
 
 WORKERS_AN_SM = 4  # Those that do not fit start late, find no ticket and leave.
 MAX_POLLS = 2**25
@@ -171,6 +173,8 @@ class Launches:
 class TritonMoeProgram(Program):
     """Its row buffers are stacks of padded blocks."""
 
+    cast_dtype = tiles.DTYPE
+
     def __init__(
         self,
         spec: MoeSpec,
@@ -211,6 +215,8 @@ class TritonMoeProgram(Program):
                 job.buffers[name] = job.buffers[name][: shape[0] * shape[1]].view(shape)
         with binding.operand_stacks(job) as buffers, on_device(self.device):
             variant = binding.variant_of(buffers, job)
+            if self.spec.fp8 and job.plan.ops[0].name not in ON_EXPERTS:
+                buffers |= cast_weights(buffers, self.spec, job.plan.direction == "backward")
             times = self._launches(job.plan, variant).run(job, buffers)
         if self.device.type == "cpu" and not link:
             raise_deferred()
@@ -219,6 +225,8 @@ class TritonMoeProgram(Program):
     def rows_shape(self, layout: Layout, num_rows: int) -> tuple[int, ...]:
         num_rows, height = self.place.num_rows if self.place else num_rows, self.tiling.block_rows
         num_blocks = max_blocks(num_rows, self.spec.num_experts, height)
+        if layout.dtype == FP8:
+            return num_blocks, tiles.count_tiles(layout.width, layout.halves), *tiles.SHAPE
         return num_blocks, layout.halves * height, layout.width
 
     def rows_per_expert(self, job: Pass) -> Tensor:

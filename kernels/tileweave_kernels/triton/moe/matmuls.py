@@ -82,7 +82,7 @@ def _block_product(
 
 
 @triton.jit
-def _store_parts(
+def store_parts(
     out: Operand,
     matrix: tl.tensor,
     half: tl.tensor,
@@ -98,7 +98,7 @@ def _store_parts(
 
 
 @triton.jit
-def _locate_z(
+def locate_z(
     z: tl.tensor, first_row: tl.tensor, num_rows: tl.tensor, column: tl.tensor, S: tl.constexpr
 ) -> tuple:
     """The gate's pointers and the mask of one epilogue step. The up half is `S.width` further,
@@ -110,10 +110,10 @@ def _locate_z(
 
 
 @triton.jit
-def _load_z(
+def load_z(
     z: tl.tensor, first_row: tl.tensor, num_rows: tl.tensor, column: tl.tensor, S: tl.constexpr
 ) -> tuple:
-    pointers, mask = _locate_z(z, first_row, num_rows, column, S)
+    pointers, mask = locate_z(z, first_row, num_rows, column, S)
     gate = tl.load(pointers, mask, 0.0)
     return gate, tl.load(pointers + S.width, mask, 0.0) if S.activation.gated else gate, mask
 
@@ -146,7 +146,7 @@ def up_proj(
             else:
                 gate, up = parts[index], parts[len(parts) - steps + index]
             gate, up = narrow(gate, call.x.dtype.element_ty), narrow(up, call.x.dtype.element_ty)
-            pointers, mask = _locate_z(call.z, first_z_row, num_kept, start, S)
+            pointers, mask = locate_z(call.z, first_z_row, num_kept, start, S)
             tl.store(pointers, gate, mask)
             if A.gated:
                 tl.store(pointers + S.width, up, mask)
@@ -167,11 +167,11 @@ def project(
     for tile in tl.range(S.span, num_stages=S.stages, flatten=S.span > 1):
         first = (column * S.span + tile) * S.columns
         total = _block_product(left, right, added, tokens, block, expert, first, S)
-        _store_parts(out, block, 0, 0, first, total if S.scale == 1 else total * S.scale, S)
+        store_parts(out, block, 0, 0, first, total if S.scale == 1 else total * S.scale, S)
 
 
 @triton.jit
-def _prefetch_z(
+def prefetch_z(
     z: tl.tensor, first_row: tl.tensor, num_rows: tl.tensor, column: tl.tensor, S: tl.constexpr
 ) -> None:
     lines: tl.constexpr = (S.columns + 63) // 64
@@ -184,12 +184,14 @@ def _prefetch_z(
 
 
 @triton.jit
-def _bias_products(dy: Operand, bias: Operand, place: tl.tuple, S: tl.constexpr) -> tl.tensor:
+def bias_products(
+    dy: Operand, bias: Operand, place: tl.tuple, V: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
     """One task's share of dy · bias, for each row."""
     tokens, block, expert, column = place
     total = tl.zeros((S.block_rows, S.depth), tl.float32)
     for first in range(column * S.depth, S.hidden, S.num_dweight_parts * S.depth):
-        values = load_rows(dy, S.left, tokens, block, 0, 0, first).to(tl.float32)
+        values = load_rows(dy, V, tokens, block, 0, 0, first).to(tl.float32)
         total += values * load_tile(bias, S.bias, expert, 0, first, 0).T.to(tl.float32)
     return tl.sum(total, 1)
 
@@ -209,16 +211,16 @@ def act_grad(
     expert, first_z_row, num_rows = read_block(rows.blocks, block)
     routes = read_routes(rows.row_route, block * S.block_rows, S.block_rows)
     first = column * S.columns
-    _prefetch_z(call.z, first_z_row, num_rows, first, S)
+    prefetch_z(call.z, first_z_row, num_rows, first, S)
     weights = tl.load(call.weights + routes, routes >= 0, 0.0)[:, None]
     tokens = tokens_of(routes, S)
     products = tl.zeros((S.block_rows,), tl.float32)
     if S.bias is not None:
-        products = _bias_products(left, added.bias, (tokens, block, expert, column), S)
+        products = bias_products(left, added.bias, (tokens, block, expert, column), S.left, S)
     total = _block_product(left, right, added, tokens, block, expert, first, S)
 
     # Each step of the epilogue starts the next one's loads.
-    ahead = _load_z(call.z, first_z_row, num_rows, first, S)
+    ahead = load_z(call.z, first_z_row, num_rows, first, S)
     parts = split_columns(total, S.epilogue)
     lines = block.to(tl.int64) * S.block_rows + tl.arange(0, S.block_rows)
     for index in tl.static_range(len(parts)):
@@ -226,7 +228,7 @@ def act_grad(
         gate, up, mask = ahead
         gate, up = gate.to(tl.float32), up.to(tl.float32)
         if index + 1 < len(parts):
-            ahead = _load_z(call.z, first_z_row, num_rows, start + S.epilogue, S)
+            ahead = load_z(call.z, first_z_row, num_rows, start + S.epilogue, S)
         terms = terms_of(gate, up, A)
         da = tl.where(mask, parts[index], 0.0)
         products += tl.sum(da * activate(terms, A), 1)
@@ -293,9 +295,22 @@ def weight_grad(
                 else:
                     inputs = load_rows(right, S.right, tokens, block, 0, line, first)
                 total = dot(outputs.T, inputs, total, S.precision)
-            _store_parts(out, expert, half, top, first, total, S)
+            store_parts(out, expert, half, top, first, total, S)
     elif not S.accumulate:
-        zeros = tl.zeros((S.out.tile_rows, S.out.tile_columns), tl.float32)
-        for offset in range(0, S.span * S.columns, S.out.tile_columns):
-            start = column * S.span * S.columns + offset
-            store_tile(out, S.out, expert, half, top, start, zeros, False)
+        store_zeros(out, expert, half, top, column, S)
+
+
+@triton.jit
+def store_zeros(
+    out: Operand,
+    expert: tl.tensor,
+    half: tl.tensor,
+    top: tl.tensor,
+    column: tl.tensor,
+    S: tl.constexpr,
+) -> None:
+    """A task's part of an idle expert's gradient."""
+    zeros = tl.zeros((S.out.tile_rows, S.out.tile_columns), tl.float32)
+    for offset in range(0, S.span * S.columns, S.out.tile_columns):
+        start = column * S.span * S.columns + offset
+        store_tile(out, S.out, expert, half, top, start, zeros, False)

@@ -40,7 +40,7 @@ class View:
     """Tasks go on to a multiple of this many columns: an epilogue cuts one tile into several."""
 
 
-class _Descriptor(TensorDescriptor):
+class Descriptor(TensorDescriptor):
     def __post_init__(self) -> None:
         """Triton's checks would repeat, on every launch, what made the view's access "tma"."""
 
@@ -58,7 +58,7 @@ def bind(view: View, tensors: tuple[Tensor, ...]) -> Any:
     """The kernel argument for a view of one [matrices, halves·height, width] or of two halves."""
     first = tensors[0]
     if view.access == "tma":
-        return _Descriptor(
+        return Descriptor(
             first,
             [first.shape[0], view.halves, view.height, view.width],
             [view.matrix_stride, view.height * view.row_stride, view.row_stride, 1],

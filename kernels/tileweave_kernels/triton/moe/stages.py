@@ -5,12 +5,16 @@ from typing import Any, NamedTuple
 
 from triton import next_power_of_2
 
+from tileweave_kernels.triton.moe.fp8.tiles import Tiles, count_tiles
+from tileweave_kernels.triton.moe.fp8.weights import tiles_of_weights
 from tileweave_kernels.triton.moe.operands import View, fits_tma
 from tileweave_kernels.triton.moe.tiling import OpTile, Tiling
 from tileweave_plan import Op, Plan
 from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
 from tileweave_plan.moe.graph import (
+    CASTS,
+    FP8,
     LOW_RANK,
     MATMULS,
     ON_EXPERTS,
@@ -21,7 +25,7 @@ from tileweave_plan.moe.graph import (
     scale_of,
     terms_of,
 )
-from tileweave_plan.moe.spec import RANK_TILE, Problem
+from tileweave_plan.moe.spec import FP8_BLOCK, RANK_TILE, Problem
 
 _COMBINE_TOKENS = 8
 _MOVED_COLUMNS = 512
@@ -29,6 +33,15 @@ _DISPATCH_ROWS = 32
 _OTHER_EPILOGUE = 32
 """In wider steps, the derivatives of other activations spill more registers than SwiGLU's."""
 _TERMS = (("left", "right"), ("low", "factor"))
+
+
+@dataclass(frozen=True)
+class Casts:
+    """The names of the FP8 buffers that an op writes."""
+
+    by_rows: str | None = None
+    by_columns: str | None = None
+    weighted_a: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,16 +66,23 @@ class Stage:
     activation: Activation | None = None
     accumulate: bool = False
     scale: float = 1.0
-    left: View | None = None
-    right: View | None = None
+    left: View | Tiles | None = None
+    right: View | Tiles | None = None
     out: View | None = None
     low: View | None = None
     factor: View | None = None
     bias: View | None = None
+    fp8: Casts | None = None
+    """Of an op that multiplies or writes FP8. Its `low` is the dy that a bias multiplies."""
 
     @property
     def on_expert(self) -> bool:
         return self.op in ON_EXPERTS
+
+    @property
+    def takes_rows(self) -> bool:
+        """Whether it can be the first op to read a block that peers have filled."""
+        return self.op in ("up_proj", "act_grad", *CASTS)
 
     @property
     def transposes(self) -> bool:
@@ -87,6 +107,10 @@ class Megakernel:
     block_rows: int
     tma: bool
 
+    @property
+    def fp8(self) -> bool:
+        return any(stage.fp8 for stage in self.stages)
+
 
 class Storage(NamedTuple):
     """How a caller's stack of matrices lies in memory."""
@@ -109,8 +133,6 @@ class Variant(NamedTuple):
 
 def fit_tiling(tiling: Tiling, spec: MoeSpec) -> Tiling:
     """Shrinks tiles that are larger than the matrices, and makes each span divide its row."""
-    if spec.fp8:
-        raise ValueError(f"fp8={spec.fp8!r} is not built for backend='triton'; use 'torch'")
     hidden, width = spec.hidden_size, spec.intermediate_size
     sizes = {
         "up_proj": (width, hidden),
@@ -121,17 +143,20 @@ def fit_tiling(tiling: Tiling, spec: MoeSpec) -> Tiling:
         "w2_grad": (width, tiling.block_rows),
     }
     tiles = {op: _fit_tile(op, getattr(tiling, op), *sizes[op], spec) for op in MATMULS}
-    weight_rows = min(tiling.weight_rows, _cover(max(hidden, width)))
+    weight_rows = min(tiling.weight_rows, _cover(max(hidden, width), spec))
     return replace(tiling, weight_rows=weight_rows, **tiles)  # type: ignore[arg-type]
 
 
-def _cover(size: int) -> int:
-    return max(16, next_power_of_2(size))
+def _cover(size: int, spec: MoeSpec | None = None) -> int:
+    """With a spec, for a tile of one of its six matmuls."""
+    return max(FP8_BLOCK if spec and spec.fp8 else 16, next_power_of_2(size))
 
 
 def _fit_tile(op: str, tile: OpTile, num_columns: int, depth: int, spec: MoeSpec) -> OpTile:
     arity = spec.activation.arity if op == "up_proj" else 1
-    columns = min(tile.columns // arity, _cover(num_columns))
+    columns = min(tile.columns // arity, _cover(num_columns, spec))
+    if spec.fp8 and op == "up_proj":  # One scale's worth of the activation.
+        columns = FP8_BLOCK
     num_tiles = ceil_div(num_columns, columns)
     # A loop that runs on into the next tile leaves no shared memory for LoRA's operands.
     ranks = {
@@ -143,7 +168,7 @@ def _fit_tile(op: str, tile: OpTile, num_columns: int, depth: int, spec: MoeSpec
     is_heavy = op == "act_grad" and spec.activation != Activation(limit=spec.activation.limit)
     return tile._replace(
         columns=columns * arity,
-        depth=min(tile.depth, _cover(depth)),
+        depth=min(tile.depth, _cover(depth, spec)),
         span=max(span for span in spans if num_tiles % span == 0),
         epilogue=min(tile.epilogue, columns, _OTHER_EPILOGUE if is_heavy else columns),
     )
@@ -194,7 +219,7 @@ def _movement(op: str, spec: MoeSpec, tiling: Tiling) -> Stage:
 
 def _matmul(op: Op, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
     tile = _tile_of(op, spec, tiling)
-    views = _Views(spec, tiling, variant, tile)
+    views = (_Fp8Views if spec.fp8 and op.name in MATMULS else _Views)(spec, tiling, variant, tile)
     return replace(
         _movement(op.name, spec, tiling),
         rows=0,
@@ -212,6 +237,18 @@ def _matmul(op: Op, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
     )
 
 
+def _fp8(op: Op, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
+    """One of the six matmuls, or a cast."""
+    forms = [name for name in op.writes if layouts(spec)[name].dtype == FP8]
+    casts = Casts(None, *forms) if forms == ["x8t"] else Casts(*forms)
+    if op.name in MATMULS:
+        return replace(_matmul(op, spec, tiling, variant), fp8=casts)
+    left = _Views(spec, tiling, variant, tiling.up_proj).to_cast(op.reads[0])
+    span = split_of(tiling).columns(op.name) // FP8_BLOCK
+    stage = _movement(op.name, spec, tiling)
+    return replace(stage, rows=0, columns=FP8_BLOCK, span=span, left=left, fp8=casts)
+
+
 def stages_of(plan: Plan[Problem], tiling: Tiling, variant: Variant) -> list[Stage]:
     """Of the ops that have work, in the plan's order. Frozen parameters get no gradients."""
     shape, stacks = plan.spec.shape, dict(variant.stacks)
@@ -220,9 +257,12 @@ def stages_of(plan: Plan[Problem], tiling: Tiling, variant: Variant) -> list[Sta
     def has_work(op: Op) -> bool:
         if op.name in ON_EXPERTS:
             return op.writes[0] in stacks
-        return bool(op.writes) and (op.name != "redispatch" or variant.sends_x)
+        needs_x = op.name == "redispatch" or "x8t" in op.writes
+        return bool(op.writes) and (variant.sends_x or not needs_x)
 
     def stage(op: Op) -> Stage:
+        if shape.fp8 and op.name in MATMULS + CASTS:
+            return _fp8(op, plan.spec.owner.shape, tiling, variant)
         if op.unit == "cube":
             return _matmul(op, plan.spec.owner.shape, tiling, variant)
         if plan.spec.transport is None:
@@ -282,6 +322,9 @@ class _Views(NamedTuple):
         adds = self.variant.accumulate
         return views | {"out": self._out(out, height, self.tile.columns, tma=not adds)}
 
+    def to_cast(self, name: str) -> View:
+        return self._view(name, (1, FP8_BLOCK, FP8_BLOCK), tma=False)
+
     def _out(self, name: str, height: int, reach: int, stride: int = 1, tma: bool = True) -> View:
         tile = (1, height, stride * self.tile.epilogue)
         return replace(self._view(name, tile, tma and self.tile.tma_store), reach=stride * reach)
@@ -298,3 +341,30 @@ class _Views(NamedTuple):
         is_small = any(word in name for word in ("low", "lora", "bias"))
         tma = tma and self.tiling.tma and whole and not is_small and fits_tma(strides, itemsize)
         return View(name, "tma" if tma else "pointers", *shape, *strides, *tile, reach)  # type: ignore[call-arg]
+
+
+class _Fp8Views(_Views):
+    def on_block(self, op: Op) -> dict[str, Any]:
+        ((rows, matrix),), columns = terms_of(op), self.tile.columns
+        right = tiles_of_weights(matrix, self.spec, op.name not in TRANSPOSING, self.tiling.tma)
+        views: dict[str, Any] = {"left": self._tiles(rows), "right": right}
+        if bias := bias_of(op):
+            views["bias"] = self._view(bias, (1, FP8_BLOCK, 1))
+            if op.name == "act_grad":
+                views["low"] = self.to_cast("dy" if "dy" in op.reads else "dy_rows")
+        if op.name in ("down_proj", "gate_grad"):
+            views["out"] = self._out(op.writes[0], FP8_BLOCK, columns)
+        elif "dz" in op.writes:
+            stride = 2 if self.variant.activation.interleaved else 1
+            views["out"] = self._out("dz", FP8_BLOCK, FP8_BLOCK, stride)
+        return views
+
+    def on_expert(self, op: Op) -> dict[str, Any]:
+        left, right = map(self._tiles, factors_of(op))
+        tma = not self.variant.accumulate
+        out = self._out(op.writes[0], FP8_BLOCK, self.tile.columns, tma=tma)
+        return {"left": left, "right": right, "out": out}
+
+    def _tiles(self, name: str) -> Tiles:
+        layout = layouts(self.spec)[name]
+        return Tiles(name, self.tiling.tma, count_tiles(layout.width, layout.halves))

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import MATMULS
-from tileweave_plan.moe.spec import BLOCK_ROWS
+from tileweave_plan.moe.spec import BLOCK_ROWS, FP8_BLOCK
 
 FORMAT_VERSION = 2
 BUILT_IN_TABLE = Path(__file__).with_name("tiles.json")
-KINDS = ("wide", "narrow", "fine", "small", "portable", "float32")
+KINDS = ("wide", "narrow", "fine", "small", "portable", "float32", "fp8", "fp8_portable")
 COPIES = ("x_rows", "dy_rows", "x_rows_again")
 MHC_RUNS = (64, 128)
 """The columns that the mHC kernels may take in a step. The first is the default."""
@@ -60,6 +60,8 @@ class Tiling:
 
 def kind_of(spec: MoeSpec, arch: int) -> str:
     """Only "small" depends on the token count, so a layer compiles for at most two kinds."""
+    if spec.fp8:
+        return "fp8" if arch == 90 and spec.dtype != "float32" else "fp8_portable"
     if spec.dtype == "float32":
         return "float32"
     if arch != 90:
@@ -160,6 +162,12 @@ def _read_tiling(kind: str, entry: Any) -> Tiling:
     _check_choices(kind, tiling, group=range(1, 1025), lag=range(1025))
     _check_choices(kind, tiling, forward=launches, backward=launches)
     _require({*tiling.copies} <= {*COPIES}, f"{kind}.copies may only hold {COPIES}")
+    if kind.startswith("fp8"):
+        one = (FP8_BLOCK,)
+        _check_choices(kind, tiling, block_rows=one, weight_rows=one, copies=((),))
+        _check_choices(f"{kind}.up_proj", tiling.up_proj, columns=sizes[-1:])
+        for op, tile in tiles.items():
+            _check_choices(f"{kind}.{op}", tile, columns=sizes[3:], depth=one, epilogue=sizes[:3])
     for op, tile in tiles.items():
         _check_choices(f"{kind}.{op}", tile, columns=sizes[1:], depth=sizes, epilogue=sizes)
         _check_choices(f"{kind}.{op}", tile, stages=range(1, 9), warps=(4, 8, 16))

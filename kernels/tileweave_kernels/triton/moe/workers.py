@@ -13,8 +13,9 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton.clock import ENDED, STARTED, multiprocessor, stamp, stamp_drawn
-from tileweave_kernels.triton.device import execute, report
+from tileweave_kernels.triton.device import INTERPRETED, execute, report
 from tileweave_kernels.triton.moe import failures
+from tileweave_kernels.triton.moe.fp8.matmuls import run_fp8_tile
 from tileweave_kernels.triton.moe.links import fill_rows, publish, send, send_home
 from tileweave_kernels.triton.moe.matmuls import act_grad, project, up_proj, weight_grad
 from tileweave_kernels.triton.moe.movement import combine, dispatch
@@ -68,7 +69,9 @@ def run_tile(
     call: tl.tuple, num_tokens: tl.tensor, operands: tl.tuple, tile: tl.tuple, S: tl.constexpr
 ) -> None:
     rows = sections(call.routing, num_tokens * S.top_k, S.num_experts)
-    if S.op == "up_proj":
+    if S.fp8 is not None:
+        run_fp8_tile(call, rows, operands, tile, S)
+    elif S.op == "up_proj":
         up_proj(call, rows, operands, tile.row, tile.column, S)
     elif S.op == "act_grad":
         act_grad(call, rows, operands, tile.row, tile.column, S)
@@ -176,7 +179,8 @@ def work(
     if peers is not None:
         running = may_run(peers, G)
     ticket = tl.atomic_add(queue.counters, 1, sem="relaxed")
-    while ticket < num_tickets:
+    # FP8's tiles have no registers to spare for what the compiler would hoist out of this loop.
+    while ticket < num_tickets if INTERPRETED else tl.condition(ticket < num_tickets, P.fp8):
         index = tl.where(ticket < cut, ticket, ticket - cut + tail)
         task = task_at(queue.tasks, index)
         op, block, tile = tl.load(task + OP), tl.load(task + BLOCK), _read_tile(task)
@@ -258,7 +262,7 @@ def _expert_of(
     """The global expert of a task that waits for rows, or -1. A first matmul is on blocks."""
     op, first = tl.load(task + OP), sizes.rank * G.num_experts
     expert = tl.full((), -1, tl.int32)
-    ON_BLOCKS: tl.constexpr = P.stages[0].op == "up_proj" or P.stages[0].op == "act_grad"
+    ON_BLOCKS: tl.constexpr = P.stages[0].takes_rows
     if ON_BLOCKS and op == 0:
         blocks = sections(call.routing, sizes.num_rows, G.num_experts).blocks
         local, _, num_rows = read_block(blocks, tl.load(task + ROW))

@@ -104,8 +104,8 @@ class Layout(NamedTuple):
 
     @property
     def entry_bytes(self) -> int:
-        if self.dtype == FP8:  # Whole blocks, each with an FP32 scale.
-            return self.halves * ceil_div(self.width, FP8_BLOCK) * (FP8_BLOCK + 4)
+        if self.dtype == FP8:  # Whole blocks, each with a scale of two bytes.
+            return self.halves * ceil_div(self.width, FP8_BLOCK) * (FP8_BLOCK + 2)
         return self.halves * self.height * self.width * (4 if self.dtype == "float32" else 2)
 
 

@@ -2,7 +2,8 @@
 
 Each matmul is a launch of its own, which neither waits nor signals. Workers run the other tasks,
 between them. The order of the launches stands in for the events that a matmul signals, and gates
-for those that peers signal to a matmul: a gate is a task that only waits.
+for those that peers signal to a matmul: a gate is a task that only waits. An FP8 cast counts as one
+more matmul.
 """
 
 from itertools import groupby
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tileweave_plan.model import Plan
-from tileweave_plan.moe.graph import ON_BLOCKS
+from tileweave_plan.moe.graph import CASTS, ON_BLOCKS
 from tileweave_plan.moe.spec import ParallelMoe
 from tileweave_plan.table import task_table
 
@@ -33,7 +34,7 @@ def staged_launches(plan: Plan[ParallelMoe]) -> list[Launch]:
     table = task_table(plan)
     names = np.array([op.name for op in plan.ops])[table["op"]]
     counters = table["waits"]["counter"]
-    matmuls = [op.name for op in plan.ops if op.unit == "cube"]
+    matmuls = [op.name for op in plan.ops if op.unit == "cube" or op.name in CASTS]
     middle = [op.name for op in plan.ops if op.name not in (*_SENDING, "finish")]
     by_matmuls = np.isin(counters, table["signals"][np.isin(names, matmuls)])
     by_peers = np.isin(counters, table["peer_signals"]) & (counters > 0)
