@@ -141,6 +141,15 @@ def test_a_cut_archive_and_a_missing_path_are_named(read, tmp_path):
         read("absent")
 
 
+def test_a_tokenizers_folder_has_one_cache_however_it_is_spelt(tmp_path, monkeypatch):
+    """`tileweave evaluate` names it by its whole path, and must not tokenize the corpus again."""
+    monkeypatch.chdir(tmp_path)
+    Path("text.txt").write_text("a a")
+    for folder in (save_tokenizer(tmp_path / "words"), "words", "./words/"):
+        open_corpus(DataConfig("text.txt", tokenizer=str(folder), cache_dir="cache"))
+    assert len(list(Path("cache").glob("*.tokens"))) == 1
+
+
 def test_a_hugging_face_tokenizer_ends_each_document(read, tmp_path):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast

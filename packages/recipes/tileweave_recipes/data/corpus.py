@@ -151,7 +151,8 @@ def _tokenize(name: str, files: list[Path] | None, config: DataConfig, cache: Pa
     tokenizer = Path(config.tokenizer).absolute()
     is_folder = config.tokenizer != BYTES and tokenizer.is_dir()
     sources = [*(files or ()), *(_list_files(tokenizer) if is_folder else ())]
-    settings = (config.tokenizer, config.text_field, config.encoding, files is None and topics)
+    named = str(tokenizer) if is_folder else config.tokenizer
+    settings = (named, config.text_field, config.encoding, files is None and topics)
     target = cache / f"{_cache_key(sources, settings)}.tokens"
     partial = target.with_suffix(".partial")
     try:
