@@ -22,10 +22,11 @@ MEGATRON = [
     *EITHER,
     "layout.ep=1 layout.pp=2 model.num_layers=3 train.micro_batch_size=4",
     "kernels.transport=collective",
+    "framework.dispatch=megatron",
 ]
 DEEPSPEED = [
     *EITHER,
-    "framework.zero_stage=2 train.micro_batch_size=4",
+    "framework.zero_stage=2 train.micro_batch_size=4 model.num_experts=32 model.expert_size=128",
     "framework.zero_stage=3 framework.autoep=true",
 ]
 

@@ -48,7 +48,9 @@ def test_the_last_line_trains_the_first_row(capsys):
     for row in rows:
         crosses = int(row["ep"]) > 1 and int(row["ep"]) * int(row["tp"]) > 8
         assert row["experts cross hosts"] == ("yes" if crosses else "no")
-        assert (row["transport"] == "push") == (row["ep"] != "1" and not crosses)
+        assert row["transport"] == (
+            "megatron" if crosses else "none" if row["ep"] == "1" else "push"
+        )
 
 
 @pytest.mark.parametrize(
@@ -58,6 +60,7 @@ def test_the_last_line_trains_the_first_row(capsys):
         ("layout=ep8 train.micro_batch_size=2", {"ep": "8", "pp": "1", "micro-batch": "2"}),
         ("layout.stages=[11,13,13,11] layout.dp=2", {"pp": "4", "dp": "2"}),
         ("framework=deepspeed kernels=stock layout.ep=64", {"transport": "deepspeed"}),
+        ("framework.dispatch=tileweave layout.ep=16", {"transport": "collective"}),
         ("kernels.transport=pull", {"experts cross hosts": "no"}),
     ],
 )

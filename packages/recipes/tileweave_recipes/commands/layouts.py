@@ -72,8 +72,7 @@ def _run(arguments: argparse.Namespace) -> None:
         keys.append(BATCH)
     keys += ["train.device"] * ("train.device" not in _keys(words))
     words += [f"{key}={str(attrgetter(key)(best.config)).lower()}" for key in keys]
-    several = 0 < hardware.ranks_per_host < arguments.devices
-    print("To train the best" + ", start this under torchrun or Slurm" * several + ":")
+    print("To train the best (on several hosts, under torchrun or Slurm):")
     print("tileweave train", shlex.join(["--config-dir", str(folder)] * bool(folder) + words))
 
 
@@ -119,7 +118,7 @@ def _describe(job: Config, ranked: Sequence[Candidate], hardware: Hardware) -> I
         f"{job.framework.name} with kernels={job.kernels.backend}, "
         f"{train.global_batch_size} sequences of {train.seq_length} tokens a step"
     )
-    yield "The model {} {}".format(*describe_export(job))
+    yield "The model {}: {}".format(*describe_export(job))
     hosts = f"{hardware.ranks_per_host} a host" if hardware.ranks_per_host else "on one host"
     yield f"{num_devices} x {hardware.name}, {format_bytes(hardware.memory_bytes)} each, {hosts}"
     yield (
@@ -142,8 +141,8 @@ def _table(ranked: Sequence[Candidate], hardware: Hardware) -> Iterator[str]:
                 f"{share:.0%}" if each.fits else f"too much, {share:.0%}",
                 "yes" if each.placement.crosses_hosts else "no",
                 each.placement.transport,
-                f"{each.time.moe_seconds:.3f}",
-                f"{each.time.seconds:.3f}",
+                f"{each.time.moe_seconds:#.4g}",
+                f"{each.time.seconds:#.4g}",
                 f"{each.tokens_per_second:,.0f}",
             ]
         )

@@ -28,8 +28,9 @@ class Activations:
     def backward(self, index: int) -> float:
         """What a layer's backward adds for a moment."""
         model, stock = self.model, self.config.kernels.stock
-        # Stock experts move their rows once more, and gather and scatter them under tp.
-        rows = 2 + stock * self.use.padding * (2 if self.tp > 1 else 1)
+        rows = 2.0
+        if self.transport == self.config.framework.name:  # It sorts them, and under tp gathers.
+            rows += (self.use.padding if stock else 1) * (2 if self.tp > 1 else 1)
         values = model.top_k * (rows * model.hidden_size + 3 * model.expert_size / self.tp)
         if index < model.num_dense_layers:
             values = 3 * model.dense_size / self.tp

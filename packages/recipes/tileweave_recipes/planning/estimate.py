@@ -110,7 +110,7 @@ def describe(config: Config) -> str:
         "  weights": format_bytes(sizes.weight_bytes),
         "  gradients": format_bytes(sizes.gradient_bytes),
         "  optimizer": format_bytes(sizes.optimizer_bytes),
-        "  activations": format_bytes(sizes.activation_bytes),
+        "  activations, buffers": format_bytes(sizes.activation_bytes),
     }
     return "\n".join(
         f"{name:<25}{value}" for name, value in [*rows.items(), describe_export(config)]

@@ -21,13 +21,13 @@ class Placement(NamedTuple):
 def place(config: Config, ranks_per_host: int | None = None) -> Placement:
     """`ranks_per_host` is as in a hardware file. None means eight GPUs, or all other devices."""
     layout, kernels, device = config.layout, config.kernels, config.train.device
-    if layout.ep == 1:
-        return Placement(False, "none")
     if ranks_per_host is None:
         ranks_per_host = _GPUS_PER_HOST if device == "cuda" else 0
-    crosses = spans_hosts(layout.tp * layout.ep, layout.num_ranks, ranks_per_host)
+    crosses = layout.ep > 1 and spans_hosts(layout.tp * layout.ep, layout.num_ranks, ranks_per_host)
     if load_framework(config.framework.name).moves_rows(config, crosses):
         return Placement(crosses, config.framework.name)
+    if layout.ep == 1:
+        return Placement(False, "none")
     if kernels.transport != "auto":
         return Placement(crosses, kernels.transport)
     pushes = device == "cpu" or (device == "cuda" and kernels.backend in ("auto", "triton"))

@@ -104,14 +104,15 @@ class DeepSpeedFramework(Framework):
         )
 
     def memory_use(self, config: Config) -> MemoryUse:
-        # DeepSpeed's MoE layer pads every expert to the busiest one's load.
+        # DeepSpeed's MoE layer pads every expert to the busiest one's load. The power is fitted to
+        # untrained routers.
         pads = not (uses_autoep(config) or config.model.pretrained)
         return MemoryUse(
             splits_sequences=False,
             bucket_size=LARGEST_BUCKET,
             ffn_values=4,
             route_rows=2,
-            padding=min(1.5, config.model.num_experts / config.model.top_k) if pads else 1,
+            padding=(config.model.num_experts / config.model.top_k) ** 0.4 if pads else 1,
             plain_autograd=True,
         )
 

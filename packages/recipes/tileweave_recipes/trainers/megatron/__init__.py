@@ -85,6 +85,11 @@ class MegatronFramework(Framework):
     def zero_stage(self, config: Config) -> int:
         return 1
 
+    def moves_rows(self, config: Config, crosses_hosts: bool) -> bool:
+        dispatch, kernels = settings_of(config).dispatch, config.kernels
+        is_open = dispatch == kernels.transport == "auto"
+        return kernels.stock or dispatch == "megatron" or (is_open and crosses_hosts)
+
     def kernel_use(self, config: Config) -> KernelUse:
         maths = {"projection_eps": 1e-6, "eps_inside_sqrt": False, "round_mixes": True}
         use, settings = KernelUse(main_grads=True, mhc_keywords=maths), settings_of(config)
