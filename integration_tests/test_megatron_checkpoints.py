@@ -1,7 +1,9 @@
 """Megatron's distributed checkpoints go from stock to Tileweave and back, and across layouts."""
 
+import tarfile
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import pytest
 import torch
@@ -139,3 +141,23 @@ def test_optimizer_state_in_memory_order_loads_or_is_refused(tmp_path):
             assert "stacked_by_tileweave_for_dp_reshardable" in result
         else:
             assert "mlp.experts" in result
+
+
+def resume_stored_stacks(rank, folder):
+    from tileweave_testing.megatron_job import Job
+
+    sizes = {"hidden_size": 8, "moe_ffn_hidden_size": 4, "moe_shared_expert_intermediate_size": 4}
+    small = case(num_layers=1, mhc=False, **sizes)
+    ours = Job(small, swapped=True, seed=1).load(folder, **IN_MEMORY_ORDER)
+    return ours.train(range(1, 4))["losses"], Job(small, swapped=False).train(range(4))["losses"]
+
+
+@pytest.mark.full
+def test_stored_optimizer_state_of_stacked_experts_resumes(tmp_path):
+    """The file is that job's own, from seed 0 and after one step."""
+    with tarfile.open(
+        Path(__file__).parent / "formats/stacked-dp-reshardable-v1.tar.gz"
+    ) as archive:
+        archive.extractall(tmp_path, filter="data")
+    [(losses, expected)] = run_ranks(1, resume_stored_stacks, tmp_path)
+    assert losses == pytest.approx(expected[1:], rel=1e-5)

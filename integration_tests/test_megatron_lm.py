@@ -91,9 +91,16 @@ def test_muon_and_fsdp_train_as_with_stock(spec, flags, call, reason):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("flags", ["", "--megatron-fsdp-version 1", "--megatron-fsdp-version 2"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{MUON} --muon-fp32-matmul-prec high",
+        f"{ZERO_3} {SHARDED}",
+        f"{ZERO_3} --megatron-fsdp-version 2",
+    ],
+    ids=["muon", "fsdp", "fsdp_2"],
+)
 def test_fused_mhc_trains_as_stock_under_a_scripts_own_model(flags):
-    flags = flags and f"{ZERO_3} {flags} {SHARDED * flags.endswith('1')}"
     job = partial(run, EP2, flags, "--enable-mhc-connections", num_ranks=2)
     expected, *_ = job(provider=partial(own_model, False))
     losses, _, calls, _ = job(provider=partial(own_model, True))

@@ -1,7 +1,9 @@
 """`tileweave train` and `tileweave bench step` on Megatron-Core."""
 
 import json
+import tarfile
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -118,6 +120,19 @@ def test_other_models_and_dtypes_agree_with_stock_and_resume(tmp_path, job, clos
     assert trace(runs(again=f"{job} {resuming(tmp_path, 'ours')}")["again"]) == trace(
         first["ours"][5:]
     )
+
+
+@pytest.mark.full
+def test_a_run_of_the_first_release_resumes_under_each_dispatch(tmp_path):
+    with tarfile.open(Path(__file__).parent / "formats/runs-v1.tar.gz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    job = " ".join(json.loads((tmp_path / "m/job.json").read_text())["overrides"])
+    job += f" layout=single layout.ep=2 train.steps=63 checkpoint.resume={tmp_path}/m/checkpoints"
+    ways = {way: f"{job} framework.dispatch={way}" for way in ("tileweave", "megatron")}
+    runs = train(tmp_path, 2, stock=f"{job} kernels=stock", **ways)
+    assert [row["loss"] < 4 for row in runs["stock"]] == [True] * 3  # Untrained, it is 5.5.
+    for way in ways:
+        assert_agree(runs[way], runs["stock"])
 
 
 @pytest.mark.full

@@ -11,6 +11,10 @@ import torch.distributed as dist
 
 from tileweave_testing.adapters import watch_calls, watch_log
 from tileweave_testing.megatron_cases import run_ranks
+from tileweave_testing.ranks import PRELOAD
+
+if "megatron.training.training" in PRELOAD:  # Importing these is half of a small job's time.
+    PRELOAD.extend(["megatron.core.tokenizers.text", "tileweave_megatron.specs"])
 
 SPEC = "--spec tileweave_megatron.specs gpt"
 _JOB = """
