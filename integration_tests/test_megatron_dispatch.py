@@ -5,8 +5,15 @@ needs a GPU; test_megatron_launch_lines.py has those comparisons without them.
 """
 
 import pytest
+import torch
 
-from tileweave_testing.megatron_cases import assert_same_training, case, names, run_selected
+from tileweave_testing.megatron_cases import (
+    assert_same_training,
+    case,
+    names,
+    run_ranks,
+    run_selected,
+)
 from tileweave_testing.megatron_settings import (
     BF16,
     BUCKETS,
@@ -24,12 +31,19 @@ from tileweave_testing.megatron_settings import (
 )
 
 OURS = {"options": {"dispatch": "megatron"}}
+MHC = {"mhc": True}
+RECOMPUTE = {
+    "recompute_granularity": "full",
+    "recompute_method": "uniform",
+    "recompute_num_layers": 1,
+}
 REAL = {
     "alltoall": case(**OURS, ep=2, ddp=BUCKETS),
     "allgather": case(**OURS, ep=2, mhc=False, moe_token_dispatcher_type="allgather"),
     "shared_overlap": case(**OURS, ep=2, moe_shared_expert_overlap=True),
     "plain_optimizer": case(**OURS, ep=2, ddp=PLAIN, activation_func_clamp_value=0.5),
     "overlap_delayed": case(**DELAYED, ddp=BUCKETS),
+    "overlap_mhc": case(**DELAYED | MHC, ddp=BUCKETS),
     "own_dispatch_unstacked": case(ep=2, options={"stack_experts": False}, ddp=BUCKETS),
     "context_parallel": case(**OURS, cp=2, ep=2),
 }
@@ -40,6 +54,10 @@ REAL_FULL = {
     ),
     "own_dispatch_unstacked_tp": case(tp=2, options={"stack_experts": False}),
     "overlap": case(**OVERLAP),
+    "overlap_mhc_dense_layer": case(**OVERLAP | MHC, spec="megatron", moe_layer_freq=[0, 1]),
+    "overlap_mhc_recompute": case(**OVERLAP | MHC, **selective("layernorm")),
+    "overlap_mhc_recompute_full": case(**OVERLAP | MHC, **RECOMPUTE),
+    "overlap_mhc_fp32_mixes": case(**OVERLAP | MHC, mhc_keep_mappings_in_fp32=True),
     "overlap_delayed_bf16_gradients": case(**DELAYED, ddp={"grad_reduce_in_fp32": False}),
     "one_expert_a_rank": case(
         **OURS,
@@ -55,13 +73,7 @@ REAL_FULL = {
     "uneven_buckets": case(**OURS, moe_ffn_hidden_size=18, ddp=BUCKETS),
     "recompute_moe": case(**OURS, ep=2, **selective("moe", "layernorm")),
     "recompute_mhc": case(**OURS, ep=2, **selective("mhc")),
-    "recompute_full": case(
-        **OURS,
-        ep=2,
-        recompute_granularity="full",
-        recompute_method="uniform",
-        recompute_num_layers=1,
-    ),
+    "recompute_full": case(**OURS, ep=2, **RECOMPUTE),
     "hybrid": case(**OURS, ep=2, pattern="*E"),
     "prediction": case(**OURS, ep=2, spec="megatron", mhc=False, mtp_num_layers=1),
     "tp2": case(**OURS, tp=2),
@@ -99,6 +111,7 @@ CONTRACTS_FULL = {
         unchecked={"fp8": "e4m3", "moe_router_padding_for_quantization": True},
     ),
     "own_dispatch_fp8": case(ep=2, unchecked={"fp8": "e4m3"}),
+    "hybridep_fp8_overlap": case(**DELAYED | HYBRIDEP, **GROUPED, unchecked={"fp8": "e4m3"}),
     "shortcut": case(ep=2, pattern="*E", mhc=False, moe_shortcut_connection=True),
     "latent_without_mhc": case(ep=2, mhc=False, moe_latent_size=16),
     "offload_attention": case(ep=2, **offloads("qkv_linear", "core_attn", "attn_proj")),
@@ -107,6 +120,7 @@ CONTRACTS_FULL = {
     "offload_delayed": case(
         **DELAYED, **GROUPED, num_layers=3, **offloads("expert_fc1", "moe_act")
     ),
+    "offload_overlap_mhc": case(**OVERLAP | MHC, num_layers=3, **offloads("core_attn", "mlp_norm")),
     "graph_attention": case(**graphs("attn"), ep=2),
     "graph_layer": case(**graphs(), ep=2, mhc=False, **DROP_AND_PAD),
     "graph_overlap": case(**graphs("attn", "moe_router", "moe_preprocess"), **OVERLAP | HYBRIDEP),
@@ -132,3 +146,24 @@ def test_training_matches_stock(two_ranks, name):
         assert not any("own experts run" in line for line in log)
         assert bool(moved) == name.startswith("offload")
         assert (2, 32, 16) not in moved, "the experts' weights were offloaded"
+
+
+def evaluate_and_train(rank):
+    from tileweave_testing.megatron_job import Job
+
+    # In FP32 only a mistake would show, so the schedule is set after Megatron's check for BF16.
+    plain, tokens = case(ep=2), torch.arange(16).view(2, 8)
+    overlapped = case(ep=2, unchecked={"overlap_moe_expert_parallel_comm": True})
+    results = []
+    for value, swapped in ((plain, False), (overlapped, True)):
+        job = Job(value, swapped)
+        with torch.no_grad():
+            logits = job.models[0](tokens, None, None)
+        results.append((logits, job.train()))
+    return results
+
+
+def test_overlapped_mhc_is_exact_in_fp32_and_runs_outside_its_schedule():
+    for (expected, stock), (logits, ours) in run_ranks(2, evaluate_and_train):
+        torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
+        assert_same_training(stock, ours)

@@ -4,6 +4,7 @@ All use grouped experts, the distributed optimizer and Megatron's default checkp
 """
 
 import sys
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -71,6 +72,7 @@ OTHERS = {
 }
 """What else needs a GPU. One is enough for these."""
 
+EP2_MHC = "--expert-model-parallel-size 2 --enable-mhc-connections"
 NEEDS_ENGINE = {"fp8", "fp8_recipe", "fp8_param", "moe_router_padding_for_quantization"}
 FLAGS = {"fp8": "fp8_format", "fp4": "fp4_format", "fp8_param": "fp8_param_gather"}
 
@@ -109,7 +111,7 @@ def test_a_line_is_accepted_unchanged(name, mhc):
     assert "MoE layer specs: 1; left nothing" in log
     assert ("dispatch 'auto' chose 'megatron'" in log) == bool(splits)
     assert all(f"{setting}={settings[setting]!r}" in log for setting in splits)
-    assert ("it stays Megatron's own" in log) == (mhc and bool(splits))
+    assert ("it stays Megatron's own" in log) == (mhc and "cuda_graph_impl" in settings)
     assert ("WARNING Tileweave's kernels do not follow fp8" in log) == ("fp8" in settings)
 
 
@@ -148,8 +150,25 @@ def test_pretrain_on_1_gpu(name):
     compare_with_stock(OTHERS[name], 1)
 
 
-def compare_with_stock(settings, num_ranks):
-    """Stock's FP8 or FP4 experts round more than ours, so those losses agree less closely."""
+@pytest.mark.gpu
+def test_mixtral_with_overlapped_mhc_on_2_gpus():
+    """Stock's mHC fails under that schedule, so the peer is ours on the ordinary one."""
+    skip_unless_it_can_run(OVERLAP, 2)
+    job = partial(pretrain, SPEC, EP2_MHC, "--global-batch-size 8", num_ranks=2, device="cuda")
+    expected, losses = (job(flags_of(settings))[0][0] for settings in ({}, OVERLAP))
+    assert losses == pytest.approx(expected, rel=1e-2)
+
+
+@pytest.mark.full
+def test_pretrain_overlaps_with_mhc():
+    job = partial(pretrain, SPEC, EP2_MHC, "--bf16 --moe-router-topk 4", num_ranks=2)
+    (expected, *_), _ = job("--global-batch-size 8")
+    (losses, _, calls, _), _ = job("--global-batch-size 8 --overlap-moe-expert-parallel-comm")
+    assert {"grouped_experts", "mega_mhc"} <= calls
+    assert losses == pytest.approx(expected, rel=1e-2)
+
+
+def skip_unless_it_can_run(settings, num_ranks):
     if torch.cuda.device_count() < num_ranks:
         pytest.skip("needs two GPUs")
     for package in (
@@ -162,6 +181,11 @@ def compare_with_stock(settings, num_ranks):
         "fp4" in settings or settings.get("fp8_recipe") == "mxfp8"
     ) and torch.cuda.get_device_capability() < (10, 0):
         pytest.skip("needs a Blackwell GPU")
+
+
+def compare_with_stock(settings, num_ranks):
+    """Stock's FP8 or FP4 experts round more than ours, so those losses agree less closely."""
+    skip_unless_it_can_run(settings, num_ranks)
     flags = f"{flags_of(settings)} --expert-model-parallel-size {num_ranks} --global-batch-size 8"
     (expected, *_), *_ = pretrain(flags, num_ranks=num_ranks, device="cuda")
     from tileweave_megatron.settings import MEGATRONS_DISPATCH

@@ -40,7 +40,12 @@ def train_on_stand_ins(value):
         value = replace(value, change=graph_layers)
     # Stock's SequentialMLP cannot take rows past the counts.
     unbounded = {k: v for k, v in value.unchecked.items() if "rank_capacity" not in k}
+    theirs = replace(value, unchecked=unbounded)
+    overlaps = value.config.get("overlap_moe_expert_parallel_comm")
+    if overlaps and value.config["enable_mhc_connections"]:  # Stock's fails under that schedule.
+        schedule = dict.fromkeys(("overlap_moe_expert_parallel_comm", "delay_wgrad_compute"), False)
+        theirs = replace(theirs, unchecked=unbounded | schedule)
     with all_stand_ins():
-        stock = Job(replace(value, unchecked=unbounded), swapped=False).train()
+        stock = Job(theirs, swapped=False).train()
     with all_stand_ins() as moved, watch_calls() as calls, watch_log() as log:
         return stock, Job(value, swapped=True).train(), set(calls), log, moved

@@ -89,6 +89,13 @@ def test_mhc_gives_way_to_megatrons_unless_it_is_shifted(name):
         swap({"shifted": True}, **{name: "other"})
 
 
+@pytest.mark.parametrize("name", ["mtp_num_layers", "fused_residual_rmsnorm"])
+def test_what_no_mhc_can_run_under_the_overlap_schedule_is_named(name):
+    with pytest.raises(ValueError, match=f"- {name}=1: .*overlap"):
+        swap(overlap_moe_expert_parallel_comm=True, **{name: 1})
+    swap(overlap_moe_expert_parallel_comm=True, enable_mhc_connections=False, **{name: 1})
+
+
 @pytest.mark.parametrize("name", ["fp8", "fp4", "quant_recipe", "use_kitchen"])
 def test_experts_that_are_not_quantised_are_named(name):
     with watch_log() as log:
@@ -112,6 +119,8 @@ def test_settings_of_the_experts_are_free_without_experts():
 def test_the_shifted_form_refuses_what_it_cannot_carry():
     with pytest.raises(ValueError, match="set enable_mhc_connections=True"):
         swap({"shifted": True}, enable_mhc_connections=False)
+    with pytest.raises(ValueError, match="set overlap_moe_expert_parallel_comm=False"):
+        swap({"shifted": True}, overlap_moe_expert_parallel_comm=True)
     config = transformer_config()
     with pytest.raises(ValueError, match="set mhc_learned_output_contract=False"):
         with_tileweave(stack_spec(config), config, shifted=True)

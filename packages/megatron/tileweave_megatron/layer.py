@@ -51,7 +51,8 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         Boundary.adopt(self.mlp_hyper_connection, options)
         # A fused norm keeps one H-wide tensor for the backward, as a recomputed norm does.
         self.recompute_input_layernorm &= not _is_rms_norm(self.input_layernorm)
-        self.recompute_pre_mlp_layernorm &= not _is_rms_norm(self.pre_mlp_layernorm)
+        if not self._calls_mlp_norm():
+            self.recompute_pre_mlp_layernorm &= not _is_rms_norm(self.pre_mlp_layernorm)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         """Hooks, and checkpoints other than Megatron's, see tensors, as with the stock layer."""
@@ -63,6 +64,10 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
 
     def _is_watched(self) -> bool:
         return self._is_checkpointed or bool(why_not_plain("the layer", self, TileweaveLayer))
+
+    def _calls_mlp_norm(self) -> bool:
+        """Even where it could be fused."""
+        return False
 
     def _finish(self, pending: PendingWrite) -> Tensor:
         if pending.streams.residual.requires_grad and _in_reentrant_checkpoint():
@@ -83,7 +88,9 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
     def _pre_mlp_layernorm_and_residual(
         self, hidden: PendingWrite
     ) -> tuple[Tensor, Tensor, Streams]:
-        if not _can_fuse(self.mlp_hyper_connection, self.pre_mlp_layernorm):
+        if self._calls_mlp_norm() or not _can_fuse(
+            self.mlp_hyper_connection, self.pre_mlp_layernorm
+        ):
             return super()._pre_mlp_layernorm_and_residual(hidden)
         return self._read_and_norm(self.mlp_hyper_connection, hidden, self.pre_mlp_layernorm)
 

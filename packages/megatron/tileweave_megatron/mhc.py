@@ -23,7 +23,7 @@ from torch import Tensor
 import tileweave
 from tileweave_adapters.modules import why_not_plain
 from tileweave_adapters.report import announce
-from tileweave_megatron import shifted
+from tileweave_megatron import carried, shifted
 from tileweave_megatron.options import Options
 
 Checkpoint = Callable[..., Any]  # checkpoint(function, *arguments), of selective recompute
@@ -133,6 +133,12 @@ class Boundary(HyperConnectionModule):
         # A checkpoint frees what its function returns, and without a write that is the input.
         return (block_input, *mixes) if output is None else (block_input, *mixes, residual)
 
+    def streams_of(self, state: Streams | StockState) -> Streams:
+        if isinstance(state, Streams):
+            return state
+        residual, residual_mix, post_mix = state
+        return self._unpack(residual)._replace(post_mix=post_mix, residual_mix=residual_mix)
+
     def write(
         self,
         output_with_bias: tuple[Tensor, Tensor | None],
@@ -140,9 +146,7 @@ class Boundary(HyperConnectionModule):
         dropout: float,
         checkpoint: Checkpoint | None = None,
     ) -> PendingWrite:
-        if not isinstance(streams, Streams):
-            residual, residual_mix, post_mix = streams
-            streams = self._unpack(residual)._replace(post_mix=post_mix, residual_mix=residual_mix)
+        streams = self.streams_of(streams)
         output, bias = output_with_bias
         if not (dropout and self.training):
             output = output if bias is None else output + bias
@@ -172,7 +176,7 @@ class Boundary(HyperConnectionModule):
         hidden, pre_mix = pending.finish(), pending.streams.pre_mix
         if not self.options.shifted or pre_mix is None:
             return hidden
-        return (shifted.close if is_last else shifted.pack)(hidden, pre_mix)
+        return shifted.close(hidden, pre_mix) if is_last else carried.pack(hidden, mix=pre_mix)
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         shifted.check_form(state_dict, prefix, self.options.shifted)

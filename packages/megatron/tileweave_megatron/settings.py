@@ -127,7 +127,6 @@ MEGATRONS_DISPATCH = {
 
 MEGATRONS_MHC = {
     "cuda_graph_impl": Rule(("none", "full_iteration"), _GRAPHS),
-    "overlap_moe_expert_parallel_comm": Rule((False,), _SPLIT),
     "moe_shortcut_connection": Rule((False,), _SPLIT),
     "fp32_residual_connection": Rule((False,), "the fused streams have the activations' dtype"),
     "fused_residual_rmsnorm": Rule((False,), "the fused streams are the residual"),
@@ -140,6 +139,13 @@ _QUANTIZING = ("fp8", "fp4", "quant_recipe", "use_kitchen")
 _REFUSED_WHEN_SHIFTED = {
     "enable_mhc_connections": Rule((True,), "shifted=True is a form of mHC"),
     "mtp_num_layers": Rule((None, 0), "multi-token prediction layers have classic mHC"),
+    "overlap_moe_expert_parallel_comm": Rule((False,), "its schedule carries no shifted mix"),
+}
+_REFUSED_WHEN_MHC_OVERLAPS = {
+    "mtp_num_layers": Rule((None, 0), "overlap_moe_expert_parallel_comm hands them no mHC streams"),
+    "fused_residual_rmsnorm": Rule(
+        (False,), "only Megatron's mHC takes it, and that cannot overlap"
+    ),
 }
 _SHIFTED_CLOSE = {
     "mhc_learned_output_contract": Rule((False,), "the shifted form closes with its last `pre`")
@@ -165,6 +171,7 @@ def why_megatrons_dispatch(config: TransformerConfig) -> list[str]:
 def why_megatrons_mhc(config: TransformerConfig) -> list[str]:
     norms = sorted({"attn_norm", "mlp_norm"}.intersection(config.offload_modules or ()))
     offloads = bool(norms) and config.fine_grained_activation_offloading
+    offloads &= not config.overlap_moe_expert_parallel_comm  # Megatron's mHC fails under it.
     return _reasons(config, MEGATRONS_MHC) + [f"offload_modules={norms} ({_OFFLOAD})"] * offloads
 
 
@@ -174,6 +181,8 @@ def check_settings(config: TransformerConfig, options: Options, is_hybrid: bool 
     rules = REFUSED | (REFUSED_WITH_MOE if has_experts else {})
     if options.shifted:
         rules |= _REFUSED_WHEN_SHIFTED | (_SHIFTED_CLOSE if is_hybrid else {})
+    if config.enable_mhc_connections and config.overlap_moe_expert_parallel_comm:
+        rules |= _REFUSED_WHEN_MHC_OVERLAPS
     for name in unclassified_fields():
         if hasattr(TransformerConfig, name):
             rules[name] = Rule((getattr(TransformerConfig, name),), "it is newer than Tileweave")

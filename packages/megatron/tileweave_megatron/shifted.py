@@ -4,7 +4,8 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-_PARTS = 3  # Three BF16 values hold all of an FP32 value's 24 bits.
+from tileweave_megatron import carried
+
 _KEYS = {False: "mapping_proj.weight", True: "shifted_mapping_proj.weight"}
 
 
@@ -14,25 +15,15 @@ def widen_pipeline_messages(config: TransformerConfig) -> None:
         config.variable_seq_lengths = True
 
 
-def pack(hidden: Tensor, pre_mix: Tensor) -> Tensor:
-    """Appends `pre_mix` to each token as parts that sum to it. The first carries the gradient."""
-    parts = [pre_mix.to(hidden.dtype)]
-    rest = pre_mix.detach()
-    while len(parts) < _PARTS:
-        rest = rest - parts[-1].detach()
-        parts.append(rest.to(hidden.dtype))
-    return torch.cat([hidden, *parts], dim=-1)
-
-
 def unpack(hidden: Tensor, num_streams: int, hidden_size: int) -> tuple[Tensor, Tensor]:
-    """Undoes `pack`. Streams that come without a mix open the chain, reading the first stream."""
+    """The streams and their mix. Those without one open the chain, reading the first stream."""
     width = num_streams * hidden_size
     if hidden.shape[-1] == width:
         pre_mix = hidden.new_zeros(*hidden.shape[:-1], num_streams, dtype=torch.float32)
         pre_mix[..., 0] = 1
         return hidden, pre_mix
-    hidden, parts = hidden.split([width, _PARTS * num_streams], dim=-1)
-    return hidden.contiguous(), parts.unflatten(-1, (_PARTS, -1)).float().sum(-2)
+    hidden, pre_mix = carried.unpack(hidden, width)
+    return hidden.contiguous(), pre_mix
 
 
 def close(hidden: Tensor, pre_mix: Tensor) -> Tensor:

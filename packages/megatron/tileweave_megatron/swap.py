@@ -27,10 +27,12 @@ from tileweave_megatron.hybrid import TileweaveHybridStack
 from tileweave_megatron.job import is_upcycling
 from tileweave_megatron.layer import TileweaveLayer
 from tileweave_megatron.options import Options
+from tileweave_megatron.scheduled import ScheduledLayer
 from tileweave_megatron.settings import check_settings, why_megatrons_mhc
 from tileweave_megatron.stock_experts import SUBCLASSES
 
 _STOCK_LAYERS = (TransformerLayer, MoETransformerLayer, HyperConnectionTransformerLayer)
+_OUR_LAYERS = (TileweaveLayer, ScheduledLayer)
 
 
 def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
@@ -112,7 +114,7 @@ def report_on(spec: Any, config: TransformerConfig) -> Report:
     """What a swapped spec for GPTModel will build. A single layer spec stands for every layer."""
     report = Report("tileweave_megatron")
     for index, layer in enumerate(layers_of(spec)):
-        if layer.module is TileweaveLayer:
+        if layer.module in _OUR_LAYERS:
             report.swapped["mHC layer specs"] += 1
         builder, _ = parts_of(layer.submodules.mlp)
         kind = getattr(builder, "__self__", builder)  # Dense MLPs are built by a class method.
@@ -176,7 +178,7 @@ def _swap_mhc(
     layer: ModuleSpec, config: TransformerConfig, options: Options, count: int | None
 ) -> ModuleSpec:
     """Megatron's usual specs leave the mHC slots empty whatever the config says, so fill them."""
-    _require(get_module(layer), (*_STOCK_LAYERS, TileweaveLayer), "layer")
+    _require(get_module(layer), _STOCK_LAYERS + _OUR_LAYERS, "layer")
     if IdentityOp in (layer.submodules.self_attention, layer.submodules.mlp):
         raise ValueError(
             "the spec has an mHC layer without attention or without an MLP; build such a model "
@@ -190,7 +192,8 @@ def _swap_mhc(
     if why_megatrons_mhc(config):
         return replace(layer, module=HyperConnectionTransformerLayer, submodules=filled)
     params = layer.params | {"options": options, "num_layers_in_stage": count}
-    return replace(layer, module=TileweaveLayer, params=params, submodules=filled)
+    kind = ScheduledLayer if config.overlap_moe_expert_parallel_comm else TileweaveLayer
+    return replace(layer, module=kind, params=params, submodules=filled)
 
 
 def _require(kind: Any, known: tuple[Any, ...], role: str) -> None:
