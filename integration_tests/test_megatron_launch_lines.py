@@ -108,11 +108,13 @@ def test_a_line_is_accepted_unchanged(name, mhc):
     with watch_log() as log:
         with_tileweave(spec, config)
     log, splits = "\n".join(log), {"cuda_graph_impl", *OVERLAP}.intersection(settings)
+    recipe = settings.get("fp8_recipe")
     assert "MoE layer specs: 1; left nothing" in log
     assert ("dispatch 'auto' chose 'megatron'" in log) == bool(splits)
     assert all(f"{setting}={settings[setting]!r}" in log for setting in splits)
     assert ("it stays Megatron's own" in log) == (mhc and "cuda_graph_impl" in settings)
-    assert ("WARNING Tileweave's kernels do not follow fp8" in log) == ("fp8" in settings)
+    assert ("WARNING Tileweave's kernels do not follow fp8" in log) == (recipe == "mxfp8")
+    assert ("the routed experts follow it" in log) == (recipe == "blockwise")
 
 
 @pytest.fixture(scope="module")

@@ -6,7 +6,7 @@ import pytest
 
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.report import load_jobs
-from tileweave_testing.jobs import Command, assert_all_end, run_command, trace
+from tileweave_testing.jobs import Command, Session, assert_all_end, run_command, trace
 
 
 def test_the_default_job_learns_english(tmp_path, monkeypatch):
@@ -46,3 +46,18 @@ def test_a_sweep_over_frameworks_layouts_and_kernels(tmp_path):
     for ours, stock in zip(jobs[::2], jobs[1::2], strict=True):
         assert ours.series("loss") == pytest.approx(stock.series("loss"), abs=1e-4), ours.label
         assert ours.against_stock > 0
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("framework", ["megatron", "deepspeed"])
+def test_a_job_can_resume_in_fp8(tmp_path, framework):
+    words = ["train", f"framework={framework}", "train.device=cpu", "train.global_batch_size=2"]
+    words += ["layout.ep=1", "train.validate_every=0", "train.tensorboard=false"]
+    with Session(tmp_path) as session:
+        session.run(*words, "train.steps=1", "hydra.run.dir=first")
+        both = ["-m", "kernels.fp8=null,blockwise", "checkpoint.resume=first", "hydra.sweep.dir=."]
+        assert "for checking and not for speed" in session.run(*words, "train.steps=3", *both)
+    plain, fp8 = ([row["loss"] for row in read_metrics(tmp_path / job)] for job in "01")
+    assert len(fp8) == 2
+    assert fp8 != plain
+    assert fp8 == pytest.approx(plain, rel=1e-3)

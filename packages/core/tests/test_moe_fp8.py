@@ -73,6 +73,15 @@ def test_results_and_gradients(backend, shape, keywords):
     case.check(case.run(backend=backend))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(1101, 7168, 2048, 8, 8), (4001, 2880, 720, 32, 4)])
+def test_large_experts_are_right_and_repeat(shape):
+    case = uneven(moe_case(*shape, dtype=torch.bfloat16, lowest_id=-1, **FP8))
+    case.check(results := case.run(backend="triton"))
+    for launch in ("staged", "megakernel", "megakernel"):
+        assert_same_bits(results, case.run(backend="triton", launch=launch))
+
+
 @pytest.mark.full
 def test_both_launches_give_the_same_bits():
     case = moe_case(12, 136, 8, 2, 2, dtype=torch.bfloat16, biases=(True, True), **FP8)
@@ -179,6 +188,8 @@ def _over_two_ranks(rank, backend, transports, launch):
     ],
 )
 def test_transports(backend, transports, launch):
+    if backend == "triton" and DEVICE.type == "cuda":
+        pytest.skip("its ranks are CPU processes, which need the interpreter")
     run_ranks(2, _over_two_ranks, backend, transports, launch)
 
 

@@ -52,12 +52,13 @@ def replace_autoep[Engine: nn.Module](
     transport: str = "auto",
     capacity: int | None = None,
     timeout: float | None = None,
+    fp8: str | None = None,
 ) -> Engine:
     """Converts every AutoEP layer in place. Call it on every rank, after `deepspeed.initialize`.
 
     The parameters stay the same objects. If any layer is refused, none is changed.
     """
-    keywords = MoeKeywords(backend, transport, capacity, timeout)
+    keywords = MoeKeywords(backend, transport, capacity, timeout, fp8=fp8)
     layers = {name: m for name, m in engine.named_modules() if isinstance(m, AutoEPMoELayer)}
     if not layers:
         raise ValueError(

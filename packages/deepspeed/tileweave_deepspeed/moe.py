@@ -27,7 +27,7 @@ _numbers: WeakKeyDictionary[Any, count] = WeakKeyDictionary()
 
 
 class MoE(stock.MoE):
-    """Takes the arguments of `deepspeed.moe.layer.MoE`, and four keywords of `mega_moe`.
+    """Takes the arguments of `deepspeed.moe.layer.MoE`, and five keywords of `mega_moe`.
 
     Returns `(output, l_aux, exp_counts)`. The expert must compute one of `mega_moe`'s.
     """
@@ -39,9 +39,10 @@ class MoE(stock.MoE):
         transport: str = "auto",
         capacity: int | None = None,
         timeout: float | None = None,
+        fp8: str | None = None,
         **kwargs: Any,
     ) -> None:
-        keywords = MoeKeywords(backend, transport, capacity, timeout)
+        keywords = MoeKeywords(backend, transport, capacity, timeout, fp8=fp8)
         super().__init__(*args, **kwargs)
         _convert({"the layer": self}, keywords)
 
@@ -75,12 +76,13 @@ def replace_moe[Model: nn.Module](
     transport: str = "auto",
     capacity: int | None = None,
     timeout: float | None = None,
+    fp8: str | None = None,
 ) -> Model:
     """Converts every `deepspeed.moe.layer.MoE` in place. Call it before `deepspeed.initialize`.
 
     The parameters stay the same objects. If any layer is refused, none is changed.
     """
-    keywords = MoeKeywords(backend, transport, capacity, timeout)
+    keywords = MoeKeywords(backend, transport, capacity, timeout, fp8=fp8)
     layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, stock.MoE)}
     if not layers:
         raise ValueError(

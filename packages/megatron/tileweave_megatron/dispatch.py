@@ -22,6 +22,7 @@ from tileweave_megatron.fused import FusedMoe
 from tileweave_megatron.job import why_not_stacked
 from tileweave_megatron.moe import TileweaveMoELayer
 from tileweave_megatron.options import Options
+from tileweave_megatron.precision import Precision, recipe_of
 from tileweave_megatron.settings import check_settings, why_megatrons_dispatch
 from tileweave_megatron.stock_experts import SUBCLASSES
 
@@ -38,13 +39,27 @@ def moe_layer(
 ) -> MoELayer:
     """Takes `MoELayer`'s place in a spec. `submodules` are stock's."""
     check_settings(config, options)
+    precision = Precision(recipe_of(config, options))
+    precision.layer = _build(config, submodules, options, precision, pg_collection, keywords)
+    return precision.layer
+
+
+def _build(
+    config: TransformerConfig,
+    submodules: MoESubmodules,
+    options: Options,
+    precision: Precision,
+    pg_collection: ProcessGroupCollection | None,
+    keywords: dict[str, Any],
+) -> MoELayer:
     groups = keywords["pg_collection"] = pg_collection or get_default_pg_collection()
     kind, arguments = parts_of(submodules.experts)
     check_clamp(config, kind)
-    stock = replace(submodules, experts=partial(SUBCLASSES[kind], options=options, **arguments))
+    experts = partial(SUBCLASSES[kind], options=options, precision=precision, **arguments)
+    stock = replace(submodules, experts=experts)
     if _keeps_dispatcher(config, options, groups):
         return MoELayer(config, stock, **keywords)
-    fused = FusedMoe(config, groups, options)
+    fused = FusedMoe(config, groups, options, precision)
     is_stackable = config.gated_linear_unit and not config.add_bias_linear
     if reason := why_not_stacked() if is_stackable else "the experts have biases or no gate":
         announce(reason, "the experts keep Megatron's parameters", logging.INFO)

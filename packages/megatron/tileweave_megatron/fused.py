@@ -16,6 +16,7 @@ from torch import Tensor
 import tileweave
 from tileweave_megatron.activation import activation_of
 from tileweave_megatron.options import Options
+from tileweave_megatron.precision import Precision
 from tileweave_megatron.weights import Stacks
 
 
@@ -24,10 +25,14 @@ class FusedMoe:
     """By which the ranks tell this layer from others."""
 
     def __init__(
-        self, config: TransformerConfig, groups: ProcessGroupCollection, options: Options
+        self,
+        config: TransformerConfig,
+        groups: ProcessGroupCollection,
+        options: Options,
+        precision: Precision,
     ) -> None:
         self.config, self.options, self.activation = config, options, activation_of(config)
-        self.ep_group, self.tp_group = groups.ep, groups.expt_tp
+        self.ep_group, self.tp_group, self.precision = groups.ep, groups.expt_tp, precision
         # Sequence parallelism gives every rank of a tensor-parallel group as many tokens.
         self._even_tokens = set(dist.get_process_group_ranks(self.tp_group)) <= set(
             dist.get_process_group_ranks(groups.tp)
@@ -67,5 +72,5 @@ class FusedMoe:
             activation=self.activation,
             ep_group=self.ep_group if self.ep_group.size() > 1 else None,
             layer=self.label,
-            **self.options.for_moe(),
+            **self.options.for_moe() | {"fp8": self.precision.fp8},
         )

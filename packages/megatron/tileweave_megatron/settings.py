@@ -2,7 +2,7 @@
 
 import logging
 import re
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 from megatron.core.transformer import TransformerConfig
@@ -11,6 +11,7 @@ from tileweave_adapters.report import announce
 from tileweave_megatron.activation import FUNCTIONS
 from tileweave_megatron.job import fsdp_flag
 from tileweave_megatron.options import Options
+from tileweave_megatron.precision import recipe_of, unfollowed
 
 RELEVANT = re.compile("moe|expert|mhc|activation|glu|gated_linear|recompute|residual")
 """A field whose name matches must be in one of the tables below."""
@@ -134,8 +135,6 @@ MEGATRONS_MHC = {
 }
 """Any other value needs Megatron's hyper-connections."""
 
-_QUANTIZING = ("fp8", "fp4", "quant_recipe", "use_kitchen")
-
 _REFUSED_WHEN_SHIFTED = {
     "enable_mhc_connections": Rule((True,), "shifted=True is a form of mHC"),
     "mtp_num_layers": Rule((None, 0), "multi-token prediction layers have classic mHC"),
@@ -208,7 +207,10 @@ def check_settings(config: TransformerConfig, options: Options, is_hybrid: bool 
         )
     if mhc:
         announce(f"mHC is set beside {', '.join(mhc)}", "it stays Megatron's own")
-    if has_experts and (names := [name for name in _QUANTIZING if getattr(config, name)]):
+    if has_experts and (recipe := recipe_of(config, options)) != options.fp8:
+        replace(options, fp8=recipe)  # Raises for a backend without FP8.
+        announce("the job has blockwise FP8", "the routed experts follow it", logging.INFO)
+    if has_experts and (names := unfollowed(config, options)):
         announce(
             f"Tileweave's kernels do not follow {' or '.join(names)}",
             f"the routed experts, mlp.experts of every MoE layer, stay in {config.params_dtype}",

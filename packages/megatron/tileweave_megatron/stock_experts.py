@@ -21,6 +21,7 @@ from tileweave_adapters.modules import comes_from, why_hooked, why_quantised, wh
 from tileweave_adapters.report import announce
 from tileweave_megatron.activation import activation_of
 from tileweave_megatron.options import Options
+from tileweave_megatron.precision import Precision
 from tileweave_megatron.weights import placeholders, stacked
 
 _WRAPPERS = "megatron.core.distributed."
@@ -39,11 +40,12 @@ class StockExperts(nn.Module):
         config: TransformerConfig,
         *,
         options: Options,
+        precision: Precision,
         **keywords: Any,
     ) -> None:
         with get_fp8_disabled_context(config, is_init=True):  # The weights stay unquantised.
             super().__init__(num_local_experts, config, **keywords)
-        self.options, self._activation = options, activation_of(config)
+        self.options, self.precision, self._activation = options, precision, activation_of(config)
         self._kinds = {name: type(module) for name, module in self._parts()}
         self._ran_stock = self._adds_to_main_grads = False
         delays = config.delay_wgrad_compute or config.overlap_dispatch_backward_with_experts_wgrad
@@ -104,6 +106,7 @@ class StockExperts(nn.Module):
                 weights[:, 0],
                 **stacks.keywords(),
                 activation=self._activation,
+                fp8=self.precision.fp8,
                 backend=self.options.backend,
                 reverse=stacks.reverse,
                 delayed=self._delayed,

@@ -44,6 +44,7 @@ def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
     transport: str = "auto",
     capacity: int | None = None,
     timeout: float | None = None,
+    fp8: str | None = None,
     shifted: bool = False,
     fuse_across_layers: bool = True,
     stack_experts: bool = True,
@@ -56,6 +57,8 @@ def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
         dispatch: Whose dispatcher moves the tokens: "tileweave" or "megatron". "auto" is
             Megatron's if a setting needs it or the expert group spans hosts.
         backend, transport, capacity, timeout: As for `tileweave.mega_moe`.
+        fp8: "blockwise" runs the routed experts alone in FP8. A config with fp8="e4m3" and
+            fp8_recipe="blockwise" has no need of it.
         shifted: Use the shifted form of mHC, which is a different model from Megatron's.
         fuse_across_layers: False makes every mHC layer return a tensor, for code that reads it.
         stack_experts: False keeps Megatron's parameters under Tileweave's dispatch too.
@@ -64,7 +67,7 @@ def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
         ValueError: For each setting that Tileweave cannot honour, with what to change.
     """
     keywords = (backend, transport, capacity, timeout)
-    options = Options(*keywords, shifted, fuse_across_layers, dispatch, stack_experts)
+    options = Options(*keywords, shifted, fuse_across_layers, dispatch, stack_experts, fp8=fp8)
     swapped = swap_spec(spec, config, options)
     if config is not None and not _is_hybrid(spec):  # A stack logs its layers when it is built.
         report = report_on(swapped, config)

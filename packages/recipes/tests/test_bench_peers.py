@@ -1,6 +1,7 @@
 """The GPU peers' wrappers pass the benchmarks' own checks. Without a GPU, Triton interprets."""
 
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from tileweave_kernels.reference.accuracy import TOLERANCE
 from tileweave_recipes.bench import mhc, mhc_peers
 from tileweave_recipes.bench.mhc_check import MhcCheck
 from tileweave_recipes.bench.moe_check import expected_results, largest_error
-from tileweave_recipes.bench.moe_peers import PEERS, step_of
+from tileweave_recipes.bench.moe_peers import PEERS, TransformerEngineFp8, step_of
 from tileweave_recipes.bench.moe_problems import ROUTINGS, MoeShape, make_problem
 from tileweave_recipes.bench.roster import PEER_SLACK, Unavailable
 from tileweave_testing.accuracy import DEVICE
@@ -109,3 +110,47 @@ def test_transformer_engine_gets_each_problems_weights_without_a_copy(monkeypatc
         assert moe.matrices(problem.down_weight)[1].data_ptr() == problem.down_weight[1].data_ptr()
     del problem
     assert not moe._layers
+
+
+def test_transformer_engine_multiplies_padded_rows_under_its_blockwise_recipe(monkeypatch):
+    """The stand-in insists, as the real layers do in FP8, on multiples of 16 rows."""
+    active = []
+
+    @contextmanager
+    def fp8_autocast(*, enabled, fp8_recipe):
+        active.append(enabled and fp8_recipe)
+        yield
+        active.pop()
+
+    class Fp8Linear(GroupedLinear):
+        def forward(self, rows, splits):
+            assert active == [("blockwise", "E4M3")]
+            assert not any(count % 16 for count in splits)
+            return super().forward(rows, splits)
+
+    def pad(rows, splits):
+        parts = [F.pad(part, (0, 0, 0, -len(part) % 16)) for part in rows.split(splits)]
+        return torch.cat(parts), [*map(len, parts)]
+
+    def unpad(rows, splits):
+        parts = rows.split([count + -count % 16 for count in splits])
+        return torch.cat([part[:count] for part, count in zip(parts, splits, strict=True)])
+
+    engine = SimpleNamespace(
+        GroupedLinear=Fp8Linear,
+        Fp8Padding=lambda num_gemms: pad,
+        Fp8Unpadding=lambda num_gemms: unpad,
+        fp8_autocast=fp8_autocast,
+        moe_permute=permute,
+        moe_unpermute=unpermute,
+        ops=SimpleNamespace(SwiGLU=lambda: swiglu, Sequential=lambda op: op),
+    )
+    recipes = SimpleNamespace(
+        Float8BlockScaling=lambda *, fp8_format: ("blockwise", fp8_format),
+        Format=SimpleNamespace(E4M3="E4M3"),
+    )
+    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch", engine)
+    monkeypatch.setitem(sys.modules, "transformer_engine.common.recipe", recipes)
+    problem = make_problem(SHAPE, "skewed", torch.float32, torch.device("cpu"))
+    results = step_of(TransformerEngineFp8(), problem)()
+    assert largest_error(results, expected_results(problem)) < 1e-5

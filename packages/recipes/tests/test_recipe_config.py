@@ -45,6 +45,8 @@ def _leave_logging_alone(monkeypatch):
         ("data.path=[a,b] data.weights=[1,nan]", "finite"),
         ("kernels=cutlass", "kernels/cutlass"),
         ("kernels.backend=cutlass", "kernels.backend=cutlass is not one of auto, stock"),
+        ("kernels.fp8=e5m2", "kernels.fp8=e5m2 is not one of blockwise"),
+        ("kernels=stock kernels.fp8=blockwise", "not built for backend='stock'"),
         ("kernels.transport=pigeon", "kernels.transport=pigeon"),
         ("kernels.tile_table=absent.json", "kernels.tile_table=absent.json"),
         (f"kernels.tile_table={config_dir()}/train.yaml", "the tile table .* cannot be used"),

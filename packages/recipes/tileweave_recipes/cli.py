@@ -21,6 +21,7 @@ _COMMANDS = {
         "run and record the checks and benchmarks for this device",
     ),
     "bench moe": ("bench.moe:main", "time the expert FFN beside its peers"),
+    "bench fp8": ("bench.fp8:main", "time FP8 experts beside BF16 and Transformer Engine"),
     "bench mhc": ("bench.mhc:main", "time the mHC boundary beside its peers"),
     "bench counts": ("bench.counts:main", "count the GPU kernels' memory, padding and spills"),
     "bench step": ("bench.step:main", "time whole training steps beside the stock layers"),

@@ -108,6 +108,7 @@ class LayoutConfig:
 class KernelsConfig:
     backend: str = "auto"  # A Tileweave backend, or "stock" for the framework's own layers.
     transport: str = "auto"
+    fp8: str | None = None  # "blockwise" runs the routed experts' matmuls in FP8.
     tile_table: str | None = None
 
     @property

@@ -9,6 +9,7 @@ from transformers.integrations.moe import use_experts_implementation
 import tileweave_transformers
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_testing.accuracy import assert_matches
+from tileweave_testing.adapters import watch_calls
 from tileweave_testing.transformers_cases import (
     assert_same_results,
     results,
@@ -130,3 +131,13 @@ def test_dense_models_are_refused():
 def test_a_backend_that_cannot_run_is_an_error():
     with pytest.raises(ValueError, match="abacus"):
         tileweave_transformers.apply(tiny_model("mixtral"), backend="abacus")
+
+
+def test_fp8_reaches_the_experts_and_leaves_the_weights_alone():
+    eager, ours, keywords = tiny_model("mixtral"), tiny_model("mixtral"), {}
+    tileweave_transformers.apply(ours, fp8="blockwise")
+    with watch_calls(keywords):
+        logits = [model(token_batch(0)).logits for model in (ours, eager)]
+    assert keywords["fp8"] == "blockwise"
+    assert 1e-5 < relative_error(*logits) < 0.2
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict(), rtol=0, atol=0)

@@ -37,15 +37,16 @@ def apply[Model: nn.Module](
     transport: str = "auto",
     capacity: int | None = None,
     timeout: float | None = None,
+    fp8: str | None = None,
 ) -> Model:
     """Switches the model's experts and hyper-connections to Tileweave in place.
 
     Parameters and state-dict keys stay as they are. If anything is refused, nothing is changed.
-    The last three keywords are for `ep_implementation="tileweave"`.
+    `transport`, `capacity` and `timeout` are for `ep_implementation="tileweave"`.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; pass a loaded transformers model")
-    keywords = MoeKeywords(backend, transport, capacity, timeout)
+    keywords = MoeKeywords(backend, transport, capacity, timeout, fp8=fp8)
     settings = {
         module: experts.settings_for(module, name or "model", keywords)
         for name, module in model.named_modules()

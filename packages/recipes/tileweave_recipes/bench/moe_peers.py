@@ -145,8 +145,11 @@ class _TransformerEngine:
         counts = ids.float().histc(len(down), -0.5, len(down) - 0.5)
         rows, row_map = self._engine.moe_permute(x, ids.int(), ids.numel(), map_type="index")
         splits = [*map(int, counts.tolist())]
-        y_rows = self._layer(down)(self._swiglu(self._layer(gate_up)(rows, splits)), splits)
+        y_rows = self._experts(rows, splits, gate_up, down)
         return self._engine.moe_unpermute(y_rows, row_map, weights, map_type="index")
+
+    def _experts(self, rows: Tensor, splits: list[int], gate_up: Tensor, down: Tensor) -> Tensor:
+        return self._layer(down)(self._swiglu(self._layer(gate_up)(rows, splits)), splits)
 
     def matrices(self, stack: Tensor) -> list[Tensor]:
         return [getattr(self._layer(stack), f"weight{expert}") for expert in range(len(stack))]
@@ -160,6 +163,22 @@ class _TransformerEngine:
             for matrix, values in zip(self.matrices(stack), stack.detach(), strict=True):
                 matrix.data = values
         return self._layers[stack]
+
+
+class TransformerEngineFp8(_TransformerEngine):
+    """In its blockwise recipe, with each expert's rows padded as Megatron has it do."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        recipes = import_module("transformer_engine.common.recipe")
+        self._recipe = recipes.Float8BlockScaling(fp8_format=recipes.Format.E4M3)
+        self._pad, self._unpad = cache(self._engine.Fp8Padding), cache(self._engine.Fp8Unpadding)
+
+    def _experts(self, rows: Tensor, splits: list[int], gate_up: Tensor, down: Tensor) -> Tensor:
+        with self._engine.fp8_autocast(enabled=True, fp8_recipe=self._recipe):
+            rows, padded = self._pad(len(splits))(rows, splits)
+            y_rows = super()._experts(rows, padded, gate_up, down)
+            return self._unpad(len(splits))(y_rows, splits)
 
 
 def step_of(moe: Moe, problem: MoeProblem) -> Callable[[], tuple[Tensor, ...]]:

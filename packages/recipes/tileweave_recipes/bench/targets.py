@@ -57,6 +57,11 @@ def moe_count_targets(shape: MoeShape) -> list[Target]:
     return [*targets, *(target._replace(contender=LEAN) for target in targets)]
 
 
+def fp8_targets(shape: MoeShape, device: torch.device, peer: str) -> list[Target]:
+    targets = [Target("vs_bf16", least=1.3), Target("vs_best_peer", least=1, peers=[peer])]
+    return targets if shape in WIDE_SHAPES and device.type == "cuda" else []
+
+
 def mhc_count_targets(shifted: bool) -> list[Target]:
     return [Target("traffic", most=28 if shifted else 33), _SPILLS]
 

@@ -33,7 +33,7 @@ def rehearsals(config: Config, arch: int) -> Iterator[tuple[str, Callable[[], No
         sizes = (model.hidden_size, model.expert_size // layout.tp, model.num_experts // layout.ep)
         activation = Activation(limit=model.swiglu_limit)
         spec = MoeSpec(num_tokens, *sizes, model.top_k, train.dtype, activation, use.lora, use.lora)
-        moe = _Moe(config, use, spec, arch)
+        moe = _Moe(config, use, replace(spec, fp8=config.kernels.fp8), arch)
         transport = config.kernels.transport
         moves_rows = layout.ep > 1 and not use.sorted_rows
         if not moves_rows:

@@ -101,6 +101,17 @@ def _other_experts(name: str, device: str, options: str) -> Item:
     )
 
 
+def _fp8(shape: str) -> Item:
+    return Item(
+        f"fp8-{shape}",
+        "`bench fp8`",
+        f"{_TILEWEAVE} bench fp8 {_ON_DEVICE} --output-dir {{out}}",
+        size=f"--shapes {shape}",
+        blocks=["moe", "fp8"],
+        peers=["transformer-engine"],
+    )
+
+
 def _mhc(shape: str, form: str, device: str = "cuda") -> Item:
     names = ("tileweave", "liger", "megatron-fused")
     return Item(
@@ -187,6 +198,16 @@ ITEMS = [
     *(_mhc("4096x7168", form) for form in mhc.FORMS),
     *(_moe(s, "cpu", dtype) for s in ("cpu", "granite-1b", "decode") for dtype in _CPU_DTYPES),
     *(_mhc("1024x512", form, "cpu") for form in mhc.FORMS),
+    Item(
+        "kernels-fp8",
+        "The FP8 kernels against their reference",
+        "{python} -m pytest -v --full packages/core/tests/test_moe_fp8.py",
+        tiny="-k refusals",
+        blocks=["fp8"],
+        needs=["pytest"],
+    ),
+    _fp8("dsv3-ep32")._replace(tiny=_TINY_MOE),
+    _fp8("dsv3-ep8"),
     _doctor("doctor", "`tileweave doctor`", "--dtype bfloat16")._replace(tiny="--no-transports"),
     _doctor("doctor-fp32", "`tileweave doctor`", "--dtype float32"),
     _doctor("transports", "The transports on two devices", "--dtype bfloat16")._replace(

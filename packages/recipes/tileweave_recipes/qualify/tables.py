@@ -198,6 +198,7 @@ _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
     "moe scaling": partial(_figures, "moe-*", "time_ratio", "peak_ratio", True),
     "other experts": partial(_figures, "experts*", "step_ms", "", True),
     "moe ops": partial(_figures, "ops-moe", "us", "", False),
+    "fp8": partial(_figures, "fp8-*", "step_ms", "forward_ms", True),
     "mhc": partial(_figures, "mhc-*", "step_ms", "forward_ms", True),
     "mhc ops": partial(_figures, "ops-mhc", "us", "tb_per_second", False),
     "ep": partial(_figures, "ep-*", "step_ms", "", True),

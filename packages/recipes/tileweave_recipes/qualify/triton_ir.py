@@ -30,6 +30,7 @@ _JOBS: list[tuple[str, dict[str, Any]]] = [
     ("moe", {"dtype": "float32"}),
     ("moe", {"ep": 2, "transport": "auto"}),
     ("moe", {"ep": 2, "transport": "pull"}),
+    ("fp8", {"shape": "dsv3-ep32", "fp8": "blockwise"}),
     ("mhc", {"mhc": "classic"}),
     ("mhc", {"mhc": "shifted"}),
 ]
@@ -42,6 +43,7 @@ def _config(
     ep: int = 1,
     transport: str = "auto",
     mhc: str = "none",
+    fp8: str | None = None,
 ) -> Config:
     config = Config(load_framework("megatron").settings())
     model, train = config.model, config.train
@@ -49,7 +51,7 @@ def _config(
     model.num_experts, model.top_k = experts
     model.mhc, model.num_dense_layers = mhc, 0 if mhc == "none" else model.num_layers
     train.dtype, train.micro_batch_size = dtype, 1
-    config.layout.ep, config.kernels.transport = ep, transport
+    config.layout.ep, config.kernels.transport, config.kernels.fp8 = ep, transport, fp8
     return config
 
 

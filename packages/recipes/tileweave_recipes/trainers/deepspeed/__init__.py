@@ -161,6 +161,7 @@ def _check_lora(config: Config) -> None:
         ),
         "adapts a pretrained model; set model.pretrained": not config.model.pretrained,
         "trains only the adapter; unset framework.trainable": settings.trainable is not None,
+        "does not work with FP8; unset kernels.fp8": config.kernels.fp8 is not None,
         "does not work with AutoEP; set layout.ep=1 framework.autoep=false, and scale with "
         "layout.dp": uses_autoep(config),
     }

@@ -20,6 +20,7 @@ def build_engine(config: Config, model: nn.Module, grid: Grid | None, trains: bo
     kernels: dict[str, Any] = {
         "backend": config.kernels.backend,
         "transport": config.kernels.transport,
+        "fp8": config.kernels.fp8,
     }
     has_experts = config.model.num_dense_layers < config.model.num_layers
     replaces, autoep = has_experts and not config.kernels.stock, has_experts and uses_autoep(config)

@@ -76,7 +76,7 @@ def load(config: Config, saved: Path | None) -> nn.Module:
     if config.train.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
     if not (config.kernels.stock or uses_autoep(config)):
-        tileweave_transformers.apply(model, backend=config.kernels.backend)
+        tileweave_transformers.apply(model, backend=config.kernels.backend, fp8=config.kernels.fp8)
     if not settings.lora_rank:
         return model
     if saved:

@@ -112,6 +112,7 @@ def build_model(config: Config, device: torch.device) -> GPTModel:
             dispatch=settings_of(config).dispatch,
             backend=config.kernels.backend,
             transport=config.kernels.transport,
+            fp8=config.kernels.fp8,
             shifted=config.model.mhc == "shifted",
         )
     model = GPTModel(
