@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -23,6 +23,7 @@ from tileweave_kernels.moe_interface import (
 from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.workspace import allocate, allocate_for_launches
 from tileweave_plan import Direction, Plan
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import Activation, MoeSpec, MoeSplit, ParallelMoe, SplitMoe
 from tileweave_plan.moe.graph import AXES, FP8, ON_EXPERTS, Layout, layouts, layouts_of
 from tileweave_plan.moe.schedule import plan_parallel_moe
@@ -58,6 +59,7 @@ class Program(ABC):
         self.spec, self.split, self.place = spec, split, place
         self.rank, self.num_ranks = (place.rank, place.num_ranks) if place else (0, 1)
         self._plans: dict[tuple[Direction, bool], tuple[Plan[Problem], dict[str, Layout]]] = {}
+        self._workspace = lru_cache(PLANS_KEPT)(self._plan_and_shapes)
 
     @abstractmethod
     def route(self, topk_ids: Tensor) -> Tensor: ...
@@ -155,15 +157,10 @@ class Program(ABC):
         x, num_rows = inputs.x, _num_rows(inputs, link)
         if link is None and not num_rows:
             return None
-        if (key := (direction, frozen)) not in self._plans:
-            plan = self.plan(*key)
-            written = {name for op in plan.ops for name in op.writes}.difference(["z"])
-            rows = layouts_of(plan.spec).items()
-            self._plans[key] = plan, {n: v for n, v in rows if v.axis == "rows" and n in written}
-        plan, own = self._plans[key]
+        plan, shapes = self._workspace(direction, frozen, num_rows)
         if link is not None:
             buffers |= link.windows[self.rank]
-        shapes = {n: self.rows_shape(v, num_rows) for n, v in own.items() if n not in buffers}
+            shapes = {name: shape for name, shape in shapes.items() if name not in buffers}
         if whole and link is None and self.is_staged(direction) and not observe.reads_buffers():
             buffers |= allocate_for_launches(plan, shapes, x, self._dtypes, _unwritten(grads))
         else:
@@ -174,6 +171,18 @@ class Program(ABC):
             activation = replace(activation, limit=inputs.swiglu_limit)
         experts = Stacks.of(inputs.experts, self.spec)
         return Pass(plan, buffers, inputs.routing, experts, activation, None, link)
+
+    def _plan_and_shapes(
+        self, direction: Direction, frozen: bool, num_rows: int
+    ) -> tuple[Plan[Problem], dict[str, tuple[int, ...]]]:
+        """The shapes are those of the row buffers that the pass writes, less z."""
+        if (key := (direction, frozen)) not in self._plans:
+            plan = self.plan(*key)
+            written = {name for op in plan.ops for name in op.writes}.difference(["z"])
+            rows = layouts_of(plan.spec).items()
+            self._plans[key] = plan, {n: v for n, v in rows if v.axis == "rows" and n in written}
+        plan, own = self._plans[key]
+        return plan, {name: self.rows_shape(layout, num_rows) for name, layout in own.items()}
 
     @cached_property
     def _dtypes(self) -> dict[str, torch.dtype]:

@@ -1,13 +1,10 @@
 """Turns a call's tensors into kernel arguments, for one rank's kernels and for several ranks'."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Stacks
 from tileweave_kernels.moe_program import Pass
 from tileweave_kernels.triton.moe.fp8.tiles import Tiles, bind_tiles, decoded
 from tileweave_kernels.triton.moe.operands import View, bind, is_aligned
@@ -44,10 +41,10 @@ def call_of(job: Pass) -> Call:
     """One rank's, or that of a rank of a group as the source of its tokens."""
     buffers, get = job.buffers, job.buffers.get
     x, z, returned = buffers["x"], get("z"), get("returned")
-    shared = {"routing": job.routing, "weights": buffers["weights"], "x": x}
+    shared = (job.routing, buffers["weights"], x)
     if job.plan.direction == "forward":
         return Call(
-            **shared,
+            *shared,
             z=buffers["y"] if z is None else z,
             z_rows=0 if z is None else job.plan.spec.split.block_rows or 0,
             x_rows=get("x_rows"),
@@ -55,7 +52,7 @@ def call_of(job: Pass) -> Call:
             out=buffers["y"],
         )
     return Call(
-        **shared,
+        *shared,
         z=buffers["z"],
         z_rows=0,
         x_rows=get("x_rows_again", get("x_rows")),
@@ -100,25 +97,28 @@ class Fp8Operands(NamedTuple):
     weighted_a: Tensor | None
 
 
-@contextmanager
-def operand_stacks(job: Pass) -> Iterator[Buffers]:
-    """The parameters and the gradients that are wanted, for launches made inside."""
-    into = job.weight_grads.into if job.weight_grads else Stacks()
-    stacks = {
-        prefix + name: _with_equal_strides(named.parts(name))
-        for prefix, named in (("", job.experts), ("d", into))
-        for name in named
-        if name != "up"
-    }
-    yield stacks
-    if "up" in into and stacks["dw1"][0] is not into["w1"]:
-        for grad, computed in zip(into.parts("w1"), stacks["dw1"], strict=True):
+def operand_stacks(job: Pass) -> Buffers:
+    """The parameters and the gradients that are wanted. `copy_back` follows the launches."""
+    stacks: Buffers = {name: (stack,) for name, stack in job.experts.items()}
+    if job.weight_grads:
+        stacks |= {"d" + name: (grad,) for name, grad in job.weight_grads.into.items()}
+    for gate, up in (("w1", "up"), ("dw1", "dup")):
+        if up in stacks:
+            stacks[gate] = _with_equal_strides(*stacks[gate], *stacks.pop(up))
+    return stacks
+
+
+def copy_back(job: Pass, stacks: Buffers) -> None:
+    """The gradients that were computed in copies."""
+    grads = job.weight_grads
+    if grads and "up" in grads.into and stacks["dw1"][0] is not grads.into["w1"]:
+        for grad, computed in zip(grads.into.parts("w1"), stacks["dw1"], strict=True):
             grad.copy_(computed)
 
 
-def _with_equal_strides(halves: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _with_equal_strides(*halves: Tensor) -> tuple[Tensor, ...]:
     """One tile reads both halves of W1 with one set of strides."""
-    if halves[0].stride() == halves[-1].stride():
+    if halves[0].stride() == halves[1].stride():
         return halves
     return tuple(half.clone(memory_format=torch.contiguous_format) for half in halves)
 

@@ -213,11 +213,13 @@ class TritonMoeProgram(Program):
             shape = self.rows_shape(Layout("rows", 1, 1, self.spec.hidden_size, ""), 0)
             for name in received:
                 job.buffers[name] = job.buffers[name][: shape[0] * shape[1]].view(shape)
-        with binding.operand_stacks(job) as buffers, on_device(self.device):
+        buffers = binding.operand_stacks(job)
+        with on_device(self.device):
             variant = binding.variant_of(buffers, job)
             if self.spec.fp8 and job.plan.ops[0].name not in ON_EXPERTS:
                 buffers |= cast_weights(buffers, self.spec, job.plan.direction == "backward")
             times = self._launches(job.plan, variant).run(job, buffers)
+        binding.copy_back(job, buffers)
         if self.device.type == "cpu" and not link:
             raise_deferred()
         return times
