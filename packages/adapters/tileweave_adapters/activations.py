@@ -1,8 +1,9 @@
 """Finds out which of Tileweave's activations a framework's experts compute, by running both."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from itertools import product
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ def candidates(experts: nn.Module, gated: bool) -> Iterator[Activation]:
         return [*dict.fromkeys([*usual, *(v for v in values if type(v) in (int, float) and v > 0)])]
 
     limits, caps = declared("limit", None), [*declared("cap"), None]
-    choices = {
+    choices: dict[str, Iterable[Any]] = {
         "gate_cap": caps,
         "up_cap": caps if gated else [None],
         "interleaved": (False, True),

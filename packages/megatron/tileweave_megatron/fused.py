@@ -65,12 +65,15 @@ class FusedMoe:
         dist.all_reduce(most, dist.ReduceOp.MAX, self.tp_group)
         return int(most)
 
-    def _run(self, stacks: Stacks, *routed: Any) -> Tensor:
+    def _run(self, stacks: Stacks, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+        options: dict[str, Any] = self.options.for_moe() | {"fp8": self.precision.fp8}
         return tileweave.mega_moe(
-            *routed,
+            x,
+            ids,
+            weights,
             **stacks.keywords(),
             activation=self.activation,
             ep_group=self.ep_group if self.ep_group.size() > 1 else None,
             layer=self.label,
-            **self.options.for_moe() | {"fp8": self.precision.fp8},
+            **options,
         )

@@ -130,6 +130,8 @@ class StockExperts(nn.Module):
 
 
 class TileweaveSequentialMLP(StockExperts, SequentialMLP):
+    local_experts: nn.ModuleList
+
     def _of_each_expert(self, linear: str, kind: str) -> list[Tensor]:
         return [getattr(getattr(expert, linear), kind) for expert in self.local_experts]
 

@@ -21,4 +21,4 @@ class Glm5NextTextDecoderLayer(DecoderLayer, stock.Glm5NextTextDecoderLayer):
         if self.block_type != "linear_attention":
             return super().attend(x, keywords)
         keywords = {name: v for name, v in keywords.items() if name not in _FOR_FULL_ATTENTION}
-        return self.self_attn(hidden_states=x, **keywords), None
+        return self.self_attn(hidden_states=x, **keywords), None  # type: ignore[operator]

@@ -54,13 +54,16 @@ class HyperConnection(nn.Module):
             return super().forward(hidden_streams)
         output, post_mix, residual_mix = write.arguments() if write else (None, None, None)
         phi, bias, alpha = (w.float() for w in in_order_of_use(self.fn, self.base, self.scale))
+        phi, alpha, bias = self.mapping(phi, alpha, bias)
         streams, _, post_mix, residual_mix, x = tileweave.mega_mhc(
             output,
             hidden_streams,
             None,
             post_mix,
             residual_mix,
-            *self.mapping(phi, alpha, bias),
+            phi,
+            alpha,
+            bias,
             None if norm is None else norm.weight,
             hc_eps=self.hc_eps,
             norm_eps=0.0 if norm is None else norm.variance_epsilon,
@@ -95,7 +98,8 @@ class DecoderLayer(nn.Module):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()  # transformers adds checkpointing there.
         if DecoderLayer in cls.__bases__:
-            cls.inputs = [*inspect.signature(cls.__bases__[-1].forward).parameters][2:-1]
+            stock: Any = cls.__bases__[-1]
+            cls.inputs = [*inspect.signature(stock.forward).parameters][2:-1]
 
     def forward(self, hidden_states: Tensor, *inputs: Any, **keywords: Any) -> Any:
         keywords.update(zip(self.inputs, inputs, strict=False))
