@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 from deepspeed.module_inject.auto_ep_layer import AutoEPMoELayer
+from deepspeed.moe.ep_experts import register_expert_activation
 from deepspeed.utils import safe_get_full_fp32_param
 
 import tileweave_transformers
@@ -77,6 +78,18 @@ def test_training_matches_autoep():
 @pytest.mark.full
 def test_training_matches_autoep_on_four_ranks():
     run_ranks(4, _matches_autoep, list(itertools.product(["qwen3_moe"], [2], [1, 3])))
+
+
+def _other_activations(rank):
+    start_deepspeed()
+    for name in ("geglu_tanh", "swiglu_clamped", "swiglu_oai"):
+        autoep = {"expert_activation": name}
+        stock, ours = (engine_for(tiny_model("mixtral"), 0, 1, autoep) for _ in range(2))
+        assert_same_training(fit(replace_autoep(ours), 0), fit(stock, 0), name)
+
+
+def test_every_activation_of_autoep():
+    run_ranks(1, _other_activations)
 
 
 def _resumes_under_zero_3(rank, folder):
@@ -156,7 +169,8 @@ def _refusals(rank):
     start_deepspeed()
     with pytest.raises(ValueError, match="has no AutoEP layer"):
         replace_autoep(tiny_model("mixtral"))
-    for key, value in (("score_apply", "pre"), ("expert_activation", "geglu_tanh")):
+    register_expert_activation("sine", lambda gate, up, alpha, limit: gate.sin() * up)
+    for key, value in (("score_apply", "pre"), ("expert_activation", "sine")):
         with pytest.raises(ValueError, match=f"layers.0.mlp.*{key}='{value}'"):
             replace_autoep(engine_for(tiny_model("mixtral"), 0, 1, {key: value}))
 

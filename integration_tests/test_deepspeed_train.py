@@ -329,7 +329,8 @@ def test_frozen_weights_count_for_no_optimizer_state(tmp_path):
     frozen = estimate(
         job(tmp_path, f"model.pretrained={tmp_path} framework.trainable=lm_head layout.ep=1")
     )
-    assert frozen.optimizer_bytes == pytest.approx(8 * 256 * 32, abs=1)
+    # Two moments and ZeRO's master copy.
+    assert frozen.optimizer_bytes == pytest.approx(12 * 256 * 32, rel=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -187,9 +187,9 @@ def test_the_targets_need_every_peer_but_those_that_are_optional_and_absent(monk
     monkeypatch.setattr(moe_peers, "find_spec", lambda package: package == "sonicmoe")
     options = moe._parser().parse_args(["--peers", "grouped_mm"])
     even, skewed, large = moe._cases(SHAPES["dsv3-ep32"], torch.bfloat16, GPU, options)
-    peer, floor, kept = even.targets
+    peer, floor, megakernel, _, kept = even.targets
     assert peer.peers == ["grouped_mm", "compiled", "liger", "sonicmoe"]
-    assert (peer.least, floor.least, round(kept.most)) == (1, 0.75, 343)
+    assert (peer.least, floor.least, megakernel.least, round(kept.most)) == (1, 0.88, 1, 343)
     assert skewed.targets == even.targets
     assert [target.most for target in large.targets] == [11, 11]
 
@@ -243,16 +243,16 @@ def test_a_call_of_over_a_second_gets_fewer_samples(monkeypatch):
 @pytest.mark.parametrize(
     ("ratio", "peer", "obstacle", "verdict"),
     [
-        (1.2, {"step_ms": 1}, "", "met"),
-        (1.19, {"step_ms": 1}, "", "missed"),
-        (1.19, {}, "", "missed"),
+        (1.3, {"step_ms": 1}, "", "met"),
+        (1.29, {"step_ms": 1}, "", "missed"),
+        (1.29, {}, "", "missed"),
         (3, {}, "", "not shown"),
         (None, {"step_ms": 1}, "", "not shown"),
         (3, {"step_ms": 1}, "another GPU", "not shown"),
     ],
 )
 def test_verdicts(ratio, peer, obstacle, verdict):
-    target, _ = targets.moe_targets(SHAPES["fine-7b"], torch.bfloat16, GPU, ["liger"])
+    target, *_ = targets.moe_targets(SHAPES["fine-7b"], torch.bfloat16, GPU, ["liger"])
     results = [
         Result("case", "tileweave", {"vs_best_peer": ratio} if ratio else {}),
         Result("case", "liger", peer),
