@@ -127,6 +127,12 @@ def test_with_older_instructions(vectors, isa):
 
 
 @pytest.mark.full
+def test_built_for_a_processor_without_bf16_instructions():
+    code = "launch.has_bf16_products = lambda: False\ncheck_both_blocks(torch.bfloat16)"
+    in_a_process(code, CXXFLAGS="-U__AMX_BF16__ -U__AVX512BF16__")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("amx", [0, 1])
 def test_bf16_pairs_against_a_stand_in_for_the_micro_kernel(amx):
     stand_in = Path(__file__).with_name("paired_brgemm.h")
@@ -135,9 +141,8 @@ launch.has_bf16_products = lambda: True
 check_both_blocks(torch.bfloat16)
 assert launch._pairs_work()
 """
-    in_a_process(
-        code, CXXFLAGS=f"-include {stand_in} -DHAS_AMX={amx} -U__AMX_BF16__ -Wl,-Bsymbolic"
-    )
+    not_ours = "-U__AMX_BF16__ -U__AVX512BF16__"
+    in_a_process(code, CXXFLAGS=f"-include {stand_in} -DHAS_AMX={amx} {not_ours} -Wl,-Bsymbolic")
 
 
 @pytest.mark.skipif(launch.has_bf16_products(), reason="this processor has the instructions")

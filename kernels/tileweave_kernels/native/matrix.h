@@ -88,6 +88,14 @@ struct Matrix {
     }
   }
 
+  // Asks for the start of a dense row in the nearest cache.
+  C10_ALWAYS_INLINE void prefetch(Index row, Index count) const {
+    const char* start = at(row);
+    for (Index byte = 0; byte < count * value_bytes(); byte += 64) {
+      __builtin_prefetch(start + byte);
+    }
+  }
+
   // From a matrix of the same dtype. The rows of both are dense.
   void copy(Index row, const Matrix& source, Index source_row, Index count) const {
     std::memcpy(at(row), source.at(source_row), count * value_bytes());

@@ -17,7 +17,7 @@ constexpr Index kPanel = 4 * kLanes;
 constexpr Index kPanel = kLongestLine / 2;  // Elsewhere torch hands each call to the BLAS.
 #endif
 // oneDNN generates code for each shape, so the shapes come in steps.
-constexpr Index kRowStep = 3;
+constexpr Index kRowStep = 3, kWordsAtOnce = 4;
 
 struct MicroTile {
   Index rows, num_words;
@@ -38,23 +38,40 @@ inline void by_torch(const MicroTile& tile, bool pairs) {
   }
 }
 
-#ifdef CPU_CAPABILITY_AVX2
-// Its arithmetic is no faster than torch's. But a call costs nothing, so calls can be short, and
-// the prefetches between them then hide the operands' way from memory.
-constexpr Index kRowsAtOnce = 6;
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+// Its arithmetic is no faster than torch's. But it can prefetch as it goes, which hides the
+// operands' way from memory.
+constexpr Index kRowsAtOnce = 2 * kRowStep;
+// AVX-512 has twice the registers. AVX2 measures faster with nothing else in its inner loop.
+constexpr bool kManyRegisters = kLanes > 8;
 
-template <size_t kRows, size_t kVectors>
-void in_registers(const MicroTile& tile) {
+template <bool kPairs>
+C10_ALWAYS_INLINE Vec add_products(Vec left, Vec right, Vec sum) {
+#ifdef __AVX512BF16__
+  if constexpr (kPairs) {
+    return _mm512_dpbf16_ps(sum, std::bit_cast<__m512bh>(left), std::bit_cast<__m512bh>(right));
+  }
+#endif
+  return at::vec::fmadd(left, right, sum);
+}
+
+template <size_t kRows, size_t kVectors, bool kPairs, class Between>
+C10_NOINLINE void in_registers(const MicroTile& tile, Between& between) {
   const c10::ForcedUnroll<kRows * kVectors> each_sum;
   for (Index column = 0; column < kPanel; column += kVectors * kLanes) {
     auto sums = zeros(std::make_index_sequence<kRows * kVectors>());
+    for (Index start = 0; start < tile.num_words; start += kWordsAtOnce) {
+      if constexpr (kManyRegisters) {
+        between();
+      }
 #pragma GCC unroll 4
-    for (Index word = 0; word < tile.num_words; ++word) {
-      each_sum([&](auto at) __attribute__((always_inline)) {
-        const Vec right = load_vector(tile.panel + word * kPanel + column + at % kVectors * kLanes);
-        sums[at] =
-            at::vec::fmadd(Vec(tile.left[at / kVectors * kLeftStride + word]), right, sums[at]);
-      });
+      for (Index word = start; word < start + kWordsAtOnce; ++word) {
+        each_sum([&](auto at) __attribute__((always_inline)) {
+          const Vec left(tile.left[at / kVectors * kLeftStride + word]);
+          const float* right = tile.panel + word * kPanel + column + at % kVectors * kLanes;
+          sums[at] = add_products<kPairs>(left, load_vector(right), sums[at]);
+        });
+      }
     }
     each_sum([&, first = tile.sums + column, add = tile.add](auto at)
                  __attribute__((always_inline)) {
@@ -64,17 +81,43 @@ void in_registers(const MicroTile& tile) {
   }
 }
 
-inline void micro_kernel(const MicroTile& tile, bool pairs) {
-  if (pairs) {
-    by_torch(tile, pairs);
+template <bool kPairs, class Between>
+void in_registers(const MicroTile& tile, Between& between) {
+  if (tile.rows == kRowsAtOnce) {
+    in_registers<kRowsAtOnce, kManyRegisters ? 4 : 2, kPairs>(tile, between);
   } else {
-    tile.rows == kRowsAtOnce ? in_registers<kRowsAtOnce, 2>(tile) : in_registers<kRowStep, 4>(tile);
+    in_registers<kRowStep, 4, kPairs>(tile, between);
   }
+}
+
+// How often the micro-kernel calls `between`.
+inline Index num_turns(Index num_words) { return kManyRegisters ? num_words / kWordsAtOnce : 1; }
+
+template <class Between>
+void micro_kernel(const MicroTile& tile, bool pairs, Between& between) {
+  if constexpr (!kManyRegisters) {
+    between();
+  }
+  if (!pairs) {
+    in_registers<false>(tile, between);
+    return;
+  }
+#ifdef __AVX512BF16__
+  in_registers<true>(tile, between);
+#else
+  by_torch(tile, pairs);
+#endif
 }
 #else
 constexpr Index kRowsAtOnce = 48;
 
-inline void micro_kernel(const MicroTile& tile, bool pairs) { by_torch(tile, pairs); }
+inline Index num_turns(Index /*num_words*/) { return 1; }
+
+template <class Between>
+void micro_kernel(const MicroTile& tile, bool pairs, Between& between) {
+  between();
+  by_torch(tile, pairs);
+}
 #endif
 
 }  // namespace tileweave

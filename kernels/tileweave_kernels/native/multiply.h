@@ -85,6 +85,9 @@ class Multiplier {
         }
       }
       for (Index row = 0; row < rows; ++row) {
+        if (touched && row + kRowsAhead < rows) {
+          touched.prefetch(top + row + kRowsAhead, num_columns);
+        }
         finish(top + row, &sums_[row * kSumsStride]);
       }
     }
@@ -112,7 +115,7 @@ class Multiplier {
                  const Matrix& touched) {
     const Index step = pairs ? 2 * kWords : kWords;
     const bool tiles = pairs && blas::could_pack(c10::kBFloat16);
-    const Index word_step = tiles ? 16 : 4;
+    const Index word_step = tiles ? 16 : kWordsAtOnce;
 #ifdef __AMX_BF16__
     if (tiles) {
       amx::configure();
@@ -158,13 +161,12 @@ class Multiplier {
       return;
     }
 #endif
-    auto fetch = ahead_.spread(ceil_div(whole.rows, kRowsAtOnce));
+    auto fetch = ahead_.spread(ceil_div(whole.rows, kRowsAtOnce) * num_turns(whole.num_words));
     for (Index row = 0; row < whole.rows; row += kRowsAtOnce) {
-      fetch();
       micro_kernel(
           {std::min(kRowsAtOnce, round_up(whole.rows - row, kRowStep)), whole.num_words,
            whole.left + row * kLeftStride, whole.panel, whole.sums + row * kSumsStride, whole.add},
-          pairs);
+          pairs, fetch);
     }
   }
 

@@ -28,7 +28,7 @@ inline Factor summing_rows(const Matrix& matrix) { return Factor{matrix, true}.a
 
 inline Factor summing_columns(const Matrix& matrix) { return Factor{matrix, false}.as_stored(); }
 
-constexpr Index kLongestLine = 256;
+constexpr Index kLongestLine = 256, kRowsAhead = 8;
 
 struct Packing {
   bool pairs;
@@ -106,6 +106,9 @@ struct Packing {
     const bool has_second = row + 1 < depth;
     const uint16_t* low = matrix.at<uint16_t>(row);
     const uint16_t* high = matrix.at<uint16_t>(has_second ? row + 1 : row);
+    for (Index next = row + kRowsAhead; next < std::min(row + kRowsAhead + 2, depth); ++next) {
+      matrix.prefetch(next, count);
+    }
     const uint32_t mask = has_second ? 0xFFFFFFFFU : 0xFFFFU;
     Index at = 0;
     for (; has_second && at + kLanes <= count; at += kLanes) {

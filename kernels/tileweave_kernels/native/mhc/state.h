@@ -157,11 +157,19 @@ inline void cross(Rows left, Rows right, Index length, float* out, Index out_str
   }
 }
 
+inline void prefetch_next(const State& s, const Matrix& rows, Index token, Index count) {
+  if (rows && token + 1 < s.num_tokens) {
+    rows.prefetch(token + 1, count);
+  }
+}
+
 // Loads a token's streams and output into `tile.previous`, and into `tile.coefficients` the
 // n + 1 rows that say how much of each goes to each new stream.
 inline void load_previous(const State& s, const Tile& tile, Index token) {
   s.residual.load(token, tile.previous, s.flat);
   s.previous_output.load(token, tile.previous + s.flat, s.hidden);
+  prefetch_next(s, s.residual, token, s.flat);
+  prefetch_next(s, s.previous_output, token, s.hidden);
   s.previous.residual.load(token, tile.coefficients, s.n * s.n);
   s.previous.post.load(token, tile.coefficients + s.n * s.n, s.n);
 }

@@ -27,6 +27,7 @@ inline void pre_grad(const State& s, const Tile& tile, Index line, Index row) {
   float* grad = tile.grad_v + line * s.hidden;
   s.streams.load(token, streams, s.flat);
   s.grad_block_input.load(token, grad, s.hidden);
+  prefetch_next(s, s.streams, token, s.flat);
   if (!s.norm_weight.empty()) {
     input_mix(s, tile, token, streams, tile.mixed);
     norm_grad(s, token, row, tile.mixed, grad);
@@ -78,6 +79,7 @@ inline void post_mix_grad(const State& s, const Tile& tile, Index token, const f
   mix(tile.coefficients, grads, s.hidden, tile.mixed, s.n + 1, s.hidden);
   s.grad_residual.store(token, tile.mixed, s.flat);
   s.grad_previous_output.store(token, tile.mixed + s.flat, s.hidden);
+  prefetch_next(s, s.grad_new_residual, token, s.flat);
   float* sums = tile.coefficients + s.n * (s.n + 1);
   cross(grads, {tile.previous, s.n + 1, s.hidden}, s.hidden, sums, s.n + 1);
   transpose(sums, s.n, s.n + 1, tile.coefficients);

@@ -151,7 +151,7 @@ def _pairs_work() -> bool:
     except RuntimeError as error:
         problem = str(error)
     if problem:
-        message = "backend 'native' multiplies BF16 as FP32, and not with oneDNN's BF16 kernel: %s"
+        message = "backend 'native' multiplies BF16 as FP32, and not with its BF16 kernel: %s"
         logging.getLogger("tileweave").warning(message, problem)
     return problem is None
 
