@@ -66,7 +66,7 @@ def apply[Model: nn.Module](
         kind = type(module).__name__
         if module in settings:
             module._tileweave = settings[module]
-        elif kind.endswith("Experts"):
+        elif kind.endswith("Experts") and not name.endswith("shared_experts"):  # Those are dense.
             report.leave(name, f"{kind} does not use transformers' experts interface")
         if experts.is_experts(module):
             # transformers skips models whose source it cannot read, such as a notebook's subclass.
