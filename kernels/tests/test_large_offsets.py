@@ -15,6 +15,7 @@ from tileweave_kernels.triton import relaunch
 from tileweave_kernels.triton.mhc import launch as mhc_launch
 from tileweave_kernels.triton.mhc.binding import bind
 from tileweave_kernels.triton.moe import workers
+from tileweave_kernels.triton.moe.task_table import BLOCK, EXPERT, ROW
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.mhc_cases import MhcCase, mhc_case
 from tileweave_testing.moe_cases import moe_case
@@ -60,12 +61,12 @@ def test_moe(monkeypatch, tokens, hidden, width, experts):
             return range(num_programs)
         (call, _, tasks), stage = arguments[:3], arguments[-1]
         if stage.op == "combine":
-            chosen = tasks[:, 2] >= (tokens - LAST) // stage.rows
-            chosen &= tasks[:, 2] * stage.rows < tokens
+            chosen = tasks[:, ROW.value] >= (tokens - LAST) // stage.rows
+            chosen &= tasks[:, ROW.value] * stage.rows < tokens
         elif stage.op in ("w1_grad", "w2_grad"):
-            chosen = tasks[:, 4] == experts - 1
+            chosen = tasks[:, EXPERT.value] == experts - 1
         else:
-            chosen = tasks[:, 1] == call.routing[0] - 1
+            chosen = tasks[:, BLOCK.value] == call.routing[0] - 1
         return chosen.nonzero().flatten().tolist()
 
     monkeypatch.setattr(relaunch, "through_triton", only(last_expert))
