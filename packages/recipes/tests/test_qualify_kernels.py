@@ -1,5 +1,6 @@
 """Fingerprints follow what kernels do, and what is compiled ahead is what the items launch."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -51,18 +52,17 @@ def test_tritons_fingerprint_follows_the_device_code_of_each_block(tmp_path):
     def digests():
         paths = f"{tmp_path}{os.pathsep}{os.environ['PYTHONPATH']}"
         output = python("-m", "tileweave_recipes.qualify.triton_ir", "90", PYTHONPATH=paths)
-        return output.split(",")
+        return json.loads(output)
 
-    moe, mhc = digests()
+    before = digests()
     copy = shutil.copytree(Path(tileweave_kernels.__file__).parent, tmp_path / "tileweave_kernels")
     for path in (copy / "triton").rglob("*.py"):
         text = path.read_text().replace("):\n    ", "):\n    # A remark.\n    ")
         if path.parent.name == "mhc":
             text = text.replace("tl.rsqrt(", "tl.sqrt(")
         path.write_text(f"# Lower down.\n\n{text}")
-    moved_moe, changed_mhc = digests()
-    assert moved_moe == moe
-    assert changed_mhc != mhc
+    changed = {block: digest != before[block] for block, digest in digests().items()}
+    assert changed == {"moe": False, "fp8": False, "mhc": True}
 
 
 LAUNCH = """
