@@ -1,11 +1,12 @@
-"""Measures MoE tile sizes on this Hopper GPU and writes a tile table.
+"""Measures tile sizes on this Hopper GPU and writes a tile table.
 
     python tools/sweep_tiles.py --output kernels/tileweave_kernels/triton/moe/tiles.json
 
 The first round times each op with each candidate tile. The second takes each op's best tile and
 times whole passes, in both launch modes and in several task orders. The last times whole steps:
-the winner against the megakernel and the lean tiles, and mHC with each length of run. Processes
-compile and plan side by side, and take turns on the GPU. Each candidate is checked first.
+the winner against the megakernel and the lean tiles. Processes compile and plan side by side, and
+take turns on the GPU. The mHC choices come before all that, and are all that a bare `--kinds`
+measures. Each candidate is checked first.
 """
 
 import argparse
@@ -21,6 +22,7 @@ from itertools import product
 from pathlib import Path
 
 import torch
+from mhc_trials import fastest_choices
 from tile_trials import Times, Trial, join, run_trial
 
 import tileweave
@@ -29,7 +31,6 @@ from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.tiling import (
     COPIES,
     MATMULS,
-    MHC_RUNS,
     OpTile,
     Table,
     Tiling,
@@ -37,7 +38,6 @@ from tileweave_kernels.triton.moe.tiling import (
     use,
     write_table,
 )
-from tileweave_recipes.bench import mhc, mhc_peers
 from tileweave_recipes.bench.moe_problems import SHAPES, make_problem
 from tileweave_recipes.bench.timing import median_ms
 
@@ -168,29 +168,9 @@ def last_round(kind: str, winner: Tiling, pool: Executor, log: Path) -> Tiling:
     return options[min(ms, key=lambda name: ms[name] * (0.99 if name == "lean" else 1))]
 
 
-def fastest_mhc_run() -> int:
-    """By a step of each form."""
-    num_tokens, hidden_size = mhc.SHAPES["cuda"][0]
-    boundaries = [
-        mhc_peers.tileweave(
-            mhc.random_inputs((num_tokens, 4, hidden_size), s, torch.bfloat16, _GPU)
-        )
-        for s in (False, True)
-    ]
-
-    def step() -> None:
-        for boundary in boundaries:
-            results = boundary.forward()
-            torch.autograd.grad(results, boundary.leaves, results)
-
-    ms = median_ms({str(run): partial(step_with, Table({}, run), step) for run in MHC_RUNS}, _GPU)
-    print("mHC steps by the length of a run, ms:", ms)
-    return int(min(ms, key=ms.__getitem__))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kinds", nargs="+", choices=SHAPE_OF_KIND, default=list(SHAPE_OF_KIND))
+    parser.add_argument("--kinds", nargs="*", choices=SHAPE_OF_KIND, default=list(SHAPE_OF_KIND))
     parser.add_argument("--output", type=Path, default=Path("tiles.json"))
     parser.add_argument("--log", type=Path, default=Path("tile_sweep.jsonl"), help="every timing")
     parser.add_argument("--processes", type=int, default=min(16, len(os.sched_getaffinity(0))))
@@ -198,15 +178,18 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         sys.exit("The sweep needs a Hopper GPU.")
     context, table = multiprocessing.get_context("spawn"), dict(built_in_table())
-    num_failed = 0
-    mhc_run = fastest_mhc_run()
+    mhc, num_failed = fastest_choices(_GPU)
+    choices = {name: getattr(mhc, name) for name in Table._field_defaults}
+    save = partial(write_table, args.output, table, torch.cuda.get_device_name(), **choices)
+    save()
+    print(choices, flush=True)
     with ProcessPoolExecutor(args.processes, context, join, (context.Lock(),)) as pool:
         for kind in args.kinds:
             tiles = measure(pool, first_round(kind), args.log)
             passes = measure(pool, second_round(kind, tiles), args.log)
             num_failed += sum("failed" in times for _, times in tiles + passes)
             table[kind] = last_round(kind, choose(passes), pool, args.log)
-            write_table(args.output, table, torch.cuda.get_device_name(), mhc_run)
+            save()
             print(kind, table[kind], flush=True)
     if num_failed:
         sys.exit(f"{num_failed} candidates failed; see above.")

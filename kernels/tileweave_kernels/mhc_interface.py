@@ -58,6 +58,12 @@ class MhcSaved(NamedTuple):
     statistics: Tensor | None  # [T, K + 2] FP32: projected, square_sum, norm_scale
 
 
+class MhcSavedWithInput(MhcSaved):
+    """For kernels whose optional `wants_block_input(inputs)` is true, while that is unchanged."""
+
+    block_input: Tensor
+
+
 class MhcKernels(Protocol):
     """Runs mHC plans, for one token or more. The caller allocates what they write."""
 

@@ -6,6 +6,7 @@ import torch
 
 from tileweave import mega_mhc
 from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
+from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference
 from tileweave_testing.accuracy import assert_matches
 
@@ -56,6 +57,17 @@ class MhcCase:
             named["grad_alpha"] = torch.cat([named["grad_alpha"], named["grad_bias"]])
         for name in expected:
             assert_matches(actual[name], expected[name], self.inputs.residual.dtype, name)
+
+    def check_beside_plain_pytorch(self, results):
+        """For 16-bit activations."""
+        self.check(results)
+        plain = self.run(mhc_reference)
+        for name, expected in self.reference().items():
+            assert results[name].dtype == plain[name].dtype, name
+            # The error of three numbers is too noisy for a ratio.
+            if name != "grad_alpha":
+                bound = 1.5 * relative_error(plain[name], expected)
+                assert relative_error(results[name], expected) <= bound, name
 
 
 def assert_same_bits(actual, expected):

@@ -3,8 +3,6 @@
 import pytest
 import torch
 
-from tileweave_kernels.reference.accuracy import relative_error
-from tileweave_kernels.reference.mhc import mhc_reference
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.memory import empty_is_nan
 from tileweave_testing.mhc_cases import MhcCase, assert_same_bits, mhc_case
@@ -38,10 +36,7 @@ def test_model_sizes(hidden, streams, shifted, dtype):
             ours = case.run(backend="triton")
         case.check(ours)
     if dtype != torch.float32:
-        plain, expected = case.run(mhc_reference), case.reference()
-        for name in expected.keys() - {"grad_alpha"}:
-            bound = 1.5 * relative_error(plain[name], expected[name])
-            assert relative_error(ours[name], expected[name]) <= bound, name
+        case.check_beside_plain_pytorch(ours)
 
 
 @forms

@@ -1,8 +1,8 @@
 """The plan is what the backends run."""
 
+from collections import Counter
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from triton.runtime.interpreter import InterpreterBuilder
@@ -11,15 +11,18 @@ import tileweave
 from tileweave_kernels.mhc_interface import MhcOptions
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.torch.mhc import TorchMhc
+from tileweave_kernels.triton.mhc import launch
 from tileweave_kernels.triton.mhc.binding import bind
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.moe.tiling import write_table
 from tileweave_plan import Plan, Queue
 from tileweave_plan.mhc import plan_mhc, schedule_mhc
-from tileweave_plan.mhc.footprints import stream_traffic
+from tileweave_plan.mhc.footprints import side_traffic, stream_traffic
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_testing.accuracy import DEVICE
 from tileweave_testing.mhc_cases import mhc_case
+
+GPU_TARGETS = ("sm90", "sm90_lean")
 
 
 def use_plans(monkeypatch, backend, make):
@@ -27,10 +30,17 @@ def use_plans(monkeypatch, backend, make):
 
 
 @pytest.mark.parametrize("shifted", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_the_torch_backend_runs_a_gpu_plan(monkeypatch, shifted, dtype):
-    use_plans(monkeypatch, TorchMhc, lambda *key: plan_mhc(*key, "sm90"))
-    case = mhc_case(70, 600, shifted=shifted, dtype=dtype, num_iters=2)
+@pytest.mark.parametrize(
+    ("target", "hidden", "dtype"),
+    [
+        ("sm90", 600, torch.float32),
+        ("sm90", 600, torch.bfloat16),
+        ("sm90_lean", 384, torch.bfloat16),
+    ],
+)
+def test_the_torch_backend_runs_a_gpu_plan(monkeypatch, shifted, target, hidden, dtype):
+    use_plans(monkeypatch, TorchMhc, lambda *key: plan_mhc(*key, target))
+    case = mhc_case(70, hidden, shifted=shifted, dtype=dtype, num_iters=2)
     case.check(case.run(backend="torch"))
 
 
@@ -72,36 +82,53 @@ def test_the_triton_backend_follows_another_split(monkeypatch):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("num_tokens", [513, 1024])
-def test_triton_launches_a_program_for_each_task_that_has_tokens(direction, num_tokens):
-    plan = plan_mhc(MhcSpec(1024, 1536), direction, "sm90")
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_triton_launches_a_program_for_each_task_that_has_tokens(direction, num_tokens, target):
+    plan = plan_mhc(MhcSpec(1024, 1536), direction, target)
     rows = {op.name: op.rows or num_tokens for op in plan.ops}
     tasks = [task.op for task in plan.tasks if task.tile.row * rows[task.op] < num_tokens]
     launches = bind(plan, MhcOptions(), num_tokens, 90, 64).launches
-    assert [launch.op for launch in launches for _ in range(launch.grid[0])] == tasks
+    assert [each.op for each in launches for _ in range(each.grid[0])] == tasks
 
 
 @pytest.mark.skipif(str(DEVICE) != "cpu", reason="counts in Triton's interpreter")
 @pytest.mark.parametrize("shifted", [False, True])
-def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shifted):
-    """In FP16 and without a norm, only the streams have 16 bits."""
-    moved = []
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shifted, target):
+    buffers, moved, through_triton = {}, Counter(), launch.through_triton
+
+    def naming(kernel, grid, *arguments, **keywords):
+        buffers.clear()
+        named = zip(kernel.arg_names, arguments, strict=True)
+        buffers.update({name: x for name, x in named if isinstance(x, torch.Tensor)})
+        through_triton(kernel, grid, *arguments, **keywords)
 
     def counting(method, mask_at):
         def counted(self, pointers, *arguments):
-            if pointers.get_element_ty().is_fp16():
-                moved.append(np.count_nonzero(arguments[mask_at].data))
+            addresses = pointers.data[arguments[mask_at].data]
+            for name, buffer in buffers.items():
+                if len(addresses) and 0 <= int(addresses[0]) - buffer.data_ptr() < buffer.nbytes:
+                    # The streams have a token axis and a hidden one.
+                    is_stream = buffer.dim() > 1 and buffer.shape[:: buffer.dim() - 1] == (32, 128)
+                    moved["streams" if is_stream else name] += len(addresses)
+                    break
             return method(self, pointers, *arguments)
 
         return counted
 
+    monkeypatch.setattr(launch, "through_triton", naming)
     for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
         method = getattr(InterpreterBuilder, name)
         monkeypatch.setattr(InterpreterBuilder, name, counting(method, mask_at))
-    case = mhc_case(4, 32, shifted=shifted, norm=False, dtype=torch.float16, num_iters=1)
-    case.run(backend="triton")
-    spec = MhcSpec(4, 32, shifted=shifted, norm=False, dtype="float16")
-    plans = [plan_mhc(spec, direction, "sm90") for direction in ("forward", "backward")]
-    assert sum(moved) == 4 * 32 * sum(map(stream_traffic, plans))
+    spec = MhcSpec(32, 128, shifted=shifted)
+    use_plans(monkeypatch, TritonMhc, lambda _, direction: plan_mhc(spec, direction, target))
+    mhc_case(32, 128, shifted=shifted, dtype=torch.bfloat16, num_iters=1).run(backend="triton")
+    plans = [plan_mhc(spec, direction, target) for direction in ("forward", "backward")]
+    side = sum(map(side_traffic, plans), Counter())
+    assert moved["streams"] == 32 * 128 * sum(map(stream_traffic, plans))
+    assert moved["packed_phi"] == side["phi"] + 2 * moved["phi"]  # Packing writes two halves.
+    sums = 2 * (moved["projection_sums"] + moved["mix_sums"] + moved["phi_sums"])
+    assert sums == pytest.approx(side["sums"], rel=0.01)
 
 
 @pytest.mark.parametrize("shifted", [False, True])

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 from tileweave import mega_mhc, mhc_post_mix
 from tileweave_kernels.mhc_interface import MhcOutputs
-from tileweave_kernels.reference.accuracy import relative_error
-from tileweave_kernels.reference.mhc import mhc_reference, post_mix_reference
+from tileweave_kernels.reference.mhc import post_mix_reference
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.mhc_cases import assert_same_bits, mhc_case
 
@@ -43,14 +42,7 @@ def test_every_form(backend, shifted, opens, norm):
 )
 def test_16_bit_activations_are_as_close_as_plain_pytorch(backend, shifted, dtype, maths):
     case = case_of(32, 96, shifted=shifted, dtype=dtype, **maths)
-    ours, plain = case.run(backend=backend), case.run(mhc_reference)
-    case.check(ours)
-    for name, expected in case.reference().items():
-        assert ours[name].dtype == plain[name].dtype, name
-        # The error of three numbers is too noisy for a ratio.
-        if name != "grad_alpha":
-            bound = 1.5 * relative_error(plain[name], expected)
-            assert relative_error(ours[name], expected) <= bound, name
+    case.check_beside_plain_pytorch(case.run(backend=backend))
 
 
 @pytest.mark.parametrize(("streams", "shifted"), [(2, False), (2, True), (3, False), (8, True)])

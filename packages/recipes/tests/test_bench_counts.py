@@ -29,9 +29,9 @@ def test_the_lean_tiles_meet_every_count(tmp_path, shape):
 
 
 @pytest.mark.full
-def test_mhc_does_not_spill(tmp_path):
-    report = counts(tmp_path, "--shapes", "--mhc", "8192x4096")
-    assert [row["figures"] for row in report["results"]] == [
-        {"traffic": 39, "spilled_bytes": 0},
-        {"traffic": 32, "spilled_bytes": 0},
-    ]
+@pytest.mark.parametrize("shape", ["8192x4096", "4096x7168"])
+def test_the_lean_mhc_plans_meet_every_count(tmp_path, shape):
+    report = counts(tmp_path, "--shapes", "--mhc", shape)
+    figures = [row["figures"] for row in report["results"]]
+    assert [each["traffic"] for each in figures] == [39, 33, 32, 27]
+    assert not any(each["spilled_bytes"] for each in figures)

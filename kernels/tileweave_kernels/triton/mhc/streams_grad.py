@@ -28,10 +28,12 @@ def pre_grad_kernel(
     norm_weight: tl.tensor,
     statistics: tl.tensor,
     pre_sums: tl.tensor,
+    overlap: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
+    LEAN: tl.constexpr,
 ) -> None:
     """The gradient that the classic form's input mix sends to one token's pre mix."""
     token = tl.program_id(0).to(tl.int64)
@@ -49,7 +51,10 @@ def pre_grad_kernel(
 
     if norm_weight is not None:
         scale = tl.load(statistics + token * (K + 2) + K + 1)
-        along = tl.sum(combine(weights, 0, 1, with_grad)) * scale * scale / H
+        shared = tl.sum(combine(weights, 0, 1, with_grad)) * scale
+        along = shared * scale / H
+        if LEAN:
+            tl.store(overlap + token, shared)
     for i in tl.static_range(N):
         if norm_weight is not None:
             total = scale * tl.sum(with_grad[i] - along * with_v[i])

@@ -2,16 +2,20 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tileweave_plan import Direction
+from tileweave_plan.mhc.schedule import MOST_LEAN_HIDDEN_SIZE
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import MATMULS
 from tileweave_plan.moe.spec import BLOCK_ROWS, FP8_BLOCK
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 BUILT_IN_TABLE = Path(__file__).with_name("tiles.json")
 KINDS = ("wide", "narrow", "fine", "small", "portable", "float32", "fp8", "fp8_portable")
 COPIES = ("x_rows", "dy_rows", "x_rows_again")
@@ -77,6 +81,9 @@ def kind_of(spec: MoeSpec, arch: int) -> str:
 class Table(NamedTuple):
     kinds: dict[str, Tiling]
     mhc_run: int = MHC_RUNS[0]
+    mhc_lean_forward: int = 0
+    mhc_lean_backward: int = 0
+    """The largest hidden size at which that pass of mHC runs its lean plan."""
 
 
 _in_use: Table | None = None
@@ -89,6 +96,10 @@ def tiling_for(spec: MoeSpec, arch: int) -> Tiling:
 
 def mhc_run(arch: int) -> int:
     return (_in_use or _built_in()).mhc_run if arch == 90 else MHC_RUNS[0]
+
+
+def mhc_lean(arch: int, direction: Direction) -> int:
+    return getattr(_in_use or _built_in(), f"mhc_lean_{direction}") if arch == 90 else 0
 
 
 def use_tile_table(path: str | os.PathLike[str] | None) -> None:
@@ -105,6 +116,16 @@ def use(table: Table | None) -> None:
     _in_use = table
 
 
+@contextmanager
+def using(table: Table | None) -> Iterator[None]:
+    before = _in_use
+    use(table)
+    try:
+        yield
+    finally:
+        use(before)
+
+
 @cache
 def _built_in() -> Table:
     return _read(BUILT_IN_TABLE)
@@ -115,7 +136,7 @@ def built_in_table() -> dict[str, Tiling]:
 
 
 def write_table(
-    path: Path, table: dict[str, Tiling], measured_on: str, mhc_run: int = MHC_RUNS[0]
+    path: Path, table: dict[str, Tiling], measured_on: str, mhc_run: int = MHC_RUNS[0], **lean: int
 ) -> None:
     """Writes one line for each op, so that a new sweep reads well as a diff."""
     entries = []
@@ -123,8 +144,9 @@ def write_table(
         values = asdict(tiling) | {op: getattr(tiling, op)._asdict() for op in MATMULS}
         lines = ",\n".join(f'      "{key}": {json.dumps(value)}' for key, value in values.items())
         entries.append(f'    "{kind}": {{\n{lines}\n    }}')
-    head = f'  "version": {FORMAT_VERSION},\n  "measured_on": {json.dumps(measured_on)},\n'
-    head += f'  "mhc_run": {mhc_run},\n'
+    _, *choices = Table(table, mhc_run, **lean)._asdict().items()
+    heading = [("version", FORMAT_VERSION), ("measured_on", measured_on), *choices]
+    head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in heading)
     path.write_text("{\n" + head + '  "kinds": {\n' + ",\n".join(entries) + "\n  }\n}\n")
 
 
@@ -133,7 +155,7 @@ def read_table(path: Path) -> dict[str, Tiling]:
 
 
 def _read(path: Path) -> Table:
-    """Version 1 lacks the keys that have defaults."""
+    """Earlier versions lack keys that have defaults."""
     try:
         document = json.loads(path.read_bytes())
         _require(isinstance(document, dict), "it is not a JSON object")
@@ -144,8 +166,12 @@ def _read(path: Path) -> Table:
         )
         _require(isinstance(document.get("kinds"), dict), "it has no object 'kinds'")
         kinds = {kind: _read_tiling(kind, entry) for kind, entry in document["kinds"].items()}
-        table = Table(kinds, document.get("mhc_run", MHC_RUNS[0]))
+        table = Table(
+            kinds, **{key: document[key] for key in Table._field_defaults.keys() & document}
+        )
+        sizes = range(MOST_LEAN_HIDDEN_SIZE + 1)
         _check_choices("the table", table, mhc_run=MHC_RUNS)
+        _check_choices("the table", table, mhc_lean_forward=sizes, mhc_lean_backward=sizes)
         return table
     except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"the tile table {path} cannot be used: {error}") from error

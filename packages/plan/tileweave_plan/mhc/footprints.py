@@ -4,6 +4,10 @@ Every buffer is seen as tokens by hidden size. Where it lacks one of those axes,
 the partial sums that tasks leave for its reader.
 """
 
+from collections import Counter
+from typing import cast
+
+from tileweave_plan.cache import ceil_div
 from tileweave_plan.footprints import Buffer, Geometry, Region, Work, length, part
 from tileweave_plan.mhc_graph import MhcOp, MhcSpec
 from tileweave_plan.model import Plan, Task
@@ -15,17 +19,38 @@ _PARAMETERS = ("alpha", "bias", "norm_weight")
 
 
 def stream_traffic(plan: Plan[MhcSpec]) -> int:
-    """The values that an `sm90` plan's kernels load and store for each token and column."""
+    """The streams' values that a GPU plan's kernels load and store for each token and column."""
+    n = plan.spec.num_streams
 
     def values(name: str) -> int:
-        return plan.spec.num_streams * (name in _STREAMS) + (name in _ONE_STREAM)
+        return n * (name in _STREAMS) + (name in _ONE_STREAM)
 
-    # An op that reads the streams' sources computes the streams again.
+    # An op that reads the streams' sources computes the streams again. To mix the classic form's
+    # input, "rows" reads back all but the one that it holds.
     return sum(
         sum(map(values, (*op.reads, *op.writes)))
-        - values("new_residual") * ({"residual", "new_residual"} <= {*op.reads})
+        - n * ({"residual", "new_residual"} <= {*op.reads})
+        + (n - 1) * (op.name == "rows" and not plan.spec.shifted)
         for op in plan.ops
     )
+
+
+def side_traffic(plan: Plan[MhcSpec]) -> Counter[str]:
+    """What else a GPU plan in BF16 moves, in all, as a count of BF16 values.
+
+    "phi" is read again by every task that multiplies by it, and fits in L2. "sums" are the FP32
+    shares of the projection and of the mixes' and phi's gradients, written and read once.
+    """
+    spec, moved = plan.spec, Counter[str]()
+    phi_size = spec.num_logits * spec.num_streams * spec.hidden_size
+    for op in cast(tuple[MhcOp, ...], plan.ops):
+        down = ceil_div(spec.num_tokens, op.rows or spec.num_tokens)
+        token_sums = ceil_div(spec.hidden_size, op.columns) * spec.num_tokens * spec.num_logits
+        projects, projects_back = "projection" in op.steps, "projection_grad" in op.steps
+        moved["phi"] += down * phi_size * (2 * projects + projects_back)
+        moved["sums"] += 4 * token_sums * (projects or projects_back)
+        moved["sums"] += 4 * down * phi_size * ("phi_grad" in op.steps)
+    return moved
 
 
 class MhcGeometry(Geometry):
@@ -42,6 +67,8 @@ class MhcGeometry(Geometry):
             "post_mix_grad": 4 * n * (n + 1),
             "input_mix": 2 * n,
             "rms_norm": 4,
+            "overlap": 2,
+            "norm_weight_grad": 3,
             **dict.fromkeys(("pre_grad", "norm_grad", "input_mix_grad"), 4 * n),
         }
         """For each token and column. Steps without a hidden axis cost next to nothing."""

@@ -1,6 +1,7 @@
 """`tileweave bench counts`: what can be counted of the Hopper kernels with no GPU."""
 
 import argparse
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
@@ -16,11 +17,11 @@ from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
 from tileweave_kernels.triton import interpreting
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
-from tileweave_kernels.triton.moe.lean import lean_tiling
-from tileweave_kernels.triton.moe.tiling import Tiling, kind_of, tiling_for
+from tileweave_kernels.triton.moe.lean import LEAN_MHC, lean_tiling
+from tileweave_kernels.triton.moe.tiling import Tiling, kind_of, tiling_for, using
 from tileweave_kernels.triton.offline import compile_only, describe
 from tileweave_plan import token_bucket
-from tileweave_plan.mhc.footprints import stream_traffic
+from tileweave_plan.mhc.footprints import side_traffic, stream_traffic
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.moe import MoeSpec
 from tileweave_recipes.bench import mhc, moe
@@ -111,13 +112,25 @@ def _peak_mib(step: Callable[[], object], problem: MoeProblem) -> float:
 
 
 def _count_mhc(case: str, spec: MhcSpec) -> list[Result]:
-    with compile_only(_ARCH) as kernels:
-        precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
-    plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
-    traffic = sum(map(stream_traffic, plans))
-    return [
-        Result(case, OURS, {"traffic": traffic, "spilled_bytes": _most_spilled(kernels)}, _NOTE)
-    ]
+    """Traffic is in values for each token and column."""
+
+    def count() -> dict[str, float]:
+        with compile_only(_ARCH) as kernels:
+            precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
+        plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
+        side, size = (
+            sum(map(side_traffic, plans), Counter[str]()),
+            spec.num_tokens * spec.hidden_size,
+        )
+        return {
+            "traffic": sum(map(stream_traffic, plans)),
+            **{f"{name}_traffic": values / size for name, values in side.items()},
+            "spilled_bytes": _most_spilled(kernels),
+        }
+
+    ours = count()
+    with using(LEAN_MHC):
+        return [Result(case, OURS, ours, _NOTE), Result(case, LEAN, count(), _NOTE)]
 
 
 def _most_spilled(kernels: Sequence[Any]) -> int:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+import tileweave
 from tileweave_kernels.mhc_interface import MhcInputs
 from tileweave_recipes.bench import mhc_peers
 from tileweave_recipes.bench.arguments import count
@@ -34,6 +35,10 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a CUDA GPU; pass --device cpu")
+    try:
+        tileweave.use_tile_table(options.tile_table)
+    except ValueError as error:
+        parser.error(str(error))
     device, dtype = torch.device(options.device), getattr(torch, options.dtype)
     builders = {OURS: mhc_peers.tileweave} | {name: PEERS[name] for name in options.peers}
     cases, problems, needed = [], {}, mhc_peers.needed_peers(device)
@@ -77,6 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=SHAPES, default="cuda" if torch.cuda.is_available() else "cpu")
     add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all of them")
     add("--rounds", type=count, default=9, help="samples for each median")
+    add("--tile-table", type=Path)
     add("--profile", action="store_true", help="also print the time in each of our kernels")
     add("--out", type=Path, default=Path("outputs/bench"), help="folder for the report")
     return parser

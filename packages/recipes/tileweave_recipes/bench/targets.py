@@ -53,7 +53,10 @@ def moe_targets(
 
 def moe_count_targets(shape: MoeShape) -> list[Target]:
     padding = [Target("padding", most=0.06)] if shape.name == "qwen3-30b" else []
-    targets = [_PEAK, *padding, _SPILLS] if shape in GPU_SHAPES else []
+    return _also_lean([_PEAK, *padding, _SPILLS] if shape in GPU_SHAPES else [])
+
+
+def _also_lean(targets: list[Target]) -> list[Target]:
     return [*targets, *(target._replace(contender=LEAN) for target in targets)]
 
 
@@ -63,7 +66,7 @@ def fp8_targets(shape: MoeShape, device: torch.device, peer: str) -> list[Target
 
 
 def mhc_count_targets(shifted: bool) -> list[Target]:
-    return [Target("traffic", most=28 if shifted else 33), _SPILLS]
+    return _also_lean([Target("traffic", most=28 if shifted else 33), _SPILLS])
 
 
 def scaling_targets(shape: MoeShape, scale: int, device: torch.device) -> list[Target]:
