@@ -38,16 +38,9 @@ from tileweave_kernels.triton.moe.tiling import (
     use,
     write_table,
 )
-from tileweave_recipes.bench.moe_problems import SHAPES, make_problem
+from tileweave_recipes.bench.moe_problems import SHAPE_OF_KIND, SHAPES, make_problem
 from tileweave_recipes.bench.timing import median_ms
 
-SHAPE_OF_KIND = {
-    "wide": "dsv3-ep32",
-    "narrow": "qwen3-30b",
-    "fine": "fine-7b",
-    "small": "small-batch",
-    "fp8": "dsv3-ep32",
-}
 FORWARD_OPS = MATMULS[:2]
 READER = {"x_rows": "up_proj", "dy_rows": "w2_grad", "x_rows_again": "w1_grad"}
 Measured = list[tuple[Trial, Times]]

@@ -59,6 +59,7 @@ def test_a_stored_table_replaces_only_its_own_kinds(version, run, lean):
         assert mhc_lean(80, "backward") == 0
         assert tiling_for(NARROW, 90).up_proj == OpTile(128, 64, 3, 4, 1, 64, False)
         assert tiling_for(NARROW, 90).lag == 24
+        assert tiling_for(NARROW, 90).hoist == (version < 3)
         assert tiling_for(NARROW, 80) == built_in_table()["portable"]
     finally:
         tileweave.use_tile_table(None)
@@ -77,6 +78,7 @@ def test_a_stored_table_replaces_only_its_own_kinds(version, run, lean):
         ('"lag"', '"delay"', "narrow needs the keys"),
         ('"block_rows": 128', '"block_rows": 100', "narrow.block_rows is 100"),
         ('"block_rows": 128', '"block_rows": 128.0', "narrow.block_rows is 128.0"),
+        ('"copies": []', '"copies": [], "hoist": 0', "narrow.hoist is 0"),
         ('"warps": 4', '"warps": 3', "narrow.up_proj.warps is 3"),
         ('"warps": 4', '"wraps": 4', "wraps"),
         ('"copies": []', '"copies": ["z"]', "narrow.copies"),

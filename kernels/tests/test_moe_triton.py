@@ -96,7 +96,9 @@ def test_other_experts_match_on_many_tiles(use_tiling, copies, kind):
 def test_the_lean_tiles_match(use_tiling, kind):
     use_tiling(lean_tiling(kind))
     case = moe_case(150, 256, 160, 2, 1, dtype=torch.float16, device=DEVICE)
-    case.check(run(case, "auto"))
+    results = run(case, "staged")
+    case.check(results)
+    assert_same_bits(results, run(case, "megakernel"))
 
 
 @pytest.mark.full

@@ -35,3 +35,12 @@ def test_the_lean_mhc_plans_meet_every_count(tmp_path, shape):
     figures = [row["figures"] for row in report["results"]]
     assert [each["traffic"] for each in figures] == [39, 33, 32, 27]
     assert not any(each["spilled_bytes"] for each in figures)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["wide", "narrow", "fine", "small", "fp8", "float32"])
+def test_the_lean_tiles_spill_in_no_launch_mode(tmp_path, kind):
+    ours, lean = counts(tmp_path, "--shapes", "--mhc", "--spills", kind)["results"]
+    modes = ["staged", "megakernel", "push", "pull", "spilled_bytes"]
+    assert lean["figures"] == dict.fromkeys(modes, 0)
+    assert (ours["figures"] == lean["figures"]) == (kind in ("small", "float32"))

@@ -81,8 +81,9 @@ class Launches:
         self.table = build_task_table(plan, [*self.alone], [s.op for s in stages], device)
         self.labels = [failures.Label(plan, part.order) for part in self.table.parts]
         self.copies, self.num_sms = tiling.copies, gpu_of(device).num_sms
+        tma, hoist = tiling.tma and not staged, tiling.hoist and not any(s.fp8 for s in stages)
         self.whole = as_constants(
-            Megakernel((*stages,), len(stages), tiling.block_rows, tiling.tma and not staged)
+            Megakernel((*stages,), len(stages), tiling.block_rows, tma, hoist)
         )
         self.options = {
             "num_warps": max((s.warps for s in stages if staged or s.left), default=0),

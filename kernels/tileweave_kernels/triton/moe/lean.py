@@ -12,10 +12,11 @@ LEAN_MHC = Table(
 
 
 def lean_tiling(kind: str) -> Tiling:
-    tiling = built_in_table()[kind]
+    tiling = replace(built_in_table()[kind], hoist=False)
     match kind:
         case "wide":
-            act_grad = tiling.act_grad._replace(epilogue=32)
+            # Two of these fit a multiprocessor, so one's epilogue can overlap the other's matmul.
+            act_grad = tiling.act_grad._replace(columns=128, stages=3, epilogue=16)
             return replace(tiling, act_grad=act_grad, copies=("dy_rows",))
         case "fine":
             return replace(tiling, act_grad=tiling.act_grad._replace(epilogue=16))
@@ -23,4 +24,7 @@ def lean_tiling(kind: str) -> Tiling:
             return replace(tiling, block_rows=64)
         case "small":
             return replace(tiling, block_rows=32, forward="staged", backward="staged")
+        case "fp8":
+            w1_grad, w2_grad = (t._replace(columns=128) for t in (tiling.w1_grad, tiling.w2_grad))
+            return replace(tiling, w1_grad=w1_grad, w2_grad=w2_grad)
     return tiling

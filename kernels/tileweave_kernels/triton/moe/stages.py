@@ -106,10 +106,7 @@ class Megakernel:
     num_ops: int
     block_rows: int
     tma: bool
-
-    @property
-    def fp8(self) -> bool:
-        return any(stage.fp8 for stage in self.stages)
+    hoist: bool
 
 
 class Storage(NamedTuple):
@@ -214,7 +211,8 @@ def _movement(op: str, spec: MoeSpec, tiling: Tiling) -> Stage:
     num_parts = ceil_div(width, tiling.act_grad.columns)
     stage = Stage(op, hidden, spec.top_k, width, spec.num_experts, tiling.block_rows, num_parts)
     rows = _COMBINE_TOKENS if op == "combine" else min(_DISPATCH_ROWS, tiling.block_rows)
-    return replace(stage, rows=rows, columns=min(_MOVED_COLUMNS, _cover(hidden)), warps=8)
+    columns = _MOVED_COLUMNS // 2 if spec.dtype == "float32" else _MOVED_COLUMNS
+    return replace(stage, rows=rows, columns=min(columns, _cover(hidden)), warps=8)
 
 
 def _matmul(op: Op, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:

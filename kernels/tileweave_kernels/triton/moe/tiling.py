@@ -56,6 +56,8 @@ class Tiling:
     gate_grad: OpTile
     w1_grad: OpTile
     w2_grad: OpTile
+    hoist: bool = True
+    """Whether the megakernel keeps in registers what all tasks share. FP8 has none to spare."""
 
     def rows_multiplied(self, num_rows: int) -> int:
         """For an expert with `num_rows`, padding included."""
@@ -185,7 +187,7 @@ def _read_tiling(kind: str, entry: Any) -> Tiling:
     tiling = Tiling(**entry | tiles | {"copies": tuple(entry["copies"])})
     launches, sizes, switch = ("megakernel", "staged"), (16, 32, 64, 128, 256), (False, True)
     _check_choices(kind, tiling, block_rows=BLOCK_ROWS, weight_rows=sizes, tma=switch)
-    _check_choices(kind, tiling, group=range(1, 1025), lag=range(1025))
+    _check_choices(kind, tiling, group=range(1, 1025), lag=range(1025), hoist=switch)
     _check_choices(kind, tiling, forward=launches, backward=launches)
     _require({*tiling.copies} <= {*COPIES}, f"{kind}.copies may only hold {COPIES}")
     if kind.startswith("fp8"):

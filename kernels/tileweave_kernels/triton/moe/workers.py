@@ -179,8 +179,7 @@ def work(
     if peers is not None:
         running = may_run(peers, G)
     ticket = tl.atomic_add(queue.counters, 1, sem="relaxed")
-    # FP8's tiles have no registers to spare for what the compiler would hoist out of this loop.
-    while ticket < num_tickets if INTERPRETED else tl.condition(ticket < num_tickets, P.fp8):
+    while ticket < num_tickets if INTERPRETED else tl.condition(ticket < num_tickets, not P.hoist):
         index = tl.where(ticket < cut, ticket, ticket - cut + tail)
         task = task_at(queue.tasks, index)
         op, block, tile = tl.load(task + OP), tl.load(task + BLOCK), _read_tile(task)

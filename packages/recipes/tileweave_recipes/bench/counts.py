@@ -3,6 +3,7 @@
 import argparse
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,11 +14,13 @@ from torch.distributed._tools.mem_tracker import MemTracker
 
 import tileweave
 from tileweave.mhc.compile import precompile_mhc
-from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
+from tileweave_kernels.ep_interface import Place
+from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, WeightGrads
 from tileweave_kernels.triton import interpreting
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
 from tileweave_kernels.triton.moe.lean import LEAN_MHC, lean_tiling
+from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.moe.tiling import Tiling, kind_of, tiling_for, using
 from tileweave_kernels.triton.offline import compile_only, describe
 from tileweave_plan import token_bucket
@@ -29,6 +32,8 @@ from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.moe_peers import grouped_mm_moe
 from tileweave_recipes.bench.moe_problems import (
     GPU_SHAPES,
+    SHAPE_OF_KIND,
+    SHAPES,
     MoeProblem,
     MoeShape,
     make_problem,
@@ -37,10 +42,22 @@ from tileweave_recipes.bench.moe_problems import (
 )
 from tileweave_recipes.bench.report import Result
 from tileweave_recipes.bench.roster import OURS
-from tileweave_recipes.bench.targets import LEAN, mhc_count_targets, moe_count_targets
+from tileweave_recipes.bench.targets import (
+    LEAN,
+    mhc_count_targets,
+    moe_count_targets,
+    spill_targets,
+)
 
 _ARCH, _DTYPE = 90, torch.bfloat16
 _CPU, _META = torch.device("cpu"), torch.device("meta")
+_KINDS = SHAPE_OF_KIND | {"float32": "qwen3-30b"}
+_MODES: dict[str, tuple[Launch, Place | None]] = {
+    "staged": ("staged", None),
+    "megakernel": ("megakernel", None),
+    "push": ("auto", Place(0, 2, 1, "push")),
+    "pull": ("auto", Place(0, 2, 1, "pull")),
+}
 _NOTE = "counted for sm_90, not measured"
 
 
@@ -49,6 +66,7 @@ def main(argv: list[str]) -> int:
     add = parser.add_argument
     add("--shapes", nargs="*", type=moe.parse_shape, default=GPU_SHAPES, help="as for bench moe")
     add("--mhc", nargs="*", type=mhc.parse_shape, default=mhc.SHAPES["cuda"], metavar="TxH")
+    add("--spills", nargs="+", choices=_KINDS, default=[], help="count these in every launch mode")
     add("--tile-table", type=Path)
     add("--output-dir", type=Path, default=Path("outputs/bench"))
     args = parser.parse_args(argv)
@@ -63,6 +81,7 @@ def main(argv: list[str]) -> int:
         name = f"mHC {num_tokens}x{hidden_size} {form}"
         spec = MhcSpec(token_bucket(num_tokens), hidden_size, shifted=form == "shifted")
         cases.append(Case(name, partial(_count_mhc, name, spec), mhc_count_targets(spec.shifted)))
+    cases += [Case(kind, partial(_count_spills, kind), spill_targets()) for kind in args.spills]
     return run_cases("counts", cases, _CPU, _DTYPE, args.output_dir, charted="spilled_bytes")
 
 
@@ -109,6 +128,26 @@ def _peak_mib(step: Callable[[], object], problem: MoeProblem) -> float:
     with tracker:
         step()
     return (tracker.get_tracker_snapshot("peak")[_META]["Total"] - before) / 2**20
+
+
+def _count_spills(kind: str) -> list[Result]:
+    shape, dtype = SHAPES[_KINDS[kind]], "float32" if kind == "float32" else "bfloat16"
+    spec = MoeSpec(token_bucket(shape.num_tokens), *shape[2:], dtype)
+    spec = replace(spec, fp8="blockwise") if kind == "fp8" else spec
+    *_, w1, w2, _ = make_problem(shape, "even", getattr(torch, dtype), _META)
+    experts, main_grads = Experts((w1,), w2), Experts((w1.float(),), w2.float())
+
+    def count(tiling: Tiling) -> dict[str, float]:
+        spills: dict[str, float] = {}
+        for mode, how in _MODES.items():
+            with compile_only(_ARCH) as kernels:
+                for grads in (WeightGrads(experts, False), WeightGrads(main_grads, True)):
+                    rehearse(spec, tiling, experts, grads, *how)
+            spills[mode] = _most_spilled(kernels)
+        return spills | {"spilled_bytes": max(spills.values())}
+
+    tilings = {OURS: tiling_for(spec, _ARCH), LEAN: lean_tiling(kind)}
+    return [Result(kind, name, count(tiling), _NOTE) for name, tiling in tilings.items()]
 
 
 def _count_mhc(case: str, spec: MhcSpec) -> list[Result]:

@@ -46,6 +46,14 @@ CPU_SHAPES = (
 DECODE_SHAPES = CPU_SHAPES[2:]
 """Granite 1B's experts while it generates. Their step is a forward alone."""
 SHAPES = {shape.name: shape for shape in (*GPU_SHAPES, *CPU_SHAPES)}
+SHAPE_OF_KIND = {
+    "wide": "dsv3-ep32",
+    "narrow": "qwen3-30b",
+    "fine": "fine-7b",
+    "small": "small-batch",
+    "fp8": "dsv3-ep32",
+}
+"""Where the tile sweep times each kind of tile."""
 
 
 class MoeProblem(NamedTuple):

@@ -56,6 +56,10 @@ def moe_count_targets(shape: MoeShape) -> list[Target]:
     return _also_lean([_PEAK, *padding, _SPILLS] if shape in GPU_SHAPES else [])
 
 
+def spill_targets() -> list[Target]:
+    return _also_lean([_SPILLS])
+
+
 def _also_lean(targets: list[Target]) -> list[Target]:
     return [*targets, *(target._replace(contender=LEAN) for target in targets)]
 

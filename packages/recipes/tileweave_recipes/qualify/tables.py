@@ -145,6 +145,7 @@ def _figures(
             for record in group
             for row in record.rows
             if summary and row.note and "time_ratio" not in row.figures
+            if row.contender != FLOOR or FLOOR in header
         )
         if rows:
             cells = [[row.get(name, "") for name in header] for row in rows]
