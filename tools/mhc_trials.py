@@ -1,6 +1,6 @@
 """Checks and times the mHC choices of a tile table, for `sweep_tiles.py`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from math import inf
 
@@ -47,21 +47,20 @@ def step_ms(
     return dict(zip(tables, ms.values(), strict=True))
 
 
-def fastest_choices(
-    device: torch.device, shapes: Sequence[tuple[int, int]] = SHAPES
-) -> tuple[Table, int]:
+def fastest_choices(device: torch.device) -> tuple[Table, int]:
     """A table with no kinds, and how many candidates failed.
 
     A pass is lean up to the last hidden size before the one at which it first loses.
     """
-    runs = step_ms({str(run): Table({}, run) for run in MHC_RUNS}, shapes[1], device)
+    runs = step_ms({str(run): Table({}, run) for run in MHC_RUNS}, SHAPES[1], device)
     plain = chosen = Table({}, int(min(runs, key=runs.__getitem__)))
     times, leading = [*runs.values()], [*_LEAN_PASSES]
-    for shape in shapes:
-        if leading:
-            tables = {name: plain._replace(**{name: shape[1]}) for name in leading}
-            ms = step_ms({"plain": plain, **tables}, shape, device)
-            times += ms.values()
-            leading = [name for name in leading if ms[name] < ms["plain"]]
-            chosen = chosen._replace(**dict.fromkeys(leading, shape[1]))
+    for shape in SHAPES:
+        tables = {name: plain._replace(**{name: shape[1]}) for name in leading}
+        ms = step_ms({"plain": plain, **tables}, shape, device)
+        times += ms.values()
+        leading = [name for name in leading if ms[name] < ms["plain"]]
+        if not leading:
+            break
+        chosen = chosen._replace(**dict.fromkeys(leading, shape[1]))
     return chosen, times.count(inf)

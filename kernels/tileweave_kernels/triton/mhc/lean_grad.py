@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton.device import finished
+from tileweave_kernels.triton.mhc.streams_grad import post_mixed, store_source_grads
 from tileweave_kernels.triton.mhc.tiles import (
     add_products,
     apart,
@@ -112,9 +113,7 @@ def columns_grad_kernel(
             post = _load_mix(previous_post_mix, tokens, N, live)
             mix = _load_mix(previous_residual_mix, tokens, N * N, live)
             output = load(previous_output + single, live)
-            streams = ()
-            for i in tl.static_range(N):
-                streams += (combine(mix, i, N, sources) + post[i] * output,)
+            streams = post_mixed(mix, post, sources, output)
 
         rounded: tl.tuple = ()
         for i in tl.static_range(N):
@@ -145,9 +144,8 @@ def columns_grad_kernel(
             grads += (grad,)
 
         if previous_output is not None:
-            for j in tl.static_range(N):
-                store(grad_residual + several + j * H, combine(mix, j * N, 1, grads), live)
-            store(grad_previous_output + single, combine(post, 0, 1, grads), live)
+            targets = (grad_residual + several, grad_previous_output + single)
+            store_source_grads(targets, mix, post, grads, H, live)
             sums += add_products(zeros, (output,), grads) + add_products(zeros, sources, grads)
         else:
             for i in tl.static_range(N):

@@ -80,6 +80,31 @@ def overlap_sum_kernel(
 
 
 @triton.jit
+def post_mixed(mix: tl.tuple, post: tl.tuple, sources: tl.tuple, output: tl.tensor) -> tl.tuple:
+    """The streams, not rounded."""
+    streams: tl.tuple = ()
+    for i in tl.static_range(len(sources)):
+        streams += (combine(mix, i, len(sources), sources) + post[i] * output,)
+    return streams
+
+
+@triton.jit
+def store_source_grads(
+    targets: tl.tuple,
+    mix: tl.tuple,
+    post: tl.tuple,
+    grads: tl.tuple,
+    H: tl.constexpr,
+    mask: tl.tensor,
+) -> None:
+    """Takes the streams' gradients back through `post_mixed`, to the residual and the output."""
+    grad_residual, grad_output = targets
+    for j in tl.static_range(len(grads)):
+        store(grad_residual + j * H, combine(mix, j * len(grads), 1, grads), mask)
+    store(grad_output, combine(post, 0, 1, grads), mask)
+
+
+@triton.jit
 def _store_sums(pointers: tl.tensor, stride: tl.tensor, sums: tl.tuple, mask: tl.tensor) -> None:
     for index in tl.static_range(len(sums)):
         tl.store(pointers + index * stride, tl.sum(sums[index], 1, keep_dims=True), mask)
@@ -150,9 +175,7 @@ def streams_grad_kernel(
         sources = load_each(residual + several, N, H, mask)
         if previous_output is not None:
             output = load(previous_output + single, mask)
-            streams: tl.tuple = ()
-            for i in tl.static_range(N):
-                streams += (combine(mix, i, N, sources) + post[i] * output,)
+            streams = post_mixed(mix, post, sources, output)
         else:
             streams = sources
 
@@ -180,9 +203,8 @@ def streams_grad_kernel(
             # Adding zero gives these sums the gradients' layout, so the streams are built once.
             pre_sums = add_products(pre_sums, (grad_v + 0 * grads[0],), streams)
         if previous_output is not None:
-            for j in tl.static_range(N):
-                store(grad_residual + several + j * H, combine(mix, j * N, 1, grads), mask)
-            store(grad_previous_output + single, combine(post, 0, 1, grads), mask)
+            targets = (grad_residual + several, grad_previous_output + single)
+            store_source_grads(targets, mix, post, grads, H, mask)
             post_sums = add_products(post_sums, (output,), grads)
             residual_mix_sums = add_products(residual_mix_sums, sources, grads)
         else:

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
-import tileweave
 from tileweave.mhc.compile import precompile_mhc
 from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, WeightGrads
@@ -28,6 +27,7 @@ from tileweave_plan.mhc.footprints import side_traffic, stream_traffic
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.moe import MoeSpec
 from tileweave_recipes.bench import mhc, moe
+from tileweave_recipes.bench.arguments import use_tile_table
 from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.moe_peers import grouped_mm_moe
 from tileweave_recipes.bench.moe_problems import (
@@ -72,10 +72,7 @@ def main(argv: list[str]) -> int:
     args = parser.parse_args(argv)
     if interpreting():
         parser.error("Triton's interpreter compiles nothing; unset TRITON_INTERPRET")
-    try:
-        tileweave.use_tile_table(args.tile_table)
-    except ValueError as error:
-        parser.error(str(error))
+    use_tile_table(parser, args.tile_table)
     cases = [Case(s.name, partial(_count_moe, s), moe_count_targets(s)) for s in args.shapes]
     for (num_tokens, hidden_size), form in product(args.mhc, mhc.FORMS):
         name = f"mHC {num_tokens}x{hidden_size} {form}"
@@ -157,10 +154,8 @@ def _count_mhc(case: str, spec: MhcSpec) -> list[Result]:
         with compile_only(_ARCH) as kernels:
             precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
         plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
-        side, size = (
-            sum(map(side_traffic, plans), Counter[str]()),
-            spec.num_tokens * spec.hidden_size,
-        )
+        side = sum(map(side_traffic, plans), Counter[str]())
+        size = spec.num_tokens * spec.hidden_size
         return {
             "traffic": sum(map(stream_traffic, plans)),
             **{f"{name}_traffic": values / size for name, values in side.items()},

@@ -12,7 +12,7 @@ from torch import Tensor
 import tileweave
 from tileweave_kernels.reference.accuracy import FP8_TOLERANCE, TOLERANCE
 from tileweave_kernels.reference.fp8 import fp8_reference
-from tileweave_recipes.bench.arguments import count
+from tileweave_recipes.bench.arguments import count, use_tile_table
 from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.moe import parse_shape
 from tileweave_recipes.bench.moe_check import expected_results, largest_error
@@ -49,10 +49,7 @@ def main(argv: list[str]) -> int:
     device = torch.device(args.device)
     if device.type == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no CUDA device")
-    try:
-        tileweave.use_tile_table(args.tile_table)
-    except ValueError as error:
-        parser.error(str(error))
+    use_tile_table(parser, args.tile_table)
     shapes, cases = args.shapes or (WIDE_SHAPES if device.type == "cuda" else CPU_SHAPES[:1]), []
     for shape, routing in product(shapes, args.routings):
         name, make = (

@@ -10,10 +10,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-import tileweave
 from tileweave_kernels.mhc_interface import MhcInputs
 from tileweave_recipes.bench import mhc_peers
-from tileweave_recipes.bench.arguments import count
+from tileweave_recipes.bench.arguments import count, use_tile_table
 from tileweave_recipes.bench.cases import Case, run_cases
 from tileweave_recipes.bench.compilers import peer_compilers
 from tileweave_recipes.bench.mhc_check import MhcCheck
@@ -35,10 +34,7 @@ def main(argv: list[str]) -> int:
     options = parser.parse_args(argv)
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a CUDA GPU; pass --device cpu")
-    try:
-        tileweave.use_tile_table(options.tile_table)
-    except ValueError as error:
-        parser.error(str(error))
+    use_tile_table(parser, options.tile_table)
     device, dtype = torch.device(options.device), getattr(torch, options.dtype)
     builders = {OURS: mhc_peers.tileweave} | {name: PEERS[name] for name in options.peers}
     cases, problems, needed = [], {}, mhc_peers.needed_peers(device)
