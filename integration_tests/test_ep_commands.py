@@ -42,7 +42,7 @@ def test_the_benchmark_times_every_transport_beside_both_stock_layers(tmp_path):
 FAULTY = """
 import os, sys
 import torch.distributed as dist
-from tileweave_recipes.bench import ep, ep_layers
+from tileweave_bench import ep, ep_layers
 from tileweave_recipes.cli import main
 
 def raises_on_one_rank(weights):

@@ -5,7 +5,7 @@ import gc
 import pytest
 import torch
 
-from tileweave_recipes.bench.step import measure
+from tileweave_bench.step import measure
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.planning.estimate import estimate
 from tileweave_testing.megatron_cases import run_ranks

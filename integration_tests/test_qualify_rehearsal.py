@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from tileweave_recipes.qualify import results
-from tileweave_recipes.qualify.items import ITEMS
+from tileweave_bench.qualify import results
+from tileweave_bench.qualify.items import ITEMS
 from tileweave_testing.jobs import run_command
 
 SCRIPT = ("sh", Path(__file__).parents[1] / "tools/qualify.sh")

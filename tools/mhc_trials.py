@@ -7,10 +7,10 @@ from math import inf
 import torch
 from torch import Tensor
 
+from tileweave_bench import mhc, mhc_peers
+from tileweave_bench.roster import OURS
 from tileweave_kernels.mhc_interface import MhcInputs
 from tileweave_kernels.triton.moe.tiling import MHC_RUNS, Table, use
-from tileweave_recipes.bench import mhc, mhc_peers
-from tileweave_recipes.bench.roster import OURS
 
 SHAPES = [(16384, 2048), *mhc.SHAPES["cuda"]]
 """Tokens and hidden size, by rising hidden size. The run is chosen on the second."""

@@ -26,6 +26,8 @@ from mhc_trials import fastest_choices
 from tile_trials import Times, Trial, join, run_trial
 
 import tileweave
+from tileweave_bench.moe_problems import SHAPE_OF_KIND, SHAPES, make_problem
+from tileweave_bench.timing import median_ms
 from tileweave_kernels.moe_interface import Launch
 from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.tiling import (
@@ -38,8 +40,6 @@ from tileweave_kernels.triton.moe.tiling import (
     use,
     write_table,
 )
-from tileweave_recipes.bench.moe_problems import SHAPE_OF_KIND, SHAPES, make_problem
-from tileweave_recipes.bench.timing import median_ms
 
 FORWARD_OPS = MATMULS[:2]
 READER = {"x_rows": "up_proj", "dy_rows": "w2_grad", "x_rows_again": "w1_grad"}

@@ -12,6 +12,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import OutOfResources
 
+from tileweave_bench.moe_problems import SHAPES, MoeProblem, make_problem
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
 from tileweave_kernels.status import check
 from tileweave_kernels.torch.moe import TorchMoe
@@ -21,7 +22,6 @@ from tileweave_kernels.triton.offline import compile_only
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.table import launch_order
-from tileweave_recipes.bench.moe_problems import SHAPES, MoeProblem, make_problem
 
 Times = dict[str, float]
 """Milliseconds by op and by direction. Empty if the tiles do not fit; "failed" after an error."""

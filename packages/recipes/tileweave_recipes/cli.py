@@ -7,25 +7,40 @@ from tileweave_recipes.machine.signals import drop_closed_output
 
 # Command -> ("module:function", summary). Each function is `main(argv: list[str]) -> int`.
 _COMMANDS = {
-    "layouts": ("commands.layouts:main", "rank the ways to train a model on a number of devices"),
-    "train": ("commands.train:main", "train a recipe, or sweep over several with -m"),
-    "evaluate": ("commands.trained:evaluate", "print a trained model's loss and perplexity"),
-    "sample": ("commands.trained:sample", "continue a text with a trained model"),
-    "export": ("commands.trained:export", "write a trained model as a Hugging Face folder"),
-    "report": ("commands.report:main", "redraw the table and picture of a run or sweep"),
-    "plan": ("commands.plan:main", "build, verify, simulate and export a plan"),
-    "compile": ("commands.compile:main", "compile a config's kernels ahead of time"),
-    "doctor": ("commands.doctor:main", "list devices and versions; check backends and transports"),
+    "layouts": (".commands.layouts:main", "rank the ways to train a model on a number of devices"),
+    "train": (".commands.train:main", "train a recipe, or sweep over several with -m"),
+    "evaluate": (".commands.trained:evaluate", "print a trained model's loss and perplexity"),
+    "sample": (".commands.trained:sample", "continue a text with a trained model"),
+    "export": (".commands.trained:export", "write a trained model as a Hugging Face folder"),
+    "report": (".commands.report:main", "redraw the table and picture of a run or sweep"),
+    "plan": (".commands.plan:main", "build, verify, simulate and export a plan"),
+    "compile": (".commands.compile:main", "compile a config's kernels ahead of time"),
+    "doctor": (
+        "tileweave_bench.doctor:main",
+        "list devices and versions; check backends and transports",
+    ),
     "qualify": (
-        "commands.qualify:main",
+        "tileweave_bench.qualify.command:main",
         "run and record the checks and benchmarks for this device",
     ),
-    "bench moe": ("bench.moe:main", "time the expert FFN beside its peers"),
-    "bench fp8": ("bench.fp8:main", "time FP8 experts beside BF16 and Transformer Engine"),
-    "bench mhc": ("bench.mhc:main", "time the mHC boundary beside its peers"),
-    "bench counts": ("bench.counts:main", "count the GPU kernels' memory, padding and spills"),
-    "bench step": ("bench.step:main", "time whole training steps beside the stock layers"),
-    "bench model": ("bench.model:main", "time a Hugging Face MoE's fine-tuning and generation"),
+    "bench moe": ("tileweave_bench.moe:main", "time the expert FFN beside its peers"),
+    "bench fp8": (
+        "tileweave_bench.fp8:main",
+        "time FP8 experts beside BF16 and Transformer Engine",
+    ),
+    "bench mhc": ("tileweave_bench.mhc:main", "time the mHC boundary beside its peers"),
+    "bench counts": (
+        "tileweave_bench.counts:main",
+        "count the GPU kernels' memory, padding and spills",
+    ),
+    "bench step": (
+        "tileweave_bench.step:main",
+        "time whole training steps beside the stock layers",
+    ),
+    "bench model": (
+        "tileweave_bench.model:main",
+        "time a Hugging Face MoE's fine-tuning and generation",
+    ),
 }
 
 
@@ -35,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
         name = command.split()
         if words[: len(name)] == name:
             module, function = target.split(":")
-            run = getattr(import_module(f"tileweave_recipes.{module}"), function)
+            run = getattr(import_module(module, __package__), function)
             try:
                 return run(words[len(name) :])
             except KeyboardInterrupt:

@@ -10,7 +10,7 @@ from pathlib import Path
 from hydra.errors import HydraException
 
 from tileweave_plan.hardware import Hardware
-from tileweave_recipes.bench.arguments import count
+from tileweave_recipes.commands.arguments import count
 from tileweave_recipes.compose import compose, config_dir, find_hardware
 from tileweave_recipes.config import Config
 from tileweave_recipes.planning.estimate import describe_export, estimate, format_bytes

@@ -1,0 +1,1 @@
+"""Benchmarks, their peers, and the qualification of the kernels on a device."""

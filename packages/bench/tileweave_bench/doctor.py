@@ -1,0 +1,166 @@
+"""`tileweave doctor`: what is installed and present, and whether it computes the right results."""
+
+import argparse
+import platform
+from collections.abc import Iterator
+from functools import partial
+from typing import TYPE_CHECKING
+
+from tileweave_recipes.machine.versions import installed_version
+
+if TYPE_CHECKING:
+    import torch
+
+    from tileweave_bench.self_checks import Finding
+
+_DISTRIBUTIONS = ("tileweave", "torch", "triton", "numpy", "hydra-core")
+_OPTIONAL = ("megatron-core", "deepspeed", "transformers", "transformer-engine", "torch-npu")
+_TRANSPORTS = ("collective", "push", "pull")
+_NUM_RANKS = 2
+_TIMEOUT_SECONDS = 300
+
+Row = tuple[str, "Finding"]
+
+
+def main(argv: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="tileweave doctor",
+        description="List versions, devices and frameworks, then check every backend and transport "
+        "against an FP64 reference. The exit status is 1 if a check fails.",
+    )
+    parser.add_argument(
+        "--device", choices=("cpu", "cuda", "npu"), help="default: an accelerator, if there is one"
+    )
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16", "float16"), default="float32", help="to check in"
+    )
+    parser.add_argument("--no-transports", action="store_true", help="start no other process")
+    arguments = parser.parse_args(argv)
+
+    import torch
+
+    from tileweave_recipes.machine import devices
+
+    device_type = arguments.device or devices.default_device_type()
+    if device_type != "cpu" and not devices.count_devices(device_type):
+        parser.error(f"--device {device_type}: this machine has no such device")
+    dtype = getattr(torch, arguments.dtype)
+    _list("Versions", _versions())
+    _list("Devices", _devices())
+    _list("Frameworks", _frameworks())
+    device = devices.claim_device(device_type, 0)
+    _list("Qualification", _qualification(device_type))
+    num_failed = _check(f"Backends on {device}, {arguments.dtype}", _backends(device, dtype))
+    if not arguments.no_transports:
+        enough = devices.count_devices(device_type) >= _NUM_RANKS
+        ranks_on = device_type if enough else "cpu"
+        title = f"Transports between {_NUM_RANKS} {ranks_on} ranks, {arguments.dtype}"
+        num_failed += _check(title, _transports(ranks_on, dtype))
+    print(f"{num_failed} check(s) failed." if num_failed else "No check failed.")
+    return int(num_failed > 0)
+
+
+def _list(title: str, rows: Iterator[tuple[str, str]]) -> None:
+    print(title, flush=True)
+    for name, text in rows:
+        print(f"  {name:<29} {text}", flush=True)
+    print()
+
+
+def _check(title: str, rows: Iterator[Row]) -> int:
+    """Prints each finding as it comes, and returns how many failed."""
+    statuses = []
+
+    def lines() -> Iterator[tuple[str, str]]:
+        for name, (status, detail) in rows:
+            statuses.append(status)
+            yield name, f"{status}: {detail}"
+
+    _list(title, lines())
+    return statuses.count("FAILED")
+
+
+def _versions() -> Iterator[tuple[str, str]]:
+    yield "python", f"{platform.python_version()} on {platform.system()} {platform.machine()}"
+    for name in (*_DISTRIBUTIONS, *_OPTIONAL):
+        yield name, installed_version(name) or "not installed"
+
+
+def _devices() -> Iterator[tuple[str, str]]:
+    import torch
+
+    from tileweave_recipes.machine.devices import count_devices, total_memory
+    from tileweave_recipes.planning.estimate import format_bytes
+
+    vectors = torch.backends.cpu.get_cpu_capability()
+    memory = format_bytes(total_memory("cpu"))
+    yield "cpu", f"{torch.get_num_threads()} thread(s), {vectors}, {memory}"
+    for kind in ("cuda", "npu"):
+        for index in range(count_devices(kind)):
+            card = torch.get_device_module(kind).get_device_properties(index)
+            arch = [f"sm_{card.major}{card.minor}"] if kind == "cuda" else []
+            yield f"{kind}:{index}", ", ".join([card.name, *arch, format_bytes(card.total_memory)])
+
+
+def _frameworks() -> Iterator[tuple[str, str]]:
+    from tileweave_recipes.trainers import framework_names, load_framework
+
+    for name in framework_names():
+        try:
+            obstacle = load_framework(name).unavailable()
+        except ImportError as error:
+            obstacle = str(error)
+        yield name, f"unavailable: {obstacle}" if obstacle else "installed"
+
+
+def _qualification(device_type: str) -> Iterator[tuple[str, str]]:
+    from tileweave_bench.qualify.session import standing
+    from tileweave_recipes.machine.devices import device_name
+
+    yield "device", device_name(device_type)
+    try:
+        yield "kernels", standing(device_type)
+    except Exception as error:  # The checks below say more about kernels that do not compile.
+        yield "kernels", f"unknown: {error}"
+
+
+def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:
+    from tileweave.backends import backend_names, load_backend
+    from tileweave_bench.self_checks import Finding, judge, mhc_error, moe_error
+
+    for name in backend_names():
+        try:
+            obstacle = load_backend(name).unavailable(device)
+        except Exception as error:
+            yield name, Finding("FAILED", f"it does not load: {error!r}")
+            continue
+        if caveat := getattr(load_backend(name), "caveat", None):
+            yield name, Finding("note", caveat)
+        if obstacle:
+            yield name, Finding("unavailable", obstacle)
+            continue
+        yield f"{name} moe", judge(partial(moe_error, device, dtype, name), dtype)
+        for form in ("classic", "shifted"):
+            measure = partial(mhc_error, device, dtype, name, form == "shifted")
+            yield f"{name} mhc {form}", judge(measure, dtype)
+
+
+def _transports(device_type: str, dtype: "torch.dtype") -> Iterator[Row]:
+    """Each gets fresh ranks, so that one that fails or hangs says nothing about the next."""
+    from tileweave_bench import self_checks
+    from tileweave_recipes.machine import launch
+
+    for name in _TRANSPORTS:
+        try:
+            findings = launch.launch(
+                _NUM_RANKS,
+                device_type,
+                self_checks.check_transport,
+                dtype,
+                name,
+                preload=[self_checks.__name__],
+                timeout_seconds=_TIMEOUT_SECONDS,
+            )
+        except launch.RankError as error:
+            findings = [self_checks.Finding("FAILED", str(error))]
+        yield name, min(findings, key=lambda finding: finding.status == "ok")

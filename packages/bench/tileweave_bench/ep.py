@@ -1,0 +1,180 @@
+"""`tileweave bench moe --ep N`: one MoE layer over N ranks, beside the frameworks' stock layers.
+
+Every contender is a whole layer, router included, with the same weights. A step takes
+as long as its slowest rank.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from tileweave.transports import unavailable
+from tileweave.transports.session import session_for
+from tileweave_bench.ep_layers import STOCK, Layer, Weights, tileweave_layer
+from tileweave_bench.moe_peers import matmul_floor
+from tileweave_bench.moe_problems import MoeShape, make_problem
+from tileweave_bench.report import Result
+from tileweave_bench.roster import FLOOR, OURS, Roster
+from tileweave_bench.timing import Work, fastest_matmul_dtype, median_ms
+from tileweave_kernels.reference.accuracy import relative_error
+from tileweave_recipes.machine.launch import RankError, launch
+from tileweave_recipes.machine.versions import missing_extra
+
+_TRANSPORTS = ("collective", "push", "pull")
+_TIMEOUT_SECONDS = 300
+
+
+def check_layout(shape: MoeShape, ep: int, device_type: str) -> None:
+    if not shape.has_backward:
+        raise ValueError(f"--ep {ep} times a forward and a backward, and {shape.name} has none")
+    if shape.num_experts % ep or shape.top_k > shape.num_experts:
+        raise ValueError(
+            f"shape {shape.name} has {shape.num_experts} experts; --ep {ep} must divide that, and "
+            f"K = {shape.top_k} must not exceed it"
+        )
+    if device_type == "cuda" and torch.cuda.device_count() < ep:
+        raise ValueError(f"--ep {ep} needs {ep} GPUs, and there are {torch.cuda.device_count()}")
+
+
+def measure(
+    case: str, shape: MoeShape, ep: int, device_type: str, dtype: torch.dtype, rounds: int
+) -> list[Result]:
+    """`shape` has the tokens of one rank and the experts of all.
+
+    A contender that raises, crashes or hangs on one rank leaves the others waiting. So it ends all
+    ranks, and new ones start without it.
+    """
+    os.environ["DS_ACCELERATOR"] = device_type
+    if device_type == "cpu":  # Megatron would compile its small functions for a minute.
+        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    floor_dtype = fastest_matmul_dtype(dtype, torch.device(device_type))
+    roster = Roster(case, torch.device("cpu"))
+    with tempfile.NamedTemporaryFile() as file:
+        turns = Path(file.name)
+        job = partial(_measure_on_rank, case, shape, dtype, floor_dtype, rounds, turns)
+        while True:
+            turns.write_text("\n")
+            try:
+                out = [*roster.absent]
+                ranks = launch(ep, device_type, job, out, timeout_seconds=_TIMEOUT_SECONDS)
+                return ranks[0] + roster.absentees()
+            except RankError as error:
+                if not (culprit := turns.read_text().splitlines()[-1]):
+                    raise
+                roster.drop(culprit, error)
+
+
+def _measure_on_rank(
+    case: str,
+    shape: MoeShape,
+    dtype: torch.dtype,
+    floor_dtype: torch.dtype,
+    rounds: int,
+    turns: Path,
+    device: torch.device,
+    out: Collection[str],
+) -> list[Result]:
+    """Each rank adds a line to `turns` as it starts on a contender."""
+    rank, ep = dist.get_rank(), dist.get_world_size()
+    own_shape = shape._replace(num_experts=shape.num_experts // ep)
+    problem = make_problem(own_shape, "even", dtype, device, seed=rank)
+    router = torch.randn(shape.num_experts, shape.hidden_size, generator=torch.manual_seed(0))
+    router = (router * shape.hidden_size**-0.5).to(device, dtype)
+    weights = Weights(router, problem.gate_up_weight, problem.down_weight, shape.top_k)
+    floor, roster = matmul_floor(problem, floor_dtype), Roster(case, device)
+
+    def slowest(value: float) -> float:
+        tensor = torch.tensor(value, device=device).nan_to_num(torch.inf)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX)
+        return tensor.item()
+
+    def begin(name: str) -> None:
+        with turns.open("a") as file:
+            print(name, file=file)
+        dist.barrier()
+
+    def prepare(name: str) -> None:
+        # New tokens, as in training: a BLAS is faster on row counts that it has seen.
+        problem.x.detach().normal_()
+        begin(name)
+
+    steps: dict[str, Work] = {}
+    expected = None
+    for name, build in _builders(roster).items():
+        if name not in out:
+            begin(name)
+            step = partial(_step, build(weights), problem.x, problem.dy)
+            results = step()
+            expected = expected or results
+            error = max(slowest(e) for e in map(relative_error, results, expected))
+            roster.judge_error(name, error, dtype)
+            steps |= {} if name in roster.absent else {name: step}
+    steps |= {} if FLOOR in out else {FLOOR: floor.step}
+    torch.manual_seed(rank)
+    step_ms = median_ms(steps, device, rounds, prepare, slowest)
+    rows = _results(case, step_ms, floor.note)
+    for index, row in enumerate(rows):
+        if row.contender == f"{OURS} collective":
+            begin(row.contender)
+            traffic = _traffic(steps[row.contender], problem.x, weights)
+            rows[index] = replace(row, figures={**row.figures, **traffic})
+    begin("")
+    return rows + roster.absentees()
+
+
+def _traffic(step: Work, x: Tensor, weights: Weights) -> dict[str, float]:
+    """Counts what a rank sends in a step, and sets it beside x, y, dy and dx for each route."""
+    assert dist.group.WORLD is not None
+    wire = session_for(dist.group.WORLD, x.device, _TIMEOUT_SECONDS).over_group
+    before = wire.num_bytes_sent
+    step()
+    ids = (x.float() @ weights.router.float().T).topk(weights.top_k).indices
+    num_routes = int((ids // len(weights.down) != dist.get_rank()).sum())
+    totals = torch.tensor([wire.num_bytes_sent - before, num_routes], device=x.device)
+    dist.all_reduce(totals)
+    sent, by_route = totals[0].item(), max(totals[1].item(), 1) * 4 * x[0].nbytes
+    return {"sent_mib": sent / dist.get_world_size() / 2**20, "of_bytes_by_route": sent / by_route}
+
+
+def _builders(roster: Roster) -> dict[str, Callable[[Weights], Layer]]:
+    """The layers that can run here. The first one's y and dx are what the others must give."""
+    builders: dict[str, Callable[[Weights], Layer]] = {}
+    assert dist.group.WORLD is not None
+    builders[OURS] = partial(tileweave_layer, transport="auto")
+    for transport in _TRANSPORTS:
+        if obstacle := unavailable(transport, dist.group.WORLD, roster.device):
+            roster.absent[f"{transport} transport"] = obstacle
+        else:
+            builders[f"{OURS} {transport}"] = partial(tileweave_layer, transport=transport)
+    if roster.device.type == "cuda" and f"{OURS} push" in builders:
+        builders[f"{OURS} push staged"] = partial(
+            tileweave_layer, transport="push", launch="staged"
+        )
+    for name, (package, build) in STOCK.items():
+        if obstacle := missing_extra(package, name):
+            roster.absent[name] = obstacle
+        else:
+            builders[name] = build
+    return builders
+
+
+def _step(layer: Layer, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
+    y = layer.forward(x)
+    return y.detach(), torch.autograd.grad(y, [x, *layer.parameters], dy)[0]
+
+
+def _results(case: str, step_ms: Mapping[str, float], floor_note: str) -> list[Result]:
+    results = []
+    for name, ms in step_ms.items():
+        figures = {"step_ms": ms} | ({"of_floor": step_ms[FLOOR] / ms} if FLOOR in step_ms else {})
+        if name.startswith(OURS):
+            figures |= {f"vs_{peer}": step_ms[peer] / ms for peer in STOCK if peer in step_ms}
+        results.append(Result(case, name, figures, floor_note if name == FLOOR else ""))
+    return results

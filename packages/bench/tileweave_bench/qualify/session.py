@@ -1,0 +1,148 @@
+"""Works through the items that this machine can run, until they are done or time is up."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from tileweave_bench.qualify import process, results
+from tileweave_bench.qualify.fingerprint import fingerprint
+from tileweave_bench.qualify.items import Item
+from tileweave_bench.qualify.results import Record
+from tileweave_bench.report import Result, Verdict, describe_machine
+from tileweave_recipes.machine.devices import count_devices
+from tileweave_recipes.machine.versions import installed_version
+
+_PATIENCE_SECONDS = {"cuda": 300, "npu": 600, "cpu": 1800}
+_PROBE_SECONDS = 40
+_FREE_CORES = 2
+"""Compiling leaves these to the item that is running."""
+
+
+class Session:
+    def __init__(self, device: str, folder: Path, seconds: float, commit: str = "") -> None:
+        self.device, self.folder, self.commit = device, folder, commit
+        self._deadline, self._closed = time.monotonic() + seconds, threading.Event()
+        self._machine = describe_machine(torch.device(device))
+        self.hardware, self.backend = self._machine.pop("device"), self._machine.pop("backend")
+        self.arch = "{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else ""
+        self._log = folder / "qualify.log"
+
+    def obstacle(self, item: Item) -> str | None:
+        if self.device != "cpu" and count_devices(self.device) < item.num_devices:
+            return f"needs {item.num_devices} devices"
+        missing = [n for n in item.needs if not (installed_version(n) or shutil.which(n))]
+        return f"needs {', '.join(missing)}" if missing else None
+
+    def covers(self, record: Record, item: Item) -> bool:
+        """Whether running the item here would add nothing to `record` but its hardware."""
+        alike = (record.item, record.backend, record.arch) == (item.name, self.backend, self.arch)
+        peers = {peer for peer in item.peers if installed_version(peer)}
+        return alike and peers <= record.versions.keys() and record.is_current
+
+    def run(self, items: Sequence[Item], rehearsal: bool = False) -> Generator[Record, None, None]:
+        """Yields the result of each item that ends in time."""
+        patience = _PATIENCE_SECONDS[self.device]
+        with self._compiling_ahead(items if self.backend == "triton" else []) as jobs:
+            for item in items:
+                kernels = fingerprint(self.backend, self.arch, item.blocks)
+                ahead = [jobs[job] for job in item.ahead if job in jobs]
+                wait(ahead, max(min(patience, self._deadline - time.monotonic()), 0))
+                record = self._run_item(item, item.tiny if rehearsal else item.size, patience)
+                if record.outcome == "stopped":
+                    return
+                yield replace(record, fingerprint=kernels)
+                if record.outcome != "passed" and not self._device_works():
+                    return
+
+    def _must_stop(self) -> bool:
+        return self._closed.is_set() or time.monotonic() > self._deadline
+
+    @contextmanager
+    def _compiling_ahead(self, items: Sequence[Item]) -> Iterator[Mapping[str, Future]]:
+        """A job that fails costs only time: its item then compiles for itself."""
+        cores = sorted(os.sched_getaffinity(0))
+        cores = cores[_FREE_CORES:] or cores
+        start = ["nice", sys.executable, "-m", "tileweave_bench.qualify.ahead", self.arch]
+        settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+        rules = (self.folder / "ahead.log", self._must_stop, float("inf"), settings)
+        # A process inherits the cores of the thread that starts it.
+        pool = ThreadPoolExecutor(len(cores), "ahead", os.sched_setaffinity, (0, cores))
+        jobs = dict.fromkeys(job for item in items for job in item.ahead)
+        try:
+            yield {job: pool.submit(process.run, [*start, *job.split()], *rules) for job in jobs}
+        finally:
+            self._closed.set()
+            pool.shutdown(cancel_futures=True)
+
+    def _run_item(self, item: Item, size: str | None, patience: float) -> Record:
+        packages = {name: installed_version(name) for name in (*item.needs, *item.peers)}
+        with tempfile.TemporaryDirectory() as out:
+            values = {"python": sys.executable, "device": self.device, "out": out}
+            command = [word.format(**values) for word in shlex.split(f"{item.command} {size}")]
+            with self._log.open("a") as log:
+                print(f"\n=== {item.name}: {shlex.join(command)}", file=log)
+            outcome, detail = process.run(command, self._log, self._must_stop, patience)
+            record = Record(
+                item.name,
+                self.device,
+                self.hardware,
+                outcome,
+                detail,
+                commit=self.commit,
+                backend=self.backend,
+                arch=self.arch,
+                blocks=item.blocks,
+                versions=self._machine | {name: found for name, found in packages.items() if found},
+            )
+            report = next(Path(out).glob("*.json"), None)
+            return _with_report(record, report) if report else record
+
+    def _device_works(self) -> bool:
+        """A device that stays broken would otherwise be recorded against every later item."""
+        if self.device == "cpu":
+            return True
+        code = f"import torch; assert torch.ones(8, device='{self.device}').sum() == 8"
+        probe = process.run(
+            [sys.executable, "-c", code], self._log, self._must_stop, _PROBE_SECONDS
+        )
+        if probe.outcome not in ("passed", "stopped"):
+            print(f"The device no longer works: {probe.detail}")
+        return probe.outcome == "passed"
+
+
+def _with_report(record: Record, path: Path) -> Record:
+    report = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.4g}"))
+    rows = [Result(**row) for row in report["results"]]
+    return replace(
+        record,
+        dtype=report["machine"]["dtype"],
+        rows=[row for row in rows if row.figures or "needs a CUDA device" not in row.note],
+        targets=[Verdict(**target) for target in report["targets"]],
+    )
+
+
+def standing(device: str) -> str:
+    """Whether the installed kernels have been qualified on this kind of device."""
+    session = Session(device, Path(), 0)
+    here = (session.hardware, session.backend)
+    records = [record for record in results.read() if (record.hardware, record.backend) == here]
+    current = [record for record in records if record.is_current]
+    passed = [record.item for record in current if record.outcome == "passed"]
+    if faults := [f"{each.item} {each.outcome}" for each in current if each.outcome != "passed"]:
+        return f"not qualified: {', '.join(faults)}"
+    if ("doctor" if device == "npu" else "kernels") in passed:
+        return f"qualified: {len(passed)} item(s) passed with these kernels"
+    reason = "its results are of other kernels" if records else "it has no results"
+    return f"not qualified: {reason}; `make qualify` in a checkout checks them"

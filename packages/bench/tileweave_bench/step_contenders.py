@@ -1,0 +1,95 @@
+"""The jobs that `tileweave bench step` compares, as overrides of `tileweave train`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tileweave_bench.targets import IN_MOE_LAYER
+from tileweave_recipes.compose import load_config
+from tileweave_recipes.config import Config
+from tileweave_recipes.planning.estimate import estimate
+from tileweave_recipes.trainers.megatron import has_transformer_engine, settings_of
+
+_CPU_JOB = """
+    model.num_layers=4 model.hidden_size=512 model.num_heads=8 model.num_kv_heads=2
+    model.head_dim=64 model.num_experts=32 model.top_k=4 model.expert_size=256
+    model.shared_expert_size=0 train.seq_length=256 train.global_batch_size=8 train.dtype=bfloat16
+"""
+_ACCELERATOR_JOB = """
+    model.num_layers=16 model.hidden_size=1024 model.num_heads=16 model.num_kv_heads=8
+    model.head_dim=64 model.num_experts=32 model.top_k=8 model.expert_size=512
+    model.shared_expert_size=512 model.vocab_size=49152 train.seq_length=4096
+    train.global_batch_size=8 train.micro_batch_size=4 train.dtype=bfloat16
+"""
+
+_STOCK = "kernels.backend=stock"
+
+
+class Contender(NamedTuple):
+    case: str
+    name: str
+    config: Config
+
+
+def contenders(overrides: Sequence[str]) -> list[Contender]:
+    """The benchmark's own model runs without and with mHC, unless the overrides choose."""
+    keys = {override.partition("=")[0] for override in overrides}
+    jobs = [list(overrides)]
+    if not keys & {"model", "recipe", "model.pretrained"}:
+        on_cpu = load_config([*overrides, "dry_run=true"]).train.device == "cpu"
+        own = (_CPU_JOB if on_cpu else _ACCELERATOR_JOB).split()
+        forms = [[]] if "model.mhc" in keys else [["model.mhc=none"], ["model.mhc=classic"]]
+        jobs = [[*own, *form, *overrides] for form in forms]
+    found = []
+    for job in jobs:
+        config = load_config(job)
+        if config.kernels.stock:
+            raise ValueError("kernels=stock is always measured; name the kernels to set beside it")
+        for name, changes in _variants(config).items():
+            found.append(Contender(_describe(config), name, load_config([*job, *changes])))
+    return found
+
+
+def is_standard(overrides: Sequence[str]) -> bool:
+    """Whether they leave the benchmark's own job, for which the targets are set."""
+    keys = {override.partition("=")[0] for override in overrides}
+    return keys <= {"framework", "kernels", "model.mhc", "train.device"}
+
+
+def _variants(config: Config) -> dict[str, list[str]]:
+    if config.framework.name == "megatron":
+        ours: dict[str, list[str]] = {"Tileweave": []}
+        if settings_of(config).dispatch == config.kernels.transport == "auto":
+            ours[IN_MOE_LAYER] = ["framework.dispatch=megatron"]
+        return _megatron_variants(config) | ours
+    if config.framework.name == "deepspeed" and not config.model.pretrained:
+        native, autoep = "framework.autoep=false", "framework.autoep=true"
+        variants = {
+            "DeepSpeed MoE": [_STOCK, native],
+            "AutoEP": [_STOCK, autoep],
+            "Tileweave": [native],
+            "Tileweave in AutoEP": [autoep],
+        }
+        is_split = config.layout.tp > 1  # AutoEP has no tensor parallelism.
+        return {name: row for name, row in variants.items() if not (is_split and autoep in row)}
+    return {"stock": [_STOCK], "Tileweave": []}
+
+
+def _megatron_variants(config: Config) -> dict[str, list[str]]:
+    on_gpu = config.train.device == "cuda"
+    experts = {"SequentialMLP": [_STOCK]}
+    if on_gpu and has_transformer_engine():
+        experts["TEGroupedMLP"] = [_STOCK, "framework.grouped_gemm=true"]
+    suffix = "" if config.model.mhc == "none" else ", fused mHC" if on_gpu else ", eager mHC"
+    mhc = f"framework.fused_mhc={on_gpu}"
+    return {
+        f"{name}, {dispatcher}{suffix}": [*changes, f"framework.dispatcher={dispatcher}", mhc]
+        for name, changes in experts.items()
+        for dispatcher in ("alltoall", "allgather")
+    }
+
+
+def _describe(config: Config) -> str:
+    millions = estimate(config).num_parameters / 1e6
+    sizes = [f"{name} {size}" for name, size in config.layout.sizes.items() if size > 1]
+    mhc = "no" if config.model.mhc == "none" else config.model.mhc
+    return ", ".join([f"{millions:.0f}M", config.train.dtype, *sizes, f"{mhc} mHC"])

@@ -1,1 +1,0 @@
-"""Benchmarks: Tileweave beside its peers, in one run."""
