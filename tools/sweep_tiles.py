@@ -5,8 +5,7 @@
 The first round times each op with each candidate tile. The second takes each op's best tile and
 times whole passes, in both launch modes and in several task orders. The last times whole steps:
 the winner against the megakernel and the lean tiles. Processes compile and plan side by side, and
-take turns on the GPU. The mHC choices come before all that, and are all that a bare `--kinds`
-measures. Each candidate is checked first.
+take turns on the GPU. Each candidate is checked first.
 """
 
 import argparse
@@ -22,7 +21,6 @@ from itertools import product
 from pathlib import Path
 
 import torch
-from mhc_trials import fastest_choices
 from tile_trials import Times, Trial, join, run_trial
 
 import tileweave
@@ -163,7 +161,7 @@ def last_round(kind: str, winner: Tiling, pool: Executor, log: Path) -> Tiling:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--kinds", nargs="*", choices=SHAPE_OF_KIND, default=list(SHAPE_OF_KIND))
+    parser.add_argument("--kinds", nargs="+", choices=SHAPE_OF_KIND, default=list(SHAPE_OF_KIND))
     parser.add_argument("--output", type=Path, default=Path("tiles.json"))
     parser.add_argument("--log", type=Path, default=Path("tile_sweep.jsonl"), help="every timing")
     parser.add_argument("--processes", type=int, default=min(16, len(os.sched_getaffinity(0))))
@@ -171,18 +169,14 @@ def main() -> None:
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() != (9, 0):
         sys.exit("The sweep needs a Hopper GPU.")
     context, table = multiprocessing.get_context("spawn"), dict(built_in_table())
-    mhc, num_failed = fastest_choices(_GPU)
-    choices = {name: getattr(mhc, name) for name in Table._field_defaults}
-    save = partial(write_table, args.output, table, torch.cuda.get_device_name(), **choices)
-    save()
-    print(choices, flush=True)
+    num_failed = 0
     with ProcessPoolExecutor(args.processes, context, join, (context.Lock(),)) as pool:
         for kind in args.kinds:
             tiles = measure(pool, first_round(kind), args.log)
             passes = measure(pool, second_round(kind, tiles), args.log)
             num_failed += sum("failed" in times for _, times in tiles + passes)
             table[kind] = last_round(kind, choose(passes), pool, args.log)
-            save()
+            write_table(args.output, table, torch.cuda.get_device_name())
             print(kind, table[kind], flush=True)
     if num_failed:
         sys.exit(f"{num_failed} candidates failed; see above.")

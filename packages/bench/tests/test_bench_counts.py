@@ -30,10 +30,10 @@ def test_the_lean_tiles_meet_every_count(tmp_path, shape):
 
 @pytest.mark.full
 @pytest.mark.parametrize("shape", ["8192x4096", "4096x7168"])
-def test_the_lean_mhc_plans_meet_every_count(tmp_path, shape):
+def test_the_mhc_kernels_traffic_and_spills(tmp_path, shape):
     report = counts(tmp_path, "--shapes", "--mhc", shape)
     figures = [row["figures"] for row in report["results"]]
-    assert [each["traffic"] for each in figures] == [39, 33, 32, 27]
+    assert [each["traffic"] for each in figures] == [39, 32]
     assert not any(each["spilled_bytes"] for each in figures)
 
 

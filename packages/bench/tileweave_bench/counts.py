@@ -1,7 +1,6 @@
 """`tileweave bench counts`: what can be counted of the Hopper kernels with no GPU."""
 
 import argparse
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -40,12 +39,12 @@ from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, WeightGr
 from tileweave_kernels.triton import interpreting
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
-from tileweave_kernels.triton.moe.lean import LEAN_MHC, lean_tiling
+from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.precompile import rehearse
-from tileweave_kernels.triton.moe.tiling import Tiling, kind_of, tiling_for, using
+from tileweave_kernels.triton.moe.tiling import Tiling, kind_of, tiling_for
 from tileweave_kernels.triton.offline import compile_only, describe
 from tileweave_plan import token_bucket
-from tileweave_plan.mhc.footprints import side_traffic, stream_traffic
+from tileweave_plan.mhc.footprints import stream_traffic
 from tileweave_plan.mhc_graph import MhcSpec
 from tileweave_plan.moe import MoeSpec
 
@@ -77,7 +76,7 @@ def main(argv: list[str]) -> int:
     for (num_tokens, hidden_size), form in product(args.mhc, mhc.FORMS):
         name = f"mHC {num_tokens}x{hidden_size} {form}"
         spec = MhcSpec(token_bucket(num_tokens), hidden_size, shifted=form == "shifted")
-        cases.append(Case(name, partial(_count_mhc, name, spec), mhc_count_targets(spec.shifted)))
+        cases.append(Case(name, partial(_count_mhc, name, spec), mhc_count_targets()))
     cases += [Case(kind, partial(_count_spills, kind), spill_targets()) for kind in args.spills]
     return run_cases("counts", cases, _CPU, _DTYPE, args.output_dir, charted="spilled_bytes")
 
@@ -149,22 +148,11 @@ def _count_spills(kind: str) -> list[Result]:
 
 def _count_mhc(case: str, spec: MhcSpec) -> list[Result]:
     """Traffic is in values for each token and column."""
-
-    def count() -> dict[str, float]:
-        with compile_only(_ARCH) as kernels:
-            precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
-        plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
-        side = sum(map(side_traffic, plans), Counter[str]())
-        size = spec.num_tokens * spec.hidden_size
-        return {
-            "traffic": sum(map(stream_traffic, plans)),
-            **{f"{name}_traffic": values / size for name, values in side.items()},
-            "spilled_bytes": _most_spilled(kernels),
-        }
-
-    ours = count()
-    with using(LEAN_MHC):
-        return [Result(case, OURS, ours, _NOTE), Result(case, LEAN, count(), _NOTE)]
+    with compile_only(_ARCH) as kernels:
+        precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
+    plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
+    figures = {"traffic": sum(map(stream_traffic, plans)), "spilled_bytes": _most_spilled(kernels)}
+    return [Result(case, OURS, figures, _NOTE)]
 
 
 def _most_spilled(kernels: Sequence[Any]) -> int:

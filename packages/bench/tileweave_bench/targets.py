@@ -69,8 +69,8 @@ def fp8_targets(shape: MoeShape, device: torch.device, peer: str) -> list[Target
     return targets if shape in WIDE_SHAPES and device.type == "cuda" else []
 
 
-def mhc_count_targets(shifted: bool) -> list[Target]:
-    return _also_lean([Target("traffic", most=28 if shifted else 33), _SPILLS])
+def mhc_count_targets() -> list[Target]:
+    return [_SPILLS]
 
 
 def scaling_targets(shape: MoeShape, scale: int, device: torch.device) -> list[Target]:

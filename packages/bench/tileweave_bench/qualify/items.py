@@ -206,13 +206,6 @@ ITEMS = [
         blocks=["fp8"],
         needs=["pytest"],
     ),
-    Item(
-        "kernels-mhc-lean",
-        "The lean mHC kernels against the reference",
-        "{python} -m pytest -v --full packages/core/tests/test_mhc_lean.py",
-        blocks=["mhc_lean"],
-        needs=["pytest"],
-    ),
     _fp8("dsv3-ep32")._replace(tiny=_TINY_MOE),
     _fp8("dsv3-ep8"),
     _doctor("doctor", "`tileweave doctor`", "--dtype bfloat16")._replace(tiny="--no-transports"),

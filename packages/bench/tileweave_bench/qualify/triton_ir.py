@@ -20,8 +20,6 @@ from triton.compiler import ASTSource, make_backend
 
 from tileweave_bench.moe_problems import SHAPES
 from tileweave_bench.qualify.fingerprint import digest
-from tileweave_kernels.triton.moe.lean import LEAN_MHC
-from tileweave_kernels.triton.moe.tiling import using
 from tileweave_kernels.triton.offline import compile_only
 from tileweave_recipes.config import Config
 from tileweave_recipes.planning.precompile import rehearsals
@@ -34,7 +32,6 @@ _JOBS: list[tuple[str, dict[str, Any]]] = [
     ("moe", {"ep": 2, "transport": "pull"}),
     ("fp8", {"shape": "dsv3-ep32", "fp8": "blockwise"}),
     *(("mhc", {"mhc": form}) for form in ("classic", "shifted")),
-    *(("mhc_lean", {"mhc": form}) for form in ("classic", "shifted")),
 ]
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
 
@@ -77,15 +74,14 @@ def kernels_of(launches: Iterable[Callable[[], object]], arch: int) -> list[str]
     return texts
 
 
-def _kernels_of_job(arch: int, block: str, settings: dict[str, Any]) -> list[str]:
-    with using(LEAN_MHC if block == "mhc_lean" else None):
-        return kernels_of(dict(rehearsals(_config(**settings), arch)).values(), arch)
+def _kernels_of_job(arch: int, settings: dict[str, Any]) -> list[str]:
+    return kernels_of(dict(rehearsals(_config(**settings), arch)).values(), arch)
 
 
 def main(arch: int) -> None:
     blocks = {block: [triton.__version__] for block, _ in _JOBS}
     with multiprocessing.get_context("fork").Pool() as pool:
-        found = pool.starmap(partial(_kernels_of_job, arch), _JOBS, 1)
+        found = pool.map(partial(_kernels_of_job, arch), [job for _, job in _JOBS], 1)
     for (block, _), texts in zip(_JOBS, found, strict=True):
         blocks[block] += texts
     print(json.dumps({block: digest(texts) for block, texts in blocks.items()}))
