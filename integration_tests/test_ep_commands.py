@@ -34,15 +34,16 @@ def test_the_benchmark_times_every_transport_beside_both_stock_layers(tmp_path):
     rows = json.loads((tmp_path / "moe.json").read_text())["results"]
     figures = {row["contender"]: row["figures"] for row in rows}
     for name in ("tileweave", "tileweave collective", "tileweave push", "tileweave pull"):
-        assert figures[name].keys() >= {"step_ms", "vs_megatron", "vs_deepspeed"}
+        assert figures[name].keys() >= {"step_ms", "vs_best_peer"}
+    assert figures["megatron"]["error"] + figures["deepspeed"]["error"] < 1e-4
     assert 0.25 < figures["tileweave collective"]["of_bytes_by_route"] < 0.4
-    assert re.search(r"collective of_bytes_by_route <= 0.4 .* met", done.stdout)
+    assert re.search(r"collective: sends at most 0.4 .* met", done.stdout)
 
 
 FAULTY = """
 import os, sys
 import torch.distributed as dist
-from tileweave_bench import ep, ep_layers
+from tileweave_bench.moe import ep, ep_layers
 from tileweave_recipes.cli import main
 
 def raises_on_one_rank(weights):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tileweave_bench.step_contenders import contenders
+from tileweave_bench.step_jobs import contenders
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.training import loop

@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 import tileweave
-from tileweave_bench.moe_problems import SHAPES
+from tileweave_bench.moe.problems import SHAPES
 from tileweave_testing.mhc_cases import mhc_case
 from tileweave_testing.null_cuda import null_cuda
 

@@ -24,8 +24,8 @@ import torch
 from tile_trials import Times, Trial, join, run_trial
 
 import tileweave
-from tileweave_bench.moe_problems import SHAPE_OF_KIND, SHAPES, make_problem
-from tileweave_bench.timing import median_ms
+from tileweave_bench.harness.timing import median_ms
+from tileweave_bench.moe.problems import SHAPE_OF_KIND, SHAPES, make_problem
 from tileweave_kernels.moe_interface import Launch
 from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.tiling import (

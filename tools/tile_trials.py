@@ -12,7 +12,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime import OutOfResources
 
-from tileweave_bench.moe_problems import SHAPES, MoeProblem, make_problem
+from tileweave_bench.moe.problems import SHAPES, MoeProblem, make_problem
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
 from tileweave_kernels.status import check
 from tileweave_kernels.torch.moe import TorchMoe

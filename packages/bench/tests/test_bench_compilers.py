@@ -11,9 +11,11 @@ import triton
 import triton.language as tl
 from torch._dynamo.exc import FailOnRecompileLimitHit
 
-from tileweave_bench import mhc, mhc_peers, moe_peers
-from tileweave_bench.compilers import parallel_tuning, peer_compilers
-from tileweave_bench.roster import Unavailable
+from tileweave_bench.harness.comparison import Unavailable
+from tileweave_bench.harness.compilers import parallel_tuning, peer_compilers
+from tileweave_bench.mhc import peers as mhc_peers
+from tileweave_bench.mhc import problems as mhc
+from tileweave_bench.moe import peers as moe_peers
 from tileweave_kernels.triton.offline import compile_only
 
 CPU = torch.device("cpu")
@@ -30,7 +32,7 @@ def test_the_recompile_limit_is_an_error(monkeypatch):
 
 def test_compiled_peers_are_refused_while_the_compiler_is_off(monkeypatch):
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
-    inputs = mhc.random_inputs((2, 4, 8), False, torch.float32, CPU)
+    inputs = mhc.make_problem((2, 4, 8), False, torch.float32, CPU)
     for name in ("compiled", "megatron"):
         with pytest.raises(Unavailable, match="TORCHDYNAMO_DISABLE"):
             mhc_peers.PEERS[name](inputs)

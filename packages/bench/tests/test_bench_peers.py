@@ -10,12 +10,18 @@ import torch.nn.functional as F
 import triton.language as tl
 from triton.runtime import Autotuner
 
-from tileweave_bench import mhc, mhc_peers
-from tileweave_bench.mhc_check import MhcCheck
-from tileweave_bench.moe_check import expected_results, largest_error
-from tileweave_bench.moe_peers import PEERS, TransformerEngineFp8, step_of
-from tileweave_bench.moe_problems import ROUTINGS, MoeShape, make_problem
-from tileweave_bench.roster import PEER_SLACK, Unavailable
+from tileweave_bench.harness.comparison import PEER_SLACK, Unavailable
+from tileweave_bench.mhc import peers as mhc_peers
+from tileweave_bench.mhc import problems as mhc
+from tileweave_bench.mhc.problems import MhcCheck
+from tileweave_bench.moe.peers import PEERS, TransformerEngineFp8, step_of
+from tileweave_bench.moe.problems import (
+    ROUTINGS,
+    MoeShape,
+    expected_results,
+    largest_error,
+    make_problem,
+)
 from tileweave_kernels.reference.accuracy import TOLERANCE
 from tileweave_testing.accuracy import DEVICE
 
@@ -50,23 +56,23 @@ def test_liger_is_refused_without_its_autotuning(monkeypatch):
 @pytest.mark.parametrize("shifted", [False, pytest.param(True, marks=pytest.mark.full)])
 @pytest.mark.parametrize("peer", ["liger", pytest.param("megatron-fused", marks=pytest.mark.full)])
 def test_a_fused_boundary(peer, shifted, monkeypatch):
-    monkeypatch.setattr(mhc_peers, "_require_cuda", lambda inputs: None)
+    monkeypatch.setattr(mhc_peers, "require_cuda", lambda *_: None)
     if DEVICE.type == "cpu":  # The interpreter has no libdevice.
         monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", lambda x: tl.rsqrt(x))
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
-    inputs = mhc.random_inputs((5, 4, 48), shifted, DTYPE, DEVICE)
+    inputs = mhc.make_problem((5, 4, 48), shifted, DTYPE, DEVICE)
     with torch.compiler.set_stance("force_eager"):
-        errors = MhcCheck(inputs).errors(mhc_peers.PEERS[peer](inputs))
-    assert max(errors.values()) < PEER_SLACK * TOLERANCE[DTYPE]
+        error = MhcCheck(inputs).error(mhc_peers.PEERS[peer](inputs))
+    assert error < PEER_SLACK * TOLERANCE[DTYPE]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shifted", [False, True])
 def test_transformer_engines_boundary(shifted):
     pytest.importorskip("transformer_engine.pytorch.triton.mhc")
-    inputs = mhc.random_inputs((64, 4, 128), shifted, DTYPE, DEVICE)
-    errors = MhcCheck(inputs).errors(mhc_peers.transformer_engine(inputs))
-    assert max(errors.values()) < PEER_SLACK * TOLERANCE[DTYPE]
+    inputs = mhc.make_problem((64, 4, 128), shifted, DTYPE, DEVICE)
+    error = MhcCheck(inputs).error(mhc_peers.transformer_engine(inputs))
+    assert error < PEER_SLACK * TOLERANCE[DTYPE]
 
 
 class GroupedLinear(torch.nn.Module):

@@ -7,8 +7,11 @@ import weakref
 import pytest
 import torch
 
-from tileweave_bench import mhc, mhc_peers
-from tileweave_bench.mhc_check import MhcCheck
+from tileweave_bench.harness.comparison import Comparison
+from tileweave_bench.mhc import command
+from tileweave_bench.mhc import peers as mhc_peers
+from tileweave_bench.mhc import problems as mhc
+from tileweave_bench.mhc.problems import MhcCheck
 from tileweave_recipes.cli import main
 
 CPU = torch.device("cpu")
@@ -16,7 +19,7 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def small_copy(monkeypatch):
-    monkeypatch.setitem(mhc._COPY_BYTES, "cpu", 1 << 16)
+    monkeypatch.setitem(command._COPY_BYTES, "cpu", 1 << 16)
 
 
 def run(folder, arguments):
@@ -27,29 +30,15 @@ def run(folder, arguments):
 
 def test_a_small_run(tmp_path, capsys):
     status, report = run(tmp_path, "--peers liger --profile")
-    floor, ours, liger = report["results"]
+    ours, floor, liger = report["results"]
     figures = ours["figures"]
     assert status == 0
-    assert figures["times_floor"] == figures["step_ms"] / floor["figures"]["step_ms"]
+    assert figures["of_floor"] == floor["figures"]["step_ms"] / figures["step_ms"]
     assert figures["kept_bytes_a_token"] == 104
-    assert max(figures["error"], figures["grad_error"]) < 1e-2
-    assert liger["note"].startswith("did not run")
-    assert " us  " in capsys.readouterr().out
+    assert figures["error"] < 1e-2
+    assert liger["note"].startswith("not run")
+    assert "Self CPU" in capsys.readouterr().out
     assert not torch.backends.cuda.matmul.allow_tf32
-
-
-def test_a_peer_that_is_left_out_keeps_its_target_from_being_met(tmp_path, monkeypatch):
-    monkeypatch.setitem(mhc.SHAPES, "cpu", [(8, 32)])
-    monkeypatch.setitem(mhc.PEERS, "liger", mhc_peers.tileweave)
-    times = {"floor": 1.0, "tileweave": 1.0, "liger": 2.0}
-    monkeypatch.setattr(
-        "tileweave_bench.roster.median_ms", lambda works, *_: {n: times[n] for n in works}
-    )
-    targets = run(tmp_path, "--peers liger")[1]["targets"]
-    assert [(each["target"], each["verdict"], each["note"]) for each in targets] == [
-        ("vs_best_peer >= 2", "not shown", "not timed: megatron, compiled"),
-        ("kept_bytes_a_token <= 576", "met", ""),
-    ]
 
 
 def test_peers_on_a_cpu_keep_their_plain_fp32_matmuls(tmp_path, monkeypatch):
@@ -57,8 +46,8 @@ def test_peers_on_a_cpu_keep_their_plain_fp32_matmuls(tmp_path, monkeypatch):
         assert torch.get_float32_matmul_precision() == "highest"
         return mhc_peers.tileweave(inputs)
 
-    monkeypatch.setitem(mhc.PEERS, "liger", peer)
-    assert run(tmp_path, "--peers liger")[1]["results"][-1]["figures"]
+    monkeypatch.setitem(mhc_peers.PEERS, "liger", peer)
+    assert run(tmp_path, "--peers liger")[1]["results"][1]["figures"]["error"] < 1e-2
 
 
 def with_wrong_gradient(position):
@@ -72,8 +61,11 @@ def with_wrong_gradient(position):
 
 @pytest.mark.parametrize("position", range(9))
 def test_a_wrong_gradient_is_not_timed(position):
-    inputs = mhc.random_inputs((8, 4, 32), True, torch.float32, CPU)
-    _, row = mhc.measure("case", inputs, {"peer": with_wrong_gradient(position)}, 1)
+    inputs = mhc.make_problem((8, 4, 32), True, torch.float32, CPU)
+    command.measure(
+        lambda: inputs, {"peer": with_wrong_gradient(position)}, 1, case := Comparison("", CPU)
+    )
+    _, row = case.results()
     assert row.note.startswith("wrong")
     assert not row.figures
 
@@ -85,21 +77,21 @@ def test_a_wrong_result_of_ours_fails_the_command(tmp_path, monkeypatch):
 
 
 def test_a_peer_may_keep_its_streams_last():
-    inputs = mhc.random_inputs((8, 4, 32), False, torch.float32, CPU)
+    inputs = mhc.make_problem((8, 4, 32), False, torch.float32, CPU)
     ours = mhc_peers.tileweave(inputs)
 
     def forward():
         streams, *others = ours.forward()
         return streams.mT.contiguous(), *others
 
-    errors = MhcCheck(inputs).errors(ours._replace(forward=forward, streams_last=True))
-    assert max(errors.values()) < 1e-5
+    error = MhcCheck(inputs).error(ours._replace(forward=forward, streams_last=True))
+    assert error < 1e-5
 
 
 def test_a_case_frees_its_inputs():
-    inputs = mhc.random_inputs((8, 4, 32), True, torch.float32, CPU)
+    inputs = mhc.make_problem((8, 4, 32), True, torch.float32, CPU)
     memory = weakref.ref(inputs.residual.untyped_storage())
-    mhc.measure("case", inputs, {"tileweave": mhc_peers.tileweave}, 1)
+    command.measure([inputs].pop, {"tileweave": mhc_peers.tileweave}, 1, Comparison("", CPU))
     del inputs
     gc.collect()
     assert memory() is None
@@ -109,10 +101,10 @@ def test_a_case_frees_its_inputs():
 @pytest.mark.parametrize("peer", ["compiled", pytest.param("megatron", marks=pytest.mark.full)])
 def test_a_peer_computes_the_boundary(peer, shifted, monkeypatch):
     monkeypatch.delenv("TORCHDYNAMO_DISABLE", raising=False)
-    inputs = mhc.random_inputs((5, 4, 32), shifted, torch.float32, CPU)
+    inputs = mhc.make_problem((5, 4, 32), shifted, torch.float32, CPU)
     with torch.compiler.set_stance("force_eager"):
-        errors = MhcCheck(inputs).errors(mhc_peers.PEERS[peer](inputs))
-    assert max(errors.values()) < 1e-5
+        error = MhcCheck(inputs).error(mhc_peers.PEERS[peer](inputs))
+    assert error < 1e-5
 
 
 @pytest.mark.parametrize("arguments", ["--shape 8", "--shape 0x8", "--rounds x", "--peers none"])

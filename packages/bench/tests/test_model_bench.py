@@ -13,7 +13,7 @@ from tileweave_testing.transformers_cases import tiny_model
 
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
-    monkeypatch.setattr("tileweave_bench.report._draw", lambda *_: None)
+    monkeypatch.setattr("tileweave_bench.harness.report._draw", lambda *_: None)
     tiny_model("granitemoe").save_pretrained(tmp_path)
     return tmp_path
 
@@ -32,7 +32,8 @@ def test_a_small_run(folder):
     assert [row["case"] for row in rows[::2]] == ["generating 2 tokens", "fine-tuning on 8 tokens"]
     for ours, stock in zip(rows[::2], rows[1::2], strict=True):
         assert (
-            ours["figures"]["vs_stock"] == stock["figures"]["step_ms"] / ours["figures"]["step_ms"]
+            ours["figures"]["vs_best_peer"]
+            == stock["figures"]["step_ms"] / ours["figures"]["step_ms"]
         )
 
 
@@ -47,7 +48,7 @@ def test_lora_is_timed_beside_peft_and_its_factors_count(folder, monkeypatch):
     status, rows = run(folder, "--lora-rank=2")
     ours, stock = (row["figures"] for row in rows)
     assert status == 0
-    assert 0 < ours["peak_ratio"] == ours["peak_mib"] / stock["peak_mib"] < 1
+    assert 0 < ours["peak_mib"] < stock["peak_mib"]
     right = tileweave.mega_moe
     monkeypatch.setattr(tileweave, "mega_moe", lambda *a, lora, **k: right(*a, **k))
     assert run(folder, "--lora-rank=2")[0] == 1

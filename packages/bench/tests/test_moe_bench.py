@@ -9,24 +9,28 @@ import pytest
 import torch
 
 import tileweave
-from tileweave_bench import moe, moe_peers, moe_problems, targets, timing
-from tileweave_bench.moe_check import expected_results, largest_error
-from tileweave_bench.moe_peers import PEERS, grouped_mm_moe
-from tileweave_bench.moe_problems import SHAPES, MoeShape, make_problem
-from tileweave_bench.report import Result
-from tileweave_bench.roster import Roster
+from tileweave_bench.harness import timing
+from tileweave_bench.harness.comparison import Comparison
+from tileweave_bench.moe import measure, problems
+from tileweave_bench.moe.peers import PEERS, grouped_mm_moe
+from tileweave_bench.moe.problems import (
+    MoeShape,
+    expected_results,
+    largest_error,
+    make_problem,
+)
 from tileweave_recipes.cli import main
 
 TINY = "16,32,16,4,2"
-CPU, GPU = torch.device("cpu"), torch.device("cuda")
+CPU = torch.device("cpu")
 
 
 @pytest.fixture
 def quick(monkeypatch):
     """Short samples, no chart, and no garbage collection between cases."""
     monkeypatch.setattr("gc.collect", lambda: 0)
-    monkeypatch.setattr("tileweave_bench.timing._BATCH_MS", 0.0)
-    monkeypatch.setattr("tileweave_bench.report._draw", lambda *_: None)
+    monkeypatch.setattr("tileweave_bench.harness.timing._BATCH_MS", 0.0)
+    monkeypatch.setattr("tileweave_bench.harness.report._draw", lambda *_: None)
 
 
 def run(folder, arguments):
@@ -55,11 +59,11 @@ def test_other_experts_are_checked_and_timed_beside_swiglu(tmp_path, quick, monk
     assert status == 0
     for kind in ("gpt-oss", "geglu", "gelu"):
         ours, plain = (row["figures"] for row in rows_of(report, kind).values())
-        assert ours["times_swiglu"] == ours["step_ms"] / plain["step_ms"]
+        assert ours["vs_best_peer"] == plain["step_ms"] / ours["step_ms"]
     right = tileweave.mega_moe
 
     def wrong(*arguments, **keywords):
-        return right(*arguments, **keywords | {"swiglu_limit": 0.1})
+        return 1.1 * right(*arguments, **keywords)
 
     monkeypatch.setattr(tileweave, "mega_moe", wrong)
     status, report = run(tmp_path, "--other-experts")
@@ -75,7 +79,7 @@ def test_a_small_run(tmp_path):
         assert ours["vs_best_peer"] == peer["step_ms"] / ours["step_ms"]
         assert ours["of_floor"] == floor["step_ms"] / ours["step_ms"]
         assert 0 < ours["kept_mib"] < peer["kept_mib"]
-        assert rows["liger"]["note"] == "needs a CUDA device"
+        assert rows["liger"]["note"] == "not run: needs a CUDA device"
     assert rows_of(report, "10x tokens")["tileweave"]["figures"]["peak_ratio"] > 1
     assert torch.backends.cpu.get_cpu_capability() in report["machine"]["device"]
     assert {path.name for path in tmp_path.iterdir()} == {"moe.json", "moe.md", "moe.png"}
@@ -121,7 +125,7 @@ def test_a_failed_contender_gives_its_memory_back():
         references.append(weakref.ref(held))
         raise torch.OutOfMemoryError
 
-    with Roster("case", CPU).attempt("peer"):
+    with Comparison("case", CPU).attempt("peer"):
         fail()
     assert references[0]() is None
 
@@ -133,7 +137,7 @@ def test_a_stopped_run_keeps_its_finished_cases(tmp_path, monkeypatch, quick):
         saved.append(json.loads((tmp_path / "moe.json").read_text()))
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(moe, "_scaling", stop)
+    monkeypatch.setattr(measure, "measure_scaling", stop)
     status, report = run(tmp_path, "--peers")
     assert (status, report["complete"], saved) == (130, False, [report])
     assert rows_of(report, "skewed")["tileweave"]["figures"]
@@ -161,8 +165,8 @@ def test_a_case_that_cannot_be_set_up_leaves_the_next_to_run(tmp_path, monkeypat
             raise torch.OutOfMemoryError
         return make_problem(shape, routing, *others)
 
-    monkeypatch.setattr(moe, "make_problem", make)
-    status, report = run(tmp_path, "--peers")
+    monkeypatch.setattr(problems, "make_problem", make)
+    status, report = run(tmp_path, "--peers --scale 1")
     assert status == 1
     assert [row["case"] for row in report["results"] if row["figures"]] == [f"{TINY} skewed"] * 2
 
@@ -183,38 +187,12 @@ def test_the_reference_is_the_same_in_pieces():
     assert largest_error(expected_results(problem, 10), expected_results(problem)) < 1e-12
 
 
-def test_the_targets_need_every_peer_but_those_that_are_optional_and_absent(monkeypatch):
-    monkeypatch.setattr(moe_peers, "find_spec", lambda package: package == "sonicmoe")
-    options = moe._parser().parse_args(["--peers", "grouped_mm"])
-    even, skewed, large = moe._cases(SHAPES["dsv3-ep32"], torch.bfloat16, GPU, options)
-    peer, floor, megakernel, _, kept = even.targets
-    assert peer.peers == ["grouped_mm", "compiled", "liger", "sonicmoe"]
-    assert (peer.least, floor.least, megakernel.least, round(kept.most)) == (1, 0.88, 1, 343)
-    assert skewed.targets == even.targets
-    assert [target.most for target in large.targets] == [11, 11]
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype", "leasts"),
-    [
-        ("cpu", torch.bfloat16, [1.3, 0.9]),
-        ("cpu", torch.float32, [1.15, 0.9]),
-        ("granite-1b", torch.bfloat16, [1.2]),
-        ("decode-8", torch.bfloat16, [1]),
-    ],
-)
-def test_a_cpu_has_targets_of_its_own(shape, dtype, leasts):
-    even, *_ = moe._cases(SHAPES[shape], dtype, CPU, moe._parser().parse_args([]))
-    assert [target.least for target in even.targets if target.least > 0] == leasts
-    assert even.targets[0].peers == ["grouped_mm", "compiled"]
-
-
 def test_a_decoding_shape_is_checked_and_timed_without_a_backward(tmp_path, monkeypatch, quick):
     def forward_only(*arguments):
         assert not torch.is_grad_enabled()
         return 1.1 * grouped_mm_moe(*arguments)
 
-    monkeypatch.setattr(moe_problems, "DECODE_SHAPES", [moe.parse_shape(TINY)])
+    monkeypatch.setattr(problems, "DECODE_SHAPES", [problems.parse_shape(TINY)])
     monkeypatch.setitem(PEERS, "compiled", (lambda: forward_only, None))
     status, report = run(tmp_path, "--peers grouped_mm compiled")
     rows = rows_of(report, "even")
@@ -238,24 +216,3 @@ def test_a_call_of_over_a_second_gets_fewer_samples(monkeypatch):
     ms = timing.median_ms({"quick": lambda: 5.0, "slow": lambda: 4000.0}, CPU, 9, turns.append)
     assert ms == {"quick": 5.0, "slow": 4000.0}
     assert (turns.count("quick"), turns.count("slow")) == (2 + 9, 1 + 3)
-
-
-@pytest.mark.parametrize(
-    ("ratio", "peer", "obstacle", "verdict"),
-    [
-        (1.3, {"step_ms": 1}, "", "met"),
-        (1.29, {"step_ms": 1}, "", "missed"),
-        (1.29, {}, "", "missed"),
-        (3, {}, "", "not shown"),
-        (None, {"step_ms": 1}, "", "not shown"),
-        (3, {"step_ms": 1}, "another GPU", "not shown"),
-    ],
-)
-def test_verdicts(ratio, peer, obstacle, verdict):
-    target, *_ = targets.moe_targets(SHAPES["fine-7b"], torch.bfloat16, GPU, ["liger"])
-    results = [
-        Result("case", "tileweave", {"vs_best_peer": ratio} if ratio else {}),
-        Result("case", "liger", peer),
-        Result("another case", "liger", {"step_ms": 1}),
-    ]
-    assert targets.judge("case", target, results, obstacle).verdict == verdict

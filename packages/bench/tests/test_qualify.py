@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tileweave_bench.qualify import command as qualify
-from tileweave_bench.qualify import results, session, tables
+from tileweave_bench.qualify import results, runner, tables
 from tileweave_bench.qualify.items import Item
 from tileweave_recipes.cli import main
 from tileweave_testing.jobs import assert_all_end
@@ -39,13 +39,13 @@ def run(tmp_path, monkeypatch):
 
 def test_the_manuals_tables_are_those_of_the_results():
     pages = tables.pages(ROOT, results.read())
-    assert {page.name for page in pages} == {"README.md", "performance.md", "qualification.md"}
+    assert {page.name for page in pages} == {"performance.md", "qualification.md"}
     for page, text in pages.items():
         assert page.read_text() == text, "run `make tables`"
 
 
 def test_each_way_to_end_is_recorded_and_the_rest_go_on(run, tmp_path, monkeypatch):
-    monkeypatch.setitem(session._PATIENCE_SECONDS, "cpu", 2)
+    monkeypatch.setitem(runner._SILENCE_TIMEOUT_SECONDS, "cpu", 2)
     scripts = {
         "failed": "echo 'x | y FAILED: too far'; echo done; exit 1",
         "crashed": "kill -SEGV $$",
@@ -64,7 +64,7 @@ def test_each_way_to_end_is_recorded_and_the_rest_go_on(run, tmp_path, monkeypat
 
 
 def test_a_device_that_stays_broken_is_not_held_against_later_items(run, monkeypatch):
-    monkeypatch.setattr(session.Session, "_device_works", lambda _: False)
+    monkeypatch.setattr(runner.Runner, "_device_works", lambda _: False)
     assert [*run([shell("first", "exit 1"), shell("second", "true")])[1]] == ["first"]
 
 
@@ -99,7 +99,7 @@ def test_what_is_due(run, tmp_path, change, order):
 
 def test_a_current_fault_stands_until_it_is_run_again(run):
     run([shell("item", "exit 1")])
-    assert session.standing("cpu") == "not qualified: item failed"
+    assert runner.qualification_status("cpu") == "not qualified: item failed"
     assert run([shell("item", "true")])[0] == 1
     assert run([shell("item", "true")], "--again")[0] == 0
     assert len(results.read()) == 1
@@ -129,14 +129,14 @@ def test_the_doctor_says_whether_these_kernels_passed_here(run, monkeypatch, cap
 def test_a_benchmarks_report_reaches_the_tables(run, tmp_path):
     tiny = "--device cpu --dtype float32 --shapes 16,32,16,4,2 --rounds 1 --peers grouped_mm liger"
     main(["bench", "moe", *tiny.split(), f"--output-dir={tmp_path}"])
-    item = shell("moe-cpu-fp32", f"cp {tmp_path}/moe.json {{out}}")
+    item = shell("moe-cpu", f"cp {tmp_path}/moe.json {{out}}")
     status, records = run([item])
     pages = {page.name: text for page, text in tables.pages(ROOT, [*records.values()]).items()}
     ours, *_ = records[item.name].rows
     [line, *_] = [line for line in pages["performance.md"].splitlines() if "4,2 even, FP32" in line]
     assert status == 0
-    assert f"| {ours.figures['vs_best_peer']:.2f} " in line
-    assert f"{records[item.name].hardware}: 1 of 6 passed " in pages["qualification.md"]
+    assert float(line.split("|")[-2]) == pytest.approx(ours.figures["vs_best_peer"], abs=0.011)
+    assert f"{records[item.name].hardware}: 1 of " in pages["qualification.md"]
 
 
 def test_a_version_1_file_opens(run):

@@ -67,7 +67,7 @@ def test_tritons_fingerprint_follows_the_device_code_of_each_block(tmp_path):
 
 LAUNCH = """
 import sys, torch
-from tileweave_bench.qualify.ahead import step_of
+from tileweave_bench.qualify.precompile import step_of
 from tileweave_testing.null_cuda import null_cuda
 with null_cuda() as cuda, cuda.recording() as launches:
     step_of(*sys.argv[1:], torch.device("cpu"))()
@@ -81,7 +81,7 @@ print(len(launches))
     "job", ["moe/40,64,32,2,2/bfloat16 megakernel", "mhc/40x64/bfloat16/classic tileweave"]
 )
 def test_real_launches_find_what_was_compiled_ahead(tmp_path, job):
-    ahead = "from tileweave_bench.qualify.ahead import *; compile_ahead(90, *sys.argv[1:])"
+    ahead = "from tileweave_bench.qualify.precompile import *; precompile(90, *sys.argv[1:])"
     python("-c", ahead, *job.split(), TRITON_CACHE_DIR=str(tmp_path))
     compiled = {*tmp_path.glob("*/*.cubin")}
     assert int(python("-c", LAUNCH, *job.split(), TRITON_CACHE_DIR=str(tmp_path))) >= 5

@@ -1,22 +1,23 @@
 """`tileweave bench counts`: what can be counted of the Hopper kernels with no GPU."""
 
-import argparse
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
 from tileweave.mhc.compile import precompile_mhc
-from tileweave_bench import mhc, moe
-from tileweave_bench.arguments import use_tile_table
-from tileweave_bench.cases import Case, run_cases
-from tileweave_bench.moe_peers import grouped_mm_moe
-from tileweave_bench.moe_problems import (
+from tileweave_bench.harness.cases import Case, run_cases
+from tileweave_bench.harness.comparison import Comparison
+from tileweave_bench.harness.options import make_parser, parse
+from tileweave_bench.harness.results import OURS
+from tileweave_bench.harness.targets import PEAK, Target
+from tileweave_bench.mhc import problems as mhc
+from tileweave_bench.moe.peers import grouped_mm_moe
+from tileweave_bench.moe.problems import (
     GPU_SHAPES,
     SHAPE_OF_KIND,
     SHAPES,
@@ -24,15 +25,8 @@ from tileweave_bench.moe_problems import (
     MoeShape,
     make_problem,
     make_routes,
+    parse_shape,
     seeded,
-)
-from tileweave_bench.report import Result
-from tileweave_bench.roster import OURS
-from tileweave_bench.targets import (
-    LEAN,
-    mhc_count_targets,
-    moe_count_targets,
-    spill_targets,
 )
 from tileweave_kernels.ep_interface import Place
 from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, WeightGrads
@@ -57,31 +51,37 @@ _MODES: dict[str, tuple[Launch, Place | None]] = {
     "push": ("auto", Place(0, 2, 1, "push")),
     "pull": ("auto", Place(0, 2, 1, "pull")),
 }
-_NOTE = "counted for sm_90, not measured"
+LEAN = f"{OURS} lean"
+_PADDING = Target("at most {:.0%} padding", most=0.06, figure="padding")
+_SPILLS = Target("no spills", most=0, figure="spilled_bytes")
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser("tileweave bench counts", description=__doc__)
+    parser = make_parser("counts", __doc__, "--tile-table")
     add = parser.add_argument
-    add("--shapes", nargs="*", type=moe.parse_shape, default=GPU_SHAPES, help="as for bench moe")
+    add("--shapes", nargs="*", type=parse_shape, default=GPU_SHAPES, help="as for bench moe")
     add("--mhc", nargs="*", type=mhc.parse_shape, default=mhc.SHAPES["cuda"], metavar="TxH")
     add("--spills", nargs="+", choices=_KINDS, default=[], help="count these in every launch mode")
-    add("--tile-table", type=Path)
-    add("--output-dir", type=Path, default=Path("outputs/bench"))
-    args = parser.parse_args(argv)
+    args = parse(parser, argv)
     if interpreting():
         parser.error("Triton's interpreter compiles nothing; unset TRITON_INTERPRET")
-    use_tile_table(parser, args.tile_table)
-    cases = [Case(s.name, partial(_count_moe, s), moe_count_targets(s)) for s in args.shapes]
+    cases = []
+    for shape in args.shapes:
+        targets = [PEAK, *[_PADDING] * (shape.name == "qwen3-30b"), _SPILLS] * (shape in GPU_SHAPES)
+        cases.append(Case(shape.name, partial(_count_moe, shape), _also_lean(targets)))
     for (num_tokens, hidden_size), form in product(args.mhc, mhc.FORMS):
         name = f"mHC {num_tokens}x{hidden_size} {form}"
         spec = MhcSpec(token_bucket(num_tokens), hidden_size, shifted=form == "shifted")
-        cases.append(Case(name, partial(_count_mhc, name, spec), mhc_count_targets()))
-    cases += [Case(kind, partial(_count_spills, kind), spill_targets()) for kind in args.spills]
+        cases.append(Case(name, partial(_count_mhc, spec), [_SPILLS]))
+    cases += [Case(k, partial(_count_spills, k), _also_lean([_SPILLS])) for k in args.spills]
     return run_cases("counts", cases, _CPU, _DTYPE, args.output_dir, charted="spilled_bytes")
 
 
-def _count_moe(shape: MoeShape) -> list[Result]:
+def _also_lean(targets: list[Target]) -> list[Target]:
+    return targets + [t._replace(contender=LEAN, wording=f"lean: {t.wording}") for t in targets]
+
+
+def _count_moe(shape: MoeShape, comparison: Comparison) -> None:
     """Runs the launches on meta tensors, with fresh weight gradients and with `main_grads`."""
     spec = MoeSpec(token_bucket(shape.num_tokens), *shape[2:])
     problem = make_problem(shape, "even", _DTYPE, _META)
@@ -95,16 +95,18 @@ def _count_moe(shape: MoeShape) -> list[Result]:
             ours = _peak_mib(partial(_step, program, problem, _DTYPE), problem)
         return {
             "peak_mib": ours,
-            "peak_vs_grouped_mm": ours / theirs,
             "padding": 1 - sum(counts) / sum(map(program.tiling.rows_multiplied, counts)),
             "spilled_bytes": _most_spilled(kernels),
         }
 
-    return [
-        Result(shape.name, OURS, count(tiling_for(spec, _ARCH)), _NOTE),
-        Result(shape.name, LEAN, count(lean_tiling(kind_of(spec, _ARCH))), _NOTE),
-        Result(shape.name, "grouped_mm", {"peak_mib": theirs}, _NOTE),
-    ]
+    _record(comparison, OURS, count(tiling_for(spec, _ARCH)))
+    _record(comparison, LEAN, count(lean_tiling(kind_of(spec, _ARCH))))
+    _record(comparison, "grouped_mm", {"peak_mib": theirs})
+
+
+def _record(comparison: Comparison, name: str, figures: Mapping[str, float]) -> None:
+    comparison.figures[name].update(figures)
+    comparison.notes[name] = "counted for sm_90, not measured"
 
 
 def _step(program: TritonMoeProgram, problem: MoeProblem, grad_dtype: torch.dtype) -> Any:
@@ -126,7 +128,7 @@ def _peak_mib(step: Callable[[], object], problem: MoeProblem) -> float:
     return (tracker.get_tracker_snapshot("peak")[_META]["Total"] - before) / 2**20
 
 
-def _count_spills(kind: str) -> list[Result]:
+def _count_spills(kind: str, comparison: Comparison) -> None:
     shape, dtype = SHAPES[_KINDS[kind]], "float32" if kind == "float32" else "bfloat16"
     spec = MoeSpec(token_bucket(shape.num_tokens), *shape[2:], dtype)
     spec = replace(spec, fp8="blockwise") if kind == "fp8" else spec
@@ -142,17 +144,17 @@ def _count_spills(kind: str) -> list[Result]:
             spills[mode] = _most_spilled(kernels)
         return spills | {"spilled_bytes": max(spills.values())}
 
-    tilings = {OURS: tiling_for(spec, _ARCH), LEAN: lean_tiling(kind)}
-    return [Result(kind, name, count(tiling), _NOTE) for name, tiling in tilings.items()]
+    _record(comparison, OURS, count(tiling_for(spec, _ARCH)))
+    _record(comparison, LEAN, count(lean_tiling(kind)))
 
 
-def _count_mhc(case: str, spec: MhcSpec) -> list[Result]:
+def _count_mhc(spec: MhcSpec, comparison: Comparison) -> None:
     """Traffic is in values for each token and column."""
     with compile_only(_ARCH) as kernels:
         precompile_mhc(spec.num_tokens, spec.hidden_size, dtype=_DTYPE, shifted=spec.shifted)
     plans = [TritonMhc().plan(spec, direction, _META) for direction in ("forward", "backward")]
     figures = {"traffic": sum(map(stream_traffic, plans)), "spilled_bytes": _most_spilled(kernels)}
-    return [Result(case, OURS, figures, _NOTE)]
+    _record(comparison, OURS, figures)
 
 
 def _most_spilled(kernels: Sequence[Any]) -> int:

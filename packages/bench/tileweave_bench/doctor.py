@@ -107,19 +107,19 @@ def _frameworks() -> Iterator[tuple[str, str]]:
 
     for name in framework_names():
         try:
-            obstacle = load_framework(name).unavailable()
+            reason = load_framework(name).unavailable()
         except ImportError as error:
-            obstacle = str(error)
-        yield name, f"unavailable: {obstacle}" if obstacle else "installed"
+            reason = str(error)
+        yield name, f"unavailable: {reason}" if reason else "installed"
 
 
 def _qualification(device_type: str) -> Iterator[tuple[str, str]]:
-    from tileweave_bench.qualify.session import standing
+    from tileweave_bench.qualify.runner import qualification_status
     from tileweave_recipes.machine.devices import device_name
 
     yield "device", device_name(device_type)
     try:
-        yield "kernels", standing(device_type)
+        yield "kernels", qualification_status(device_type)
     except Exception as error:  # The checks below say more about kernels that do not compile.
         yield "kernels", f"unknown: {error}"
 
@@ -130,16 +130,16 @@ def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:
 
     for name in backend_names():
         try:
-            obstacle = load_backend(name).unavailable(device)
+            reason = load_backend(name).unavailable(device)
         except Exception as error:
             yield name, Finding("FAILED", f"it does not load: {error!r}")
             continue
         if caveat := getattr(load_backend(name), "caveat", None):
             yield name, Finding("note", caveat)
-        if obstacle:
-            yield name, Finding("unavailable", obstacle)
+        if reason:
+            yield name, Finding("unavailable", reason)
             continue
-        yield f"{name} moe", judge(partial(moe_error, device, dtype, name), dtype)
+        yield f"{name} moe", judge(partial(moe_error, device, dtype, backend=name), dtype)
         for form in ("classic", "shifted"):
             measure = partial(mhc_error, device, dtype, name, form == "shifted")
             yield f"{name} mhc {form}", judge(measure, dtype)

@@ -1,41 +1,43 @@
 """`tileweave bench model`: a Hugging Face MoE on Tileweave, beside transformers' default."""
 
-import argparse
 import copy
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileweave_bench.cases import Case, run_cases
-from tileweave_bench.report import Result
-from tileweave_bench.roster import OURS, Roster
-from tileweave_bench.targets import lora_targets, model_targets
-from tileweave_bench.timing import fastest_matmul_dtype, peak_bytes
+from tileweave_bench.harness.cases import Case, run_cases
+from tileweave_bench.harness.comparison import Comparison
+from tileweave_bench.harness.options import make_parser, parse
+from tileweave_bench.harness.results import OURS
+from tileweave_bench.harness.timing import fastest_matmul_dtype, peak_bytes
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_recipes.commands.arguments import count
-from tileweave_recipes.compose import compose
 from tileweave_recipes.machine.versions import missing_extra
 
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _STOCK = "transformers"
 _PROMPT_TOKENS = 4
 
 
 def main(argv: list[str]) -> int:
-    standard = compose(["recipe=finetune"]).model.pretrained
-    parser = _parser(standard)
-    args = parser.parse_args(argv)
-    device, dtype = torch.device(args.device), getattr(torch, args.dtype)
-    if device.type == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda: torch finds no CUDA device")
-    if obstacle := missing_extra("transformers", "transformers"):
-        parser.error(obstacle)
-    if args.lora_rank and (obstacle := missing_extra("peft", "lora")):
-        parser.error(obstacle)
+    parser = make_parser("model", __doc__, "--device", "--dtype", "--rounds")
+    parser.set_defaults(rounds=5)
+    add = parser.add_argument
+    add("--model", default=GRANITE, help="a hub name or a folder (default: %(default)s)")
+    add("--tokens", type=count, help="in a step: 512, or 32 on a processor that lacks the dtype")
+    add("--new-tokens", type=count, default=32, help="how many to generate")
+    add("--lora-rank", type=count, help="time a step of LoRA on the experts, beside PEFT's")
+    args = parse(parser, argv)
+    device, dtype = args.device, args.dtype
+    for package, extra in [
+        ("transformers", "transformers"),
+        *[("peft", "lora")] * bool(args.lora_rank),
+    ]:
+        if reason := missing_extra(package, extra):
+            parser.error(reason)
     try:
         models = _load(args.model, dtype, device, args.lora_rank)
     except (OSError, ValueError) as error:
@@ -46,36 +48,19 @@ def main(argv: list[str]) -> int:
     # At a rate of 0 the optimizer does all its work, and every step meets the same weights.
     trained = [weight for weight in models[_STOCK].parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=0, fused=True)
-    has_targets = (args.model, dtype) == (standard, torch.bfloat16)
-    print(args.model)
+    works = {
+        f"generating {args.new_tokens} tokens": partial(
+            _measure, partial(_generate, args.new_tokens)
+        ),
+        f"fine-tuning on {size[1]} tokens": partial(_measure, partial(_fine_tune, optimizer)),
+    }
     if args.lora_rank:
         name = f"LoRA of rank {args.lora_rank} on {size[1]} tokens"
-        measure = partial(_measure_lora, name, optimizer, models, tokens, args.rounds)
-        case = Case(name, measure, lora_targets(args.lora_rank) * has_targets)
-        return run_cases("model", [case], device, dtype, args.output_dir, ["transformers", "peft"])
-    works = {
-        f"generating {args.new_tokens} tokens": partial(_generate, args.new_tokens),
-        f"fine-tuning on {size[1]} tokens": partial(_fine_tune, optimizer),
-    }
-    cases = []
-    for name, work in works.items():
-        measure = partial(_measure, name, work, models, tokens, args.rounds)
-        cases.append(Case(name, measure, model_targets(work.func is _fine_tune) * has_targets))
-    return run_cases("model", cases, device, dtype, args.output_dir, ["transformers"])
-
-
-def _parser(standard: str) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="tileweave bench model", description=__doc__)
-    add = parser.add_argument
-    add("--model", default=standard, help="a hub name or a folder (default: %(default)s)")
-    add("--tokens", type=count, help="in a step: 512, or 32 on a processor that lacks the dtype")
-    add("--new-tokens", type=count, default=32, help="how many to generate")
-    add("--lora-rank", type=count, help="time a step of LoRA on the experts, beside PEFT's")
-    add("--device", choices=("cuda", "cpu"), default="cuda" if torch.cuda.is_available() else "cpu")
-    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
-    add("--rounds", type=count, default=5)
-    add("--output-dir", type=Path, default=Path("outputs/bench"))
-    return parser
+        works = {name: partial(_measure_lora, optimizer)}
+    targets = None if (args.model, dtype) == (GRANITE, torch.bfloat16) else ()
+    cases = [Case(n, partial(w, models, tokens, args.rounds), targets) for n, w in works.items()]
+    print(args.model)
+    return run_cases("model", cases, device, dtype, args.output_dir, ["transformers", "peft"])
 
 
 def _load(
@@ -120,40 +105,31 @@ def _loss(model: Any, tokens: Tensor) -> Tensor:
 
 
 def _measure(
-    case: str,
     work: Callable[[Any, Tensor], None],
     models: Mapping[str, Any],
     tokens: Tensor,
     rounds: int,
-) -> list[Result]:
-    roster, losses = Roster(case, tokens.device), {_STOCK: _loss(models[_STOCK], tokens)}
-    with roster.attempt(OURS):
-        losses[OURS] = _loss(models[OURS], tokens)
-        roster.judge_error(OURS, relative_error(losses[OURS], losses[_STOCK]), models[OURS].dtype)
-    step_ms = roster.median_ms({n: partial(work, m, tokens) for n, m in models.items()}, rounds)
-    results = []
-    for name, ms in step_ms.items():
-        figures = {"step_ms": ms, "loss": losses[name].item()}
-        figures |= {"vs_stock": step_ms[_STOCK] / ms} if _STOCK in step_ms else {}
-        results.append(Result(case, name, figures))
-    return results + roster.absentees()
+    comparison: Comparison,
+) -> None:
+    expected = _loss(models[_STOCK], tokens)
+    with comparison.attempt(OURS):
+        error = relative_error(_loss(models[OURS], tokens), expected)
+        comparison.check(OURS, error, models[OURS].dtype)
+    comparison.time("step_ms", {n: partial(work, m, tokens) for n, m in models.items()}, rounds)
 
 
 def _measure_lora(
-    case: str,
     optimizer: torch.optim.Optimizer,
     models: Mapping[str, Any],
     tokens: Tensor,
     rounds: int,
-) -> list[Result]:
+    comparison: Comparison,
+) -> None:
     """A peak is all but the frozen weights: it includes the factors and the optimizer's state."""
     work = partial(_fine_tune, optimizer)
-    results, peaks = _measure(case, work, models, tokens, rounds), {}
+    _measure(work, models, tokens, rounds, comparison)
     held = sum(t.nbytes for w, state in optimizer.state.items() for t in (w, *state.values()))
-    for name in (row.contender for row in results if row.figures):
+    for name in models.keys() - comparison.dropped:
         optimizer.zero_grad()
-        peaks[name] = held + peak_bytes(partial(work, models[name], tokens), tokens.device)
-    figures = {name: {"peak_mib": peak / 2**20} for name, peak in peaks.items()}
-    if len(peaks) == 2:
-        figures[OURS]["peak_ratio"] = peaks[OURS] / peaks[_STOCK]
-    return [replace(r, figures={**r.figures, **figures.get(r.contender, {})}) for r in results]
+        peak = held + peak_bytes(partial(work, models[name], tokens), tokens.device)
+        comparison.figures[name]["peak_mib"] = peak / 2**20

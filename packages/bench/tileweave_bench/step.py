@@ -1,26 +1,22 @@
 """`tileweave bench step`: whole training steps on Tileweave's layers and the framework's own."""
 
-import argparse
 import statistics
-import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from hydra.errors import HydraException
 
-from tileweave_bench.cases import Case, run_cases
-from tileweave_bench.report import Result
-from tileweave_bench.roster import Roster
-from tileweave_bench.step_contenders import Contender, contenders, is_standard
-from tileweave_bench.targets import step_targets
-from tileweave_bench.timing import peak_bytes
+from tileweave_bench.harness.cases import Case, run_cases
+from tileweave_bench.harness.comparison import Comparison
+from tileweave_bench.harness.options import make_parser, parse
+from tileweave_bench.harness.timing import peak_bytes
+from tileweave_bench.step_jobs import Contender, contenders, is_standard
 from tileweave_recipes.commands.arguments import count
 from tileweave_recipes.config import Config
 from tileweave_recipes.machine.launch import launch
@@ -38,7 +34,8 @@ class _Run(NamedTuple):
 
 
 def main(argv: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="tileweave bench step", description=__doc__)
+    parser = make_parser("step", __doc__, "--rounds")
+    parser.set_defaults(rounds=1)
     parser.add_argument(
         "overrides",
         nargs="*",
@@ -48,46 +45,44 @@ def main(argv: list[str]) -> int:
     parser.add_argument(
         "--steps", type=count, help="timed steps in a round (default: 5, or 3 on a CPU)"
     )
-    parser.add_argument(
-        "--rounds", type=count, default=1, help="how often the contenders take turns (default: 1)"
-    )
-    parser.add_argument("--output", type=Path, default=Path("outputs/bench"), metavar="FOLDER")
-    arguments = parser.parse_intermixed_args(argv)
+    args = parse(parser, argv)
     try:
-        entrants = contenders(arguments.overrides)
+        jobs = contenders(args.overrides)
     except (ValueError, HydraException) as error:
         parser.error(str(error))
-    config = entrants[0].config
-    device, dtype = torch.device(config.train.device), getattr(torch, config.train.dtype)
-    num_steps = arguments.steps or (3 if device.type == "cpu" else 5)
-    cases = []
-    for case, group in groupby(entrants, lambda entrant: entrant.case):
-        rivals = list(group)
-        stock = [rival.name for rival in rivals if rival.config.kernels.stock]
-        targets = step_targets(config.framework.name, device, stock)
-        compare = partial(_compare, case, rivals, num_steps, arguments.rounds)
-        cases.append(Case(case, compare, targets if is_standard(arguments.overrides) else ()))
-    folder = arguments.output
-    return run_cases("step", cases, device, dtype, folder, _PACKAGES, "tokens_per_second")
+    train = jobs[0].config.train
+    device, dtype = torch.device(train.device), getattr(torch, train.dtype)
+    num_steps = args.steps or (3 if device.type == "cpu" else 5)
+    targets = None if is_standard(args.overrides) else ()
+    cases = [
+        Case(case, partial(_compare, [*group], num_steps, args.rounds), targets)
+        for case, group in groupby(jobs, lambda job: job.case)
+    ]
+    return run_cases("step", cases, device, dtype, args.output_dir, _PACKAGES, "tokens_per_second")
 
 
 def _compare(
-    case: str, rivals: Sequence[Contender], num_steps: int, num_rounds: int
-) -> list[Result]:
+    jobs: Sequence[Contender], num_steps: int, num_rounds: int, comparison: Comparison
+) -> None:
     """Each turn has ranks of its own, so a job may fill the device, or fail, and harm no other."""
-    roster = Roster(case, torch.device("cpu"))
-    runs: dict[str, list[_Run]] = {rival.name: [] for rival in rivals}
-    for _, name, config in [*rivals] * num_rounds:
-        if name in roster.absent:
+    comparison.device = torch.device("cpu")  # This process leaves the GPU's memory to the ranks.
+    samples: dict[str, list[float]] = {job.name: [] for job in jobs}
+    for _, name, config in [*jobs] * num_rounds:
+        if name in comparison.dropped:
             continue
-        with roster.attempt(name):
+        with comparison.attempt(name):
             preload = load_framework(config.framework.name).preload
             where = (config.layout.num_ranks, config.train.device)
             run, *_ = launch(*where, measure, config, num_steps, preload=preload)
-            runs[name].append(run)
-            print(f"{case}, {name}: {statistics.median(run.seconds) * 1e3:.0f} ms", file=sys.stderr)
-    timed = [rival for rival in rivals if rival.name not in roster.absent]
-    return _results(timed, runs) + roster.absentees()
+            samples[name] += run.seconds
+            seconds = statistics.median(samples[name])
+            num_tokens = config.train.global_batch_size * config.train.seq_length
+            comparison.figures[name] = {
+                "step_ms": seconds * 1e3,
+                "tokens_per_second": num_tokens / seconds,
+                "peak_mib": run.peak_bytes / 2**20,
+                "first_loss": run.first_loss,
+            }
 
 
 def measure(device: torch.device, config: Config, num_steps: int) -> _Run:
@@ -129,23 +124,3 @@ def _random_batches(config: Config, step: int, data_rank: int, device: torch.dev
     shape = (config.num_micro_batches, config.train.micro_batch_size, config.train.seq_length + 1)
     rows = torch.randint(config.model.vocab_size, shape, generator=generator).to(device)
     return [Batch(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()) for batch in rows]
-
-
-def _results(rivals: Sequence[Contender], runs: Mapping[str, Sequence[_Run]]) -> list[Result]:
-    """`vs_stock` compares with the fastest stock contender."""
-    medians = {
-        name: statistics.median(s for run in runs[name] for s in run.seconds)
-        for _, name, _ in rivals
-    }
-    stock = [medians[name] for _, name, config in rivals if config.kernels.stock]
-    results = []
-    for case, name, config in rivals:
-        seconds, first = medians[name], runs[name][0]
-        num_tokens = config.train.global_batch_size * config.train.seq_length
-        figures = {"step_ms": seconds * 1e3, "tokens_per_second": num_tokens / seconds}
-        figures |= {"vs_stock": min(stock) / seconds} if stock else {}
-        if "DeepSpeed MoE" in medians:
-            figures["vs_deepspeed_moe"] = medians["DeepSpeed MoE"] / seconds
-        figures |= {"peak_mib": first.peak_bytes / 2**20, "first_loss": first.first_loss}
-        results.append(Result(case, name, figures))
-    return results

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tileweave import mega_moe
 from tileweave.moe.ops import moe_backward, moe_forward
-from tileweave_bench.timing import saved_bytes
+from tileweave_bench.harness.timing import saved_bytes
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
 

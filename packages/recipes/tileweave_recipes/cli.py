@@ -23,12 +23,12 @@ _COMMANDS = {
         "tileweave_bench.qualify.command:main",
         "run and record the checks and benchmarks for this device",
     ),
-    "bench moe": ("tileweave_bench.moe:main", "time the expert FFN beside its peers"),
+    "bench moe": ("tileweave_bench.moe.command:main", "time the expert FFN beside its peers"),
     "bench fp8": (
-        "tileweave_bench.fp8:main",
+        "tileweave_bench.moe.fp8:main",
         "time FP8 experts beside BF16 and Transformer Engine",
     ),
-    "bench mhc": ("tileweave_bench.mhc:main", "time the mHC boundary beside its peers"),
+    "bench mhc": ("tileweave_bench.mhc.command:main", "time the mHC boundary beside its peers"),
     "bench counts": (
         "tileweave_bench.counts:main",
         "count the GPU kernels' memory, padding and spills",

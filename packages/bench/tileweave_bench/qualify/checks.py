@@ -11,14 +11,11 @@ import torch
 
 import tileweave
 from tileweave.backends import select_backend
-from tileweave_bench import mhc_peers
-from tileweave_bench.mhc_check import MhcCheck
-from tileweave_bench.moe import LAUNCHES
-from tileweave_bench.moe_check import expected_results, largest_error
-from tileweave_bench.moe_problems import MoeProblem
+from tileweave_bench.mhc import peers
+from tileweave_bench.mhc.problems import MhcCheck
+from tileweave_bench.moe.problems import LAUNCHES, MoeProblem, expected_results, largest_error
 from tileweave_bench.qualify import problems
 from tileweave_bench.self_checks import judge
-from tileweave_kernels.mhc_interface import MhcInputs
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_recipes.reports.metrics import read_metrics
 
@@ -35,7 +32,8 @@ def check_kernels(names: Sequence[str], device: torch.device) -> bool:
         if isinstance(problem, MoeProblem):
             finding = judge(partial(_moe_error, problem, backend), problem.x.dtype)
         else:
-            finding = judge(partial(_mhc_error, problem, backend), problem.residual.dtype)
+            boundary = peers.tileweave(problem, backend)
+            finding = judge(partial(MhcCheck(problem).error, boundary), problem.residual.dtype)
         findings.append(finding)
         print(f"{name} on {backend}: {finding.status}: {finding.detail}")
     return all(finding.status == "ok" for finding in findings)
@@ -51,10 +49,6 @@ def _moe_error(problem: MoeProblem, backend: str) -> float:
     if error < TOLERANCE[problem.x.dtype] and not all(map(torch.equal, first, second)):
         raise RuntimeError(f"launch={' and '.join(launches)} gave different bits")
     return error
-
-
-def _mhc_error(inputs: MhcInputs, backend: str) -> float:
-    return max(MhcCheck(inputs).errors(mhc_peers.tileweave(inputs, backend)).values())
 
 
 def check_recipe(folder: Path, overrides: Sequence[str]) -> bool:

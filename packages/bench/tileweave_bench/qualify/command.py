@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tileweave_bench.qualify import results, tables
 from tileweave_bench.qualify.items import ITEMS, Item
-from tileweave_bench.qualify.session import Session
+from tileweave_bench.qualify.runner import Runner
 from tileweave_recipes.machine import signals
 from tileweave_recipes.machine.devices import count_devices, default_device_type
 
@@ -45,15 +45,15 @@ def main(argv: list[str]) -> int:
         if not any(fnmatch(item.name, pattern) for item in items):
             parser.error(f"{pattern!r} is none of {', '.join(item.name for item in items)}")
     items = [item for item in items if any(fnmatch(item.name, p) for p in args.items or ["*"])]
-    session = Session(device, args.output.absolute(), 60 * args.minutes, args.commit or _commit())
-    print(f"{'A rehearsal on ' * args.rehearse}{session.hardware}, backend {session.backend}")
-    due, num_faults = _due(session, items, [] if args.again or args.rehearse else records)
+    runner = Runner(device, args.output.absolute(), 60 * args.minutes, args.commit or _commit())
+    print(f"{'A rehearsal on ' * args.rehearse}{runner.hardware}, backend {runner.backend}")
+    due, num_faults = _due(runner, items, [] if args.again or args.rehearse else records)
     if args.list:
         for item in due:
             _say(item.name, "due")
         return 0
     with chdir(_ROOT), signals.on_stop_signal(signals.interrupt):
-        return int(_work(session, due, args.rehearse) + num_faults > 0)
+        return int(_work(runner, due, args.rehearse) + num_faults > 0)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -79,7 +79,7 @@ def _commit() -> str:
 
 
 def _due(
-    session: Session, items: Sequence[Item], records: Sequence[results.Record]
+    runner: Runner, items: Sequence[Item], records: Sequence[results.Record]
 ) -> tuple[list[Item], int]:
     """What to run, and how many current results are faults.
 
@@ -89,26 +89,26 @@ def _due(
     later: list[Item] = []
     num_faults = 0
     for item in items:
-        current = {each.hardware: each for each in records if session.covers(each, item)}
-        if record := current.get(session.hardware):
+        current = {each.hardware: each for each in records if runner.is_up_to_date(each, item)}
+        if record := current.get(runner.hardware):
             _say(item.name, f"{record.outcome} earlier", record.detail)
             num_faults += record.outcome != "passed"
-        elif obstacle := session.obstacle(item):
-            _say(item.name, "skipped", obstacle)
+        elif reason := runner.skip_reason(item):
+            _say(item.name, "skipped", reason)
         else:
             (later if current else due).append(item)
     return due + later, num_faults
 
 
-def _work(session: Session, items: Sequence[Item], rehearsal: bool) -> int:
+def _work(runner: Runner, items: Sequence[Item], rehearsal: bool) -> int:
     """Saves each result as it comes, and returns how many are faults."""
-    session.folder.mkdir(parents=True, exist_ok=True)
+    runner.folder.mkdir(parents=True, exist_ok=True)
     began, outcomes = time.monotonic(), []
-    with closing(session.run(items, rehearsal)) as records:
+    with closing(runner.run(items, rehearsal)) as records:
         for record in records:
             if not rehearsal:
                 results.add(record)
-                shutil.copy(results.FILE, session.folder)
+                shutil.copy(results.FILE, runner.folder)
             outcomes.append(record.outcome)
             seconds = time.monotonic() - began
             _say(record.item, f"{record.outcome} at {seconds:.0f} s", record.detail)
@@ -116,7 +116,7 @@ def _work(session: Session, items: Sequence[Item], rehearsal: bool) -> int:
                 print(f"    {each.case}: {each.target}: {each.value}, {each.verdict} {each.note}")
     if left := [item.name for item in items[len(outcomes) :]]:
         print(f"Left for the next call: {', '.join(left)}")
-    print(f"The log is in {session.folder}.")
+    print(f"The log is in {runner.folder}.")
     if outcomes and not rehearsal:
         print(f"The results are in {results.FILE}. `make tables` puts them in the manual.")
     return len(outcomes) - outcomes.count("passed")

@@ -17,7 +17,7 @@ _DEVICE_FAULT = re.compile(
 _FAILURE = re.compile(r".*(FAILED|ERROR SUMMARY|\| (wrong|failed|the case failed):).*")
 
 
-class Ending(NamedTuple):
+class ExitStatus(NamedTuple):
     outcome: str
     """As in a `Record`, or "stopped" if time ran out."""
     detail: str = ""
@@ -27,10 +27,10 @@ def run(
     command: Sequence[str],
     log: Path,
     must_stop: Callable[[], bool],
-    patience: float,
+    timeout: float,
     environment: Mapping[str, str] | None = None,
-) -> Ending:
-    """Adds its output to `log`. A command that is silent for `patience` seconds has hung."""
+) -> ExitStatus:
+    """Adds its output to `log`. A command that is silent for `timeout` seconds has hung."""
     settings = {**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})}
     with log.open("ab") as output:
         start = size = output.tell()
@@ -42,16 +42,16 @@ def run(
             env=settings,
             process_group=0,
         )
-    heard = time.monotonic()
+    last_output = time.monotonic()
     try:
         while process.poll() is None:
             if size != (size := log.stat().st_size):
-                heard = time.monotonic()
+                last_output = time.monotonic()
             if must_stop():
-                return Ending("stopped")
-            if time.monotonic() - heard > patience:
+                return ExitStatus("stopped")
+            if time.monotonic() - last_output > timeout:
                 last = _since(start, log).strip().rpartition("\n")[2]
-                return Ending("hung", f"silent for {patience:.0f} s after: {last}"[:200])
+                return ExitStatus("hung", f"silent for {timeout:.0f} s after: {last}"[:200])
             time.sleep(0.05)
     finally:
         with suppress(ProcessLookupError):
@@ -65,15 +65,17 @@ def _since(start: int, log: Path) -> str:
     return log.read_bytes()[start:].decode(errors="replace")
 
 
-def _judge(code: int, output: str) -> Ending:
+def _judge(code: int, output: str) -> ExitStatus:
     if code == 0:
-        return Ending("passed")
+        return ExitStatus("passed")
     if fault := _DEVICE_FAULT.search(output):
-        return Ending("device fault", _brief(fault[0]))
+        return ExitStatus("device fault", _brief(fault[0]))
     if code < 0:
-        return Ending("crashed", signal.strsignal(-code) or "")
+        return ExitStatus("crashed", signal.strsignal(-code) or "")
     failure = _FAILURE.search(output)
-    return Ending("failed", _brief(failure[0] if failure else output.strip().rpartition("\n")[2]))
+    return ExitStatus(
+        "failed", _brief(failure[0] if failure else output.strip().rpartition("\n")[2])
+    )
 
 
 def _brief(line: str) -> str:

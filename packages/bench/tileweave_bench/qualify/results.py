@@ -3,10 +3,12 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from pathlib import Path
 
+from tileweave_bench.harness.results import Result, Verdict
 from tileweave_bench.qualify.fingerprint import fingerprint
-from tileweave_bench.report import Result, Verdict, replace_text
+from tileweave_recipes.machine.files import replace_text
 
 FILE = Path(__file__).with_name("results.jsonl")
 _VERSION = 1
@@ -32,6 +34,14 @@ class Record:
     dtype: str = ""
     rows: Sequence[Result] = ()
     targets: Sequence[Verdict] = ()
+
+    @property
+    def cases(self) -> dict[str, list[Result]]:
+        return {case: [*rows] for case, rows in groupby(self.rows, lambda row: row.case)}
+
+    @property
+    def precision(self) -> str:
+        return self.dtype.replace("bfloat", "BF").replace("float", "FP")
 
     @property
     def is_current(self) -> bool:

@@ -1,42 +1,20 @@
 """The manual's tables, made from the results. A page marks one as `<!-- table: NAME -->`."""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatch
 from functools import partial
 from pathlib import Path
 
-from tileweave_bench.moe import LAUNCHES
+from tileweave_bench.harness.report import format_figure, markdown
+from tileweave_bench.harness.results import OURS, Result, fastest_peer, is_ours
+from tileweave_bench.harness.targets import TARGETS
 from tileweave_bench.qualify.items import ITEMS
 from tileweave_bench.qualify.results import Record
-from tileweave_bench.report import format_figure, markdown
-from tileweave_bench.roster import FLOOR, OURS
-
-_Case = Mapping[str, Mapping[str, float]]
-"""Each contender's figures."""
 
 _MARKED = re.compile(r"^<!-- table: (.+) -->\n(?s:.*?)^<!-- end -->", re.MULTILINE)
 _DEVICES = {"cuda": "NVIDIA GPUs", "cpu": "CPUs", "npu": "Ascend NPUs"}
-_DTYPES = {"bfloat16": "BF16", "float16": "FP16", "float32": "FP32"}
-
-# The README's rows: what to call each, its item, and the start of its case.
-_HEADLINES = [
-    ("Qwen3-30B's experts", "moe-qwen3-30b", "qwen3-30b even"),
-    ("DeepSeek-V3's experts", "moe-dsv3-ep32", "dsv3-ep32 even"),
-    ("Qwen3-30B's experts, 512 tokens", "moe-small-batch", "small-batch even"),
-    ("An mHC boundary", "mhc-8192x4096-classic", ""),
-    ("Small experts", "moe-cpu", "cpu even"),
-    ("Small experts", "moe-cpu-fp32", "cpu even"),
-    ("An mHC boundary", "mhc-1024x512-classic", ""),
-    ("A Megatron-Core step", "step-megatron", ""),
-    ("A Megatron-Core step with mHC", "step-megatron-mhc", ""),
-    ("A Megatron-Core step", "step-megatron-fp32", ""),
-    ("A DeepSpeed step", "step-deepspeed", ""),
-    ("Granite 1B, a fine-tuning step", "model", "fine-tuning"),
-    ("Granite 1B, generating", "model", "generating"),
-    ("Granite 1B, a LoRA step", "lora", ""),
-]
 
 
 def pages(root: Path, records: Sequence[Record]) -> dict[Path, str]:
@@ -49,162 +27,103 @@ def pages(root: Path, records: Sequence[Record]) -> dict[Path, str]:
     return {page: _MARKED.sub(fill, text) for page, text in texts.items() if _MARKED.search(text)}
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    """Without the columns that no row fills."""
-    used = [number for number in range(len(header)) if any(row[number] for row in rows)]
-    return markdown([[row[number] for number in used] for row in (header, *rows)])
-
-
 def _age(record: Record) -> str:
-    return "" if record.is_current else ", older kernels"
-
-
-def _grouped[Key](
-    records: Sequence[Record], key: Callable[[Record], Key]
-) -> dict[Key, list[Record]]:
-    groups: dict[Key, list[Record]] = {}
-    for record in records:
-        groups.setdefault(key(record), []).append(record)
-    return groups
+    return "" if record.is_current else ", earlier kernels"
 
 
 def _runs(records: Sequence[Record]) -> str:
+    """For each check, how its items ended on each kind of hardware."""
     rows = []
-    for shows in dict.fromkeys(item.shows for item in ITEMS):
-        cells = []
-        for device in _DEVICES:
-            names = [item.name for item in ITEMS if item.shows == shows and device in item.devices]
+    for title in dict.fromkeys(item.title for item in ITEMS):
+        row = {"Check": title}
+        for device, column in _DEVICES.items():
+            names = [item.name for item in ITEMS if item.title == title and device in item.devices]
             found = [each for each in records if each.device == device and each.item in names]
+            counts = Counter((each.hardware, each.outcome + _age(each)) for each in found)
             states = [
-                f"{hardware}: {_states(group, len(names))}"
-                for hardware, group in _grouped(found, lambda each: each.hardware).items()
+                f"{hardware}: {f'{number} of {len(names)} ' * (number < len(names))}{state}"
+                for (hardware, state), number in counts.items()
             ]
-            cells.append("; ".join(states) or ("not run" if names else ""))
-        rows.append([shows, *cells])
+            row[column] = "; ".join(states) or ("not run" if names else "")
+        rows.append(row)
     details = dict.fromkeys(f"- {each.hardware}: {each.detail}" for each in records if each.detail)
-    return "\n".join([_table(["Check", *_DEVICES.values()], rows), "", *details]).strip()
+    return "\n".join([markdown(rows), "", *details]).strip()
 
 
-def _states(records: Sequence[Record], total: int) -> str:
-    counts = Counter(record.outcome + _age(record) for record in records)
-    return " and ".join(f"{n} of {total} " * (n < total) + state for state, n in counts.items())
+def _targets(device: str, records: Sequence[Record]) -> str:
+    """Today's targets, with the range over each workload's cases on each kind of hardware."""
+    judged: dict[str, list[tuple[str, list[Result]]]] = defaultdict(list)
+    for record in records:
+        if record.device == device and record.targets and record.is_current:
+            judged[record.hardware] += record.cases.items()
+    rows = []
+    for workload in TARGETS[device]:
+        for number, target in enumerate(workload.targets):
+            rows.append({"Work": "" if number else workload.title, "Target": str(target)})
+            for hardware, cases in judged.items():
+                found = [target.judge(results) for case, results in cases if workload.has(case)]
+                values = sorted(each.value for each in found if each.value is not None)
+                ends = dict.fromkeys(map(target.format, values[:1] + values[-1:]))
+                verdicts = {each.verdict for each in found}
+                worst = min(verdicts, key=("missed", "not shown", "met").index, default="")
+                rows[-1][hardware] = f"{' to '.join(ends)}, {worst}" if ends else "not measured"
+    return markdown(rows)
 
 
-def _cases(record: Record) -> Mapping[str, _Case]:
-    cases: dict[str, dict[str, Mapping[str, float]]] = {}
-    for row in record.rows:
-        if row.figures:
-            name = re.sub(r", \w+ mHC$", "", row.contender)
-            cases.setdefault(row.case, {})[name] = row.figures
-    return cases
-
-
-def _sides(case: _Case) -> tuple[list[str], str | None]:
-    """Our contenders, with the default or else the fastest first; and the fastest peer."""
-    timed = sorted((n for n in case if "step_ms" in case[n]), key=lambda n: case[n]["step_ms"])
-    ours = [name for name in timed if name.lower().startswith(OURS)]
-    peers = [name for name in timed if name not in (*ours, FLOOR)]
-    return sorted(ours, key=lambda name: name.lower() != OURS), next(iter(peers), None)
-
-
-def _ratio(case: _Case, name: str, other: str) -> float:
-    """The recorded one, if there is one: it was taken before the times were rounded."""
-    recorded = case[name].get("of_floor" if other == FLOOR else "vs_best_peer")
-    return recorded or case[other]["step_ms"] / case[name]["step_ms"]
-
-
-def _verdict(record: Record, name: str) -> str:
-    targets = [each for each in record.targets if each.case == name]
-    unmet = [
-        f"`{each.target}` "
-        + (f"missed at {each.value:.3g}" if each.verdict == "missed" else each.verdict)
-        for each in targets
-        if each.verdict != "met"
-    ]
-    return ", ".join(unmet) or ("met" if targets else "")
-
-
-def _caption(record: Record) -> str:
-    versions = [f"{name} {version}" for name, version in record.versions.items()]
-    facts = [f"backend `{record.backend}`", *versions, f"commit {record.commit or 'unknown'}"]
-    return f"**{record.hardware}{_age(record)}:** {', '.join(facts)}."
-
-
-def _figures(
-    pattern: str, first: str, second: str, summary: bool, records: Sequence[Record]
-) -> str:
+def _figures(patterns: str, figure: str, second: str, records: Sequence[Record]) -> str:
     """A table for each machine: a row a case, a column a contender, and `second` in brackets."""
-    chosen = [record for record in records if fnmatch(record.item, pattern)]
+    groups = defaultdict(list)
+    for record in records:
+        if any(fnmatch(record.item, pattern) for pattern in patterns.split()):
+            groups[record.hardware + _age(record), record.commit].append(record)
     parts = []
-    for caption, group in _grouped(chosen, _caption).items():
-        rows = [row for record in group for row in _rows(record, first, second, summary)]
-        last = ["Speed-up", "Of the floor's speed", "Targets"]
-        header = [*dict.fromkeys(name for row in rows for name in row if name not in last), *last]
-        notes = dict.fromkeys(
-            f"- {row.contender}: {row.note}"
+    for (hardware, commit), group in groups.items():
+        rows = [row for record in group for row in _rows(record, figure, second)]
+        # Every row gets every column, so that the speed-up stays last.
+        columns = {name: "" for row in rows for name in row if name != "Speed-up"}
+        versions = {name: value for each in group for name, value in each.versions.items()}
+        versions |= {"threads": max(each.versions.get("threads", "") for each in group)}
+        facts = ", ".join(f"{name} {value}" for name, value in versions.items() if value)
+        notes = {
+            f"- {row.contender}: {row.note}": None
             for record in group
             for row in record.rows
-            if summary and row.note and "time_ratio" not in row.figures
-            if row.contender != FLOOR or FLOOR in header
-        )
+            if row.note and figure == "step_ms"
+        }
         if rows:
-            cells = [[row.get(name, "") for name in header] for row in rows]
-            parts += [caption, _table(header, cells), "\n".join(notes)]
+            caption = f"**{hardware}:** {facts}, commit {commit or 'unknown'}."
+            parts += [caption, markdown(columns | row for row in rows), "\n".join(notes)]
     return "\n\n".join(filter(None, parts)) or "Not measured."
 
 
-def _rows(record: Record, first: str, second: str, summary: bool) -> Iterator[dict[str, str]]:
-    for name, case in _cases(record).items():
-        is_scaling = any("time_ratio" in figures for figures in case.values())
+def _rows(record: Record, figure: str, second: str) -> Iterator[dict[str, str]]:
+    for case, results in record.cases.items():
+        timed = [row for row in results if figure in row.figures]
         cells = {
-            contender: format_figure(figures[first])
-            + (f" ({format_figure(figures[second])})" if second in figures else "")
-            for contender, figures in case.items()
-            if first in figures
+            re.sub(r", \w+ mHC", "", row.contender): format_figure(row.figures[figure])
+            + (f" ({format_figure(row.figures[second])})" if second in row.figures else "")
+            for row in timed
         }
-        if not cells or is_scaling != (first == "time_ratio"):
-            continue
-        ours, peer = _sides(case)
-        if summary and ours and peer:
-            cells["Speed-up"] = f"{_ratio(case, ours[0], peer):.2f}"
-        if summary and ours and FLOOR in case:
-            cells["Of the floor's speed"] = f"{_ratio(case, ours[0], FLOOR):.0%}"
-        cells["Targets"] = _verdict(record, name) if summary else ""
-        dtype = "" if record.dtype in name else f", {_DTYPES[record.dtype]}"
-        yield {"Case": name + dtype} | cells
-
-
-def _headline(records: Sequence[Record]) -> str:
-    """Results of older kernels stand only where there are no current ones."""
-    rows = []
-    for work, item, start in _HEADLINES:
-        found = [record for record in records if record.item == item]
-        for record in [each for each in found if each.is_current] or found:
-            case = next((c for name, c in _cases(record).items() if name.startswith(start)), {})
-            ours, peer = _sides(case)
-            if ours and (peer or FLOOR in case):
-                ratios = {name: f"{_ratio(case, name, peer or FLOOR):.2f}" for name in ours}
-                modes = [f"{ratios[f'{OURS} {m}']} {m}" for m in LAUNCHES if f"{OURS} {m}" in ours]
-                setting = [f"{work}, {_DTYPES[record.dtype]}", record.hardware + _age(record)]
-                against = peer or "none; against the floor"
-                rows.append([*setting, against, ", ".join(modes) or ratios[ours[0]]])
-    return _table(["Work", "Hardware", "Fastest peer measured", "Speed-up"], rows)
+        ours = [row for row in timed if row.contender.lower() == OURS]
+        ours = ours or [row for row in timed if is_ours(row.contender)]
+        if figure.endswith("_ms") and ours and (peer := fastest_peer(timed, figure=figure)):
+            cells["Speed-up"] = f"{peer.figures[figure] / min(r.figures[figure] for r in ours):.2f}"
+        if cells and not any("time_ratio" in row.figures for row in results):
+            yield {"Case": f"{case}, {record.precision}"} | cells
 
 
 _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
-    "headline": _headline,
     "runs": _runs,
-    "moe": partial(_figures, "moe-*", "step_ms", "forward_ms", True),
-    "moe memory": partial(_figures, "moe-*", "kept_mib", "peak_mib", False),
-    "moe scaling": partial(_figures, "moe-*", "time_ratio", "peak_ratio", True),
-    "other experts": partial(_figures, "experts*", "step_ms", "", True),
-    "moe ops": partial(_figures, "ops-moe", "us", "", False),
-    "fp8": partial(_figures, "fp8-*", "step_ms", "forward_ms", True),
-    "mhc": partial(_figures, "mhc-*", "step_ms", "forward_ms", True),
-    "mhc ops": partial(_figures, "ops-mhc", "us", "tb_per_second", False),
-    "ep": partial(_figures, "ep-*", "step_ms", "", True),
-    "megatron": partial(_figures, "step-megatron*", "step_ms", "peak_mib", True),
-    "deepspeed": partial(_figures, "step-deepspeed*", "step_ms", "peak_mib", True),
-    "model": partial(_figures, "model", "step_ms", "", True),
-    "lora": partial(_figures, "lora", "step_ms", "peak_mib", True),
+    "cpu targets": partial(_targets, "cpu"),
+    "gpu targets": partial(_targets, "cuda"),
+    "moe": partial(_figures, "moe-*", "step_ms", ""),
+    "moe forward": partial(_figures, "moe-* decode", "forward_ms", ""),
+    "moe memory": partial(_figures, "moe-*", "kept_mib", "peak_mib"),
+    "fp8": partial(_figures, "fp8-*", "step_ms", "forward_ms"),
+    "mhc": partial(_figures, "mhc-*", "step_ms", "forward_ms"),
+    "ep": partial(_figures, "ep-*", "step_ms", ""),
+    "megatron": partial(_figures, "step-megatron*", "step_ms", "peak_mib"),
+    "deepspeed": partial(_figures, "step-deepspeed*", "step_ms", "peak_mib"),
+    "model": partial(_figures, "model generate", "step_ms", ""),
+    "lora": partial(_figures, "lora", "step_ms", "peak_mib"),
 }

@@ -18,7 +18,7 @@ from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
-from tileweave_bench.moe_problems import SHAPES
+from tileweave_bench.moe.problems import SHAPES
 from tileweave_bench.qualify.fingerprint import digest
 from tileweave_kernels.triton.offline import compile_only
 from tileweave_recipes.config import Config

@@ -7,30 +7,18 @@ dtypes and layouts that it prefers.
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from tileweave import mega_mhc
-from tileweave_bench.compilers import require_compiler
-from tileweave_bench.roster import Unavailable
+from tileweave_bench.harness.compilers import require_compiler, require_cuda
+from tileweave_bench.mhc.problems import Boundary, MhcProblem
 from tileweave_kernels.reference.mhc import sinkhorn_reference
 
 _EPS, _NUM_ITERS = 1e-6, 20
-
-
-class Boundary(NamedTuple):
-    forward: Callable[[], tuple[Tensor, ...]]
-    """Returns what `mega_mhc` does, in any shapes of the same sizes."""
-    leaves: list[Tensor]
-    as_ours: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple
-    """From the gradients of `leaves` to those of `mega_mhc`'s arguments."""
-    note: str = ""
-    streams_last: bool = False
-    """Whether its new residual is [T, H, n]."""
 
 
 def _leaves(*tensors: Tensor | None) -> list[Any]:
@@ -49,12 +37,7 @@ def _reorder(grads: Sequence[Tensor], transposed: bool) -> list[Tensor]:
     return [*state, mix, phi, torch.stack([*grads[-3:]]).flatten(), bias, weight]
 
 
-def _require_cuda(inputs: Any) -> None:
-    if inputs.residual.is_cpu:
-        raise Unavailable("needs a CUDA device")
-
-
-def tileweave(inputs: Any, backend: str = "auto") -> Boundary:
+def tileweave(inputs: MhcProblem, backend: str = "auto") -> Boundary:
     return _boundary(partial(mega_mhc, backend=backend), _leaves(*inputs))
 
 
@@ -77,14 +60,14 @@ def _plain(*inputs: Any) -> tuple[Tensor, ...]:
     return streams, pre, post, mix, block_input
 
 
-def compiled(inputs: Any) -> Boundary:
+def compiled(inputs: MhcProblem) -> Boundary:
     require_compiler()
     return _boundary(torch.compile(_plain, fullgraph=True, dynamic=False), _leaves(*inputs))
 
 
-def liger(inputs: Any) -> Boundary:
+def liger(inputs: MhcProblem) -> Boundary:
     """With `phi` in the activations' dtype, as Liger's own module holds it."""
-    _require_cuda(inputs)
+    require_cuda(inputs.residual.device, "liger_kernel")
     from liger_kernel.transformers import functional
 
     def boundary(*leaves: Any) -> tuple[Tensor, ...]:
@@ -104,10 +87,10 @@ def liger(inputs: Any) -> Boundary:
     return built._replace(as_ours=partial(_reorder, transposed=True))
 
 
-def megatron(inputs: Any, fused: bool) -> Boundary:
+def megatron(inputs: MhcProblem, fused: bool) -> Boundary:
     """The steps of `HyperConnectionModule.forward`, on the mix that the form asks for."""
     if fused:
-        _require_cuda(inputs)
+        require_cuda(inputs.residual.device, "megatron")
     require_compiler()
     from megatron.core.fusions.fused_mhc_kernels import is_cutile_available
     from megatron.core.transformer import TransformerConfig
@@ -143,11 +126,9 @@ def megatron(inputs: Any, fused: bool) -> Boundary:
     return built._replace(as_ours=partial(_reorder, transposed=False), note=note)
 
 
-def transformer_engine(inputs: Any) -> Boundary:
+def transformer_engine(inputs: MhcProblem) -> Boundary:
     """Its five Triton ops with their defaults, on streams that it keeps as [T, H, n]."""
-    _require_cuda(inputs)
-    if not find_spec("transformer_engine"):
-        raise Unavailable("transformer_engine is not installed")
+    require_cuda(inputs.residual.device, "transformer_engine")
     ops = import_module("transformer_engine.pytorch.triton.mhc")
     num_tokens, n, hidden_size = inputs.residual.shape
 
@@ -177,17 +158,10 @@ def transformer_engine(inputs: Any) -> Boundary:
     return _boundary(boundary, leaves)._replace(as_ours=as_ours, streams_last=True)
 
 
-PEERS: dict[str, Callable[[Any], Boundary]] = {
+PEERS: dict[str, Callable[[MhcProblem], Boundary]] = {
     "megatron": partial(megatron, fused=False),
     "megatron-fused": partial(megatron, fused=True),
     "liger": liger,
     "transformer_engine": transformer_engine,
     "compiled": compiled,
 }
-
-
-def needed_peers(device: torch.device) -> list[str]:
-    """Those that a target is not met without. Transformer Engine is one where it is installed."""
-    if device.type == "cpu":
-        return ["megatron", "compiled"]
-    return [peer for peer in PEERS if peer != "transformer_engine" or find_spec(peer)]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tileweave_bench.targets import IN_MOE_LAYER
+from tileweave_bench.harness.targets import IN_MOE_LAYER
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.config import Config
 from tileweave_recipes.planning.estimate import estimate
@@ -92,4 +92,4 @@ def _describe(config: Config) -> str:
     millions = estimate(config).num_parameters / 1e6
     sizes = [f"{name} {size}" for name, size in config.layout.sizes.items() if size > 1]
     mhc = "no" if config.model.mhc == "none" else config.model.mhc
-    return ", ".join([f"{millions:.0f}M", config.train.dtype, *sizes, f"{mhc} mHC"])
+    return ", ".join([config.framework.name, f"{millions:.0f}M", *sizes, f"{mhc} mHC"])

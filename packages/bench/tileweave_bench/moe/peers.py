@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import cache, partial
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tileweave_bench.compilers import require_compiler
-from tileweave_bench.moe_problems import MoeProblem
-from tileweave_bench.roster import Unavailable
-from tileweave_bench.timing import Work
+from tileweave_bench.harness.comparison import Unavailable
+from tileweave_bench.harness.compilers import require_compiler, require_cuda
+from tileweave_bench.harness.timing import Work
+from tileweave_bench.moe.problems import MoeProblem
 
 Moe = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
-class _Spread(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
     """Tokens to sorted rows. Its backward is a gather and a sum, not an `index_add`."""
 
     @staticmethod
@@ -32,8 +31,8 @@ class _Spread(torch.autograd.Function):
         return _sum_rows(rows, *ctx.saved_tensors), None, None
 
 
-class _Collect(torch.autograd.Function):
-    """Sorted rows to tokens: the transpose of `_Spread`."""
+class _Unpermute(torch.autograd.Function):
+    """Sorted rows to tokens: the transpose of `_Permute`."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, row_token: Tensor, route_row: Tensor) -> Tensor:
@@ -64,11 +63,11 @@ def grouped_mm_moe(
     rows = torch.arange(len(row_route), device=x.device)
     route_row = torch.empty_like(rows).scatter_(0, row_route, rows).view(ids.shape)
     row_token = row_route // ids.shape[1]
-    z = matmul(_Spread.apply(x, row_token, route_row), gate_up.mT, offs=ends)
+    z = matmul(_Permute.apply(x, row_token, route_row), gate_up.mT, offs=ends)
     gate, up = z.chunk(2, dim=1)
-    row_weights = _Spread.apply(weights.view(-1, 1), row_route, route_row.view(-1, 1))
+    row_weights = _Permute.apply(weights.view(-1, 1), row_route, route_row.view(-1, 1))
     y_rows = matmul(F.silu(gate) * up * row_weights.to(x.dtype), down.mT, offs=ends)
-    return _Collect.apply(y_rows, row_token, route_row)
+    return _Unpermute.apply(y_rows, row_token, route_row)
 
 
 def _compiled() -> Moe:
@@ -199,19 +198,10 @@ PEERS: dict[str, tuple[Callable[[], Moe], str | None]] = {
 """How to build each peer for one shape, and the CUDA-only package that it needs."""
 
 
-def obstacle(peer: str, device: torch.device) -> str | None:
-    package = PEERS[peer][1]
-    if package is None:
-        return None
-    if device.type != "cuda":
-        return "needs a CUDA device"
-    return None if find_spec(package) else f"{package} is not installed"
-
-
-def needed_peers(device: torch.device) -> list[str]:
-    """Those that a target is not met without: all that can run, and on a GPU Liger in any case."""
-    always = ["liger"] if device.type == "cuda" else []
-    return [peer for peer in PEERS if peer in always or not obstacle(peer, device)]
+def build_peer(build: Callable[[], Moe], package: str | None, device: torch.device) -> Moe:
+    if package:
+        require_cuda(device, package)
+    return build()
 
 
 class Floor(NamedTuple):

@@ -1,6 +1,6 @@
 """Fills Triton's cache for one contender on one problem, with no use of the GPU.
 
-Run as `python -m tileweave_bench.qualify.ahead ARCH PROBLEM CONTENDER`. It takes the
+Run as `python -m tileweave_bench.qualify.precompile ARCH PROBLEM CONTENDER`. It takes the
 benchmark's own step on meta tensors, with launches that only compile.
 """
 
@@ -18,12 +18,13 @@ from triton.runtime import Autotuner
 
 import tileweave
 from tileweave.backends import load_backend
-from tileweave_bench import mhc_peers, moe_peers
-from tileweave_bench.compilers import parallel_tuning
-from tileweave_bench.mhc_check import MhcCheck
-from tileweave_bench.moe_problems import MoeProblem
+from tileweave_bench.harness.compilers import parallel_tuning
+from tileweave_bench.harness.timing import Work
+from tileweave_bench.mhc import peers as mhc_peers
+from tileweave_bench.mhc.problems import MhcCheck
+from tileweave_bench.moe import peers as moe_peers
+from tileweave_bench.moe.problems import MoeProblem
 from tileweave_bench.qualify import problems
-from tileweave_bench.timing import Work
 from tileweave_kernels.triton.offline import compile_only
 
 
@@ -46,7 +47,7 @@ def step_of(name: str, contender: str, device: torch.device) -> Work:
     return MhcCheck(problem).step(build(problem))
 
 
-def compile_ahead(arch: int, name: str, contender: str) -> list[CompiledKernel]:
+def precompile(arch: int, name: str, contender: str) -> list[CompiledKernel]:
     """Leaves the process fit for nothing else."""
     vars(load_backend("triton"))["unavailable"] = lambda device: None
     Autotuner._bench = lambda *_, **__: [0.0]
@@ -57,5 +58,5 @@ def compile_ahead(arch: int, name: str, contender: str) -> list[CompiledKernel]:
 
 
 if __name__ == "__main__":
-    for _kernel in compile_ahead(int(sys.argv[1]), *sys.argv[2:]):
+    for _kernel in precompile(int(sys.argv[1]), *sys.argv[2:]):
         CudaLauncher(_kernel.src, _kernel.metadata)  # Builds and caches its host side too.

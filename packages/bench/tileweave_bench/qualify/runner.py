@@ -16,21 +16,22 @@ from pathlib import Path
 
 import torch
 
+from tileweave_bench.harness.report import describe_machine
+from tileweave_bench.harness.results import Result, Verdict
 from tileweave_bench.qualify import process, results
 from tileweave_bench.qualify.fingerprint import fingerprint
 from tileweave_bench.qualify.items import Item
 from tileweave_bench.qualify.results import Record
-from tileweave_bench.report import Result, Verdict, describe_machine
 from tileweave_recipes.machine.devices import count_devices
 from tileweave_recipes.machine.versions import installed_version
 
-_PATIENCE_SECONDS = {"cuda": 300, "npu": 600, "cpu": 1800}
+_SILENCE_TIMEOUT_SECONDS = {"cuda": 300, "npu": 600, "cpu": 1800}
 _PROBE_SECONDS = 40
 _FREE_CORES = 2
 """Compiling leaves these to the item that is running."""
 
 
-class Session:
+class Runner:
     def __init__(self, device: str, folder: Path, seconds: float, commit: str = "") -> None:
         self.device, self.folder, self.commit = device, folder, commit
         self._deadline, self._closed = time.monotonic() + seconds, threading.Event()
@@ -39,13 +40,13 @@ class Session:
         self.arch = "{}{}".format(*torch.cuda.get_device_capability()) if device == "cuda" else ""
         self._log = folder / "qualify.log"
 
-    def obstacle(self, item: Item) -> str | None:
+    def skip_reason(self, item: Item) -> str | None:
         if self.device != "cpu" and count_devices(self.device) < item.num_devices:
             return f"needs {item.num_devices} devices"
         missing = [n for n in item.needs if not (installed_version(n) or shutil.which(n))]
         return f"needs {', '.join(missing)}" if missing else None
 
-    def covers(self, record: Record, item: Item) -> bool:
+    def is_up_to_date(self, record: Record, item: Item) -> bool:
         """Whether running the item here would add nothing to `record` but its hardware."""
         alike = (record.item, record.backend, record.arch) == (item.name, self.backend, self.arch)
         peers = {peer for peer in item.peers if installed_version(peer)}
@@ -53,13 +54,13 @@ class Session:
 
     def run(self, items: Sequence[Item], rehearsal: bool = False) -> Generator[Record, None, None]:
         """Yields the result of each item that ends in time."""
-        patience = _PATIENCE_SECONDS[self.device]
-        with self._compiling_ahead(items if self.backend == "triton" else []) as jobs:
+        timeout = _SILENCE_TIMEOUT_SECONDS[self.device]
+        with self._precompiling(items if self.backend == "triton" else []) as jobs:
             for item in items:
                 kernels = fingerprint(self.backend, self.arch, item.blocks)
-                ahead = [jobs[job] for job in item.ahead if job in jobs]
-                wait(ahead, max(min(patience, self._deadline - time.monotonic()), 0))
-                record = self._run_item(item, item.tiny if rehearsal else item.size, patience)
+                compiling = [jobs[job] for job in item.precompile if job in jobs]
+                wait(compiling, max(min(timeout, self._deadline - time.monotonic()), 0))
+                record = self._run_item(item, item.tiny if rehearsal else item.size, timeout)
                 if record.outcome == "stopped":
                     return
                 yield replace(record, fingerprint=kernels)
@@ -70,30 +71,30 @@ class Session:
         return self._closed.is_set() or time.monotonic() > self._deadline
 
     @contextmanager
-    def _compiling_ahead(self, items: Sequence[Item]) -> Iterator[Mapping[str, Future]]:
+    def _precompiling(self, items: Sequence[Item]) -> Iterator[Mapping[str, Future]]:
         """A job that fails costs only time: its item then compiles for itself."""
         cores = sorted(os.sched_getaffinity(0))
         cores = cores[_FREE_CORES:] or cores
-        start = ["nice", sys.executable, "-m", "tileweave_bench.qualify.ahead", self.arch]
+        start = ["nice", sys.executable, "-m", "tileweave_bench.qualify.precompile", self.arch]
         settings = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
         rules = (self.folder / "ahead.log", self._must_stop, float("inf"), settings)
         # A process inherits the cores of the thread that starts it.
-        pool = ThreadPoolExecutor(len(cores), "ahead", os.sched_setaffinity, (0, cores))
-        jobs = dict.fromkeys(job for item in items for job in item.ahead)
+        pool = ThreadPoolExecutor(len(cores), "precompile", os.sched_setaffinity, (0, cores))
+        jobs = dict.fromkeys(job for item in items for job in item.precompile)
         try:
             yield {job: pool.submit(process.run, [*start, *job.split()], *rules) for job in jobs}
         finally:
             self._closed.set()
             pool.shutdown(cancel_futures=True)
 
-    def _run_item(self, item: Item, size: str | None, patience: float) -> Record:
+    def _run_item(self, item: Item, size: str | None, timeout: float) -> Record:
         packages = {name: installed_version(name) for name in (*item.needs, *item.peers)}
         with tempfile.TemporaryDirectory() as out:
             values = {"python": sys.executable, "device": self.device, "out": out}
             command = [word.format(**values) for word in shlex.split(f"{item.command} {size}")]
             with self._log.open("a") as log:
                 print(f"\n=== {item.name}: {shlex.join(command)}", file=log)
-            outcome, detail = process.run(command, self._log, self._must_stop, patience)
+            outcome, detail = process.run(command, self._log, self._must_stop, timeout)
             record = Record(
                 item.name,
                 self.device,
@@ -133,10 +134,10 @@ def _with_report(record: Record, path: Path) -> Record:
     )
 
 
-def standing(device: str) -> str:
+def qualification_status(device: str) -> str:
     """Whether the installed kernels have been qualified on this kind of device."""
-    session = Session(device, Path(), 0)
-    here = (session.hardware, session.backend)
+    runner = Runner(device, Path(), 0)
+    here = (runner.hardware, runner.backend)
     records = [record for record in results.read() if (record.hardware, record.backend) == here]
     current = [record for record in records if record.is_current]
     passed = [record.item for record in current if record.outcome == "passed"]

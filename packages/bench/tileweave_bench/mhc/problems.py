@@ -1,23 +1,77 @@
-"""One step of a boundary, and how far its results and gradients are from the FP64 reference."""
+"""The boundaries that `tileweave bench mhc` times, and how far one is from the reference."""
 
-from collections.abc import Sequence
+import argparse
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_bench.mhc_peers import Boundary
-from tileweave_bench.moe_problems import seeded
-from tileweave_bench.timing import Work
+from tileweave_bench.harness.timing import Work
+from tileweave_bench.moe.problems import seeded
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference
+from tileweave_recipes.commands.arguments import count
+
+SHAPES = {"cuda": [(8192, 4096), (4096, 7168)], "cpu": [(1024, 512)]}
+FORMS = ("classic", "shifted")
+
+
+class MhcProblem(NamedTuple):
+    """The arguments of `mega_mhc`."""
+
+    previous_output: Tensor
+    residual: Tensor
+    previous_pre_mix: Tensor | None
+    previous_post_mix: Tensor
+    previous_residual_mix: Tensor
+    phi: Tensor
+    alpha: Tensor
+    bias: Tensor
+    norm_weight: Tensor
+
+
+class Boundary(NamedTuple):
+    forward: Callable[[], tuple[Tensor, ...]]
+    """Returns what `mega_mhc` does, in any shapes of the same sizes."""
+    leaves: list[Tensor]
+    as_ours: Callable[[Sequence[Tensor]], Sequence[Tensor]] = tuple
+    """From the gradients of `leaves` to those of `mega_mhc`'s arguments."""
+    note: str = ""
+    streams_last: bool = False
+    """Whether its new residual is [T, H, n]."""
+
+
+def parse_shape(text: str) -> tuple[int, int]:
+    if text.count("x") != 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 8192x4096")
+    num_tokens, hidden_size = map(count, text.split("x"))
+    return num_tokens, hidden_size
+
+
+def make_problem(
+    shape: tuple[int, int, int], shifted: bool, dtype: torch.dtype, device: torch.device
+) -> MhcProblem:
+    num_tokens, n, hidden_size = shape
+    normal = partial(torch.randn, generator=seeded(device, 0), device=device)
+    return MhcProblem(
+        normal(num_tokens, hidden_size, dtype=dtype),
+        normal(shape, dtype=dtype),
+        normal(num_tokens, n).sigmoid() if shifted else None,
+        2 * normal(num_tokens, n).sigmoid(),
+        normal(num_tokens, n, n).softmax(-1),
+        normal(n * (n + 2), n * hidden_size) / (n * hidden_size) ** 0.5,
+        torch.ones(3, device=device),
+        normal(n * (n + 2)) / 2,
+        1 + normal(hidden_size, dtype=dtype) / 4,
+    )
 
 
 class MhcCheck:
     """Every contender's backward gets the same random gradients."""
 
-    def __init__(self, inputs: Any) -> None:
+    def __init__(self, inputs: MhcProblem) -> None:
         self._inputs, self._shifted = inputs, inputs.previous_pre_mix is not None
         dtype, device = inputs.residual.dtype, inputs.residual.device
         normal = partial(torch.randn, generator=seeded(device, 1), device=device)
@@ -46,8 +100,8 @@ class MhcCheck:
         used, leaves = self._used, boundary.leaves
         return lambda: torch.autograd.grad(used(boundary.forward()), leaves, upstream)
 
-    def errors(self, boundary: Boundary) -> dict[str, float]:
-        """The largest relative error among the results, and among the gradients."""
+    def error(self, boundary: Boundary) -> float:
+        """The largest relative error among the results and the gradients."""
         expected_outputs, expected_grads = self._expected
         outputs = boundary.forward()
         streams = outputs[0].mT if boundary.streams_last else outputs[0]
@@ -55,7 +109,7 @@ class MhcCheck:
         upstream = self._upstream_like(outputs, boundary)
         grads = torch.autograd.grad(self._used(outputs), boundary.leaves, upstream)
         ordered = _join_scalars(boundary.as_ours(grads))
-        return {"error": error, "grad_error": _largest_error(ordered, expected_grads)}
+        return max(error, _largest_error(ordered, expected_grads))
 
     def _used(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """As in a model, only a shifted chain sends `pre_mix` a gradient."""

@@ -6,8 +6,7 @@ as long as its slowest rank.
 
 import os
 import tempfile
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import replace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,17 +16,18 @@ from torch import Tensor
 
 from tileweave.transports import unavailable
 from tileweave.transports.session import session_for
-from tileweave_bench.ep_layers import STOCK, Layer, Weights, tileweave_layer
-from tileweave_bench.moe_peers import matmul_floor
-from tileweave_bench.moe_problems import MoeShape, make_problem
-from tileweave_bench.report import Result
-from tileweave_bench.roster import FLOOR, OURS, Roster
-from tileweave_bench.timing import Work, fastest_matmul_dtype, median_ms
+from tileweave_bench.harness.comparison import Comparison, WrongResult
+from tileweave_bench.harness.results import FLOOR, OURS
+from tileweave_bench.harness.timing import Work, fastest_matmul_dtype, median_ms
+from tileweave_bench.moe.ep_layers import STOCK, Layer, Weights, tileweave_layer
+from tileweave_bench.moe.peers import matmul_floor
+from tileweave_bench.moe.problems import MoeShape, make_problem
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_recipes.machine.launch import RankError, launch
 from tileweave_recipes.machine.versions import missing_extra
 
 _TRANSPORTS = ("collective", "push", "pull")
+_COLLECTIVE = f"{OURS} collective"
 _TIMEOUT_SECONDS = 300
 
 
@@ -43,44 +43,39 @@ def check_layout(shape: MoeShape, ep: int, device_type: str) -> None:
         raise ValueError(f"--ep {ep} needs {ep} GPUs, and there are {torch.cuda.device_count()}")
 
 
-def measure(
-    case: str, shape: MoeShape, ep: int, device_type: str, dtype: torch.dtype, rounds: int
-) -> list[Result]:
+def measure(shape: MoeShape, ep: int, dtype: torch.dtype, rounds: int, result: Comparison) -> None:
     """`shape` has the tokens of one rank and the experts of all.
 
     A contender that raises, crashes or hangs on one rank leaves the others waiting. So it ends all
     ranks, and new ones start without it.
     """
-    os.environ["DS_ACCELERATOR"] = device_type
+    os.environ["DS_ACCELERATOR"] = device_type = result.device.type
     if device_type == "cpu":  # Megatron would compile its small functions for a minute.
         os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    floor_dtype = fastest_matmul_dtype(dtype, torch.device(device_type))
-    roster = Roster(case, torch.device("cpu"))
+    floor_dtype = fastest_matmul_dtype(dtype, result.device)
     with tempfile.NamedTemporaryFile() as file:
         turns = Path(file.name)
-        job = partial(_measure_on_rank, case, shape, dtype, floor_dtype, rounds, turns)
+        job = partial(_measure_on_rank, shape, dtype, floor_dtype, rounds, turns)
         while True:
             turns.write_text("\n")
             try:
-                out = [*roster.absent]
-                ranks = launch(ep, device_type, job, out, timeout_seconds=_TIMEOUT_SECONDS)
-                return ranks[0] + roster.absentees()
+                first, *_ = launch(ep, device_type, job, result, timeout_seconds=_TIMEOUT_SECONDS)
+                return vars(result).update(vars(first))
             except RankError as error:
                 if not (culprit := turns.read_text().splitlines()[-1]):
                     raise
-                roster.drop(culprit, error)
+                result.drop(culprit, error)
 
 
 def _measure_on_rank(
-    case: str,
     shape: MoeShape,
     dtype: torch.dtype,
     floor_dtype: torch.dtype,
     rounds: int,
     turns: Path,
     device: torch.device,
-    out: Collection[str],
-) -> list[Result]:
+    comparison: Comparison,
+) -> Comparison:
     """Each rank adds a line to `turns` as it starts on a contender."""
     rank, ep = dist.get_rank(), dist.get_world_size()
     own_shape = shape._replace(num_experts=shape.num_experts // ep)
@@ -88,7 +83,7 @@ def _measure_on_rank(
     router = torch.randn(shape.num_experts, shape.hidden_size, generator=torch.manual_seed(0))
     router = (router * shape.hidden_size**-0.5).to(device, dtype)
     weights = Weights(router, problem.gate_up_weight, problem.down_weight, shape.top_k)
-    floor, roster = matmul_floor(problem, floor_dtype), Roster(case, device)
+    floor = matmul_floor(problem, floor_dtype)
 
     def slowest(value: float) -> float:
         tensor = torch.tensor(value, device=device).nan_to_num(torch.inf)
@@ -105,28 +100,27 @@ def _measure_on_rank(
         problem.x.detach().normal_()
         begin(name)
 
-    steps: dict[str, Work] = {}
+    steps: dict[str, Work] = {FLOOR: floor.step}
     expected = None
-    for name, build in _builders(roster).items():
-        if name not in out:
+    for name, build in _builders(comparison, device).items():
+        if name not in comparison.dropped:
             begin(name)
-            step = partial(_step, build(weights), problem.x, problem.dy)
+            steps[name] = step = partial(_step, build(weights), problem.x, problem.dy)
             results = step()
             expected = expected or results
-            error = max(slowest(e) for e in map(relative_error, results, expected))
-            roster.judge_error(name, error, dtype)
-            steps |= {} if name in roster.absent else {name: step}
-    steps |= {} if FLOOR in out else {FLOOR: floor.step}
+            try:
+                comparison.check(name, slowest(max(map(relative_error, results, expected))), dtype)
+            except WrongResult as error:
+                comparison.drop(name, error)
+    steps = {name: step for name, step in steps.items() if name not in comparison.dropped}
     torch.manual_seed(rank)
-    step_ms = median_ms(steps, device, rounds, prepare, slowest)
-    rows = _results(case, step_ms, floor.note)
-    for index, row in enumerate(rows):
-        if row.contender == f"{OURS} collective":
-            begin(row.contender)
-            traffic = _traffic(steps[row.contender], problem.x, weights)
-            rows[index] = replace(row, figures={**row.figures, **traffic})
+    comparison.record("step_ms", median_ms(steps, device, rounds, prepare, slowest))
+    comparison.notes[FLOOR] = floor.note
+    if _COLLECTIVE in steps:
+        begin(_COLLECTIVE)
+        comparison.figures[_COLLECTIVE] |= _traffic(steps[_COLLECTIVE], problem.x, weights)
     begin("")
-    return rows + roster.absentees()
+    return comparison
 
 
 def _traffic(step: Work, x: Tensor, weights: Weights) -> dict[str, float]:
@@ -143,23 +137,25 @@ def _traffic(step: Work, x: Tensor, weights: Weights) -> dict[str, float]:
     return {"sent_mib": sent / dist.get_world_size() / 2**20, "of_bytes_by_route": sent / by_route}
 
 
-def _builders(roster: Roster) -> dict[str, Callable[[Weights], Layer]]:
+def _builders(
+    comparison: Comparison, device: torch.device
+) -> dict[str, Callable[[Weights], Layer]]:
     """The layers that can run here. The first one's y and dx are what the others must give."""
     builders: dict[str, Callable[[Weights], Layer]] = {}
     assert dist.group.WORLD is not None
     builders[OURS] = partial(tileweave_layer, transport="auto")
     for transport in _TRANSPORTS:
-        if obstacle := unavailable(transport, dist.group.WORLD, roster.device):
-            roster.absent[f"{transport} transport"] = obstacle
+        if reason := unavailable(transport, dist.group.WORLD, device):
+            comparison.dropped[f"{transport} transport"] = f"not run: {reason}"
         else:
             builders[f"{OURS} {transport}"] = partial(tileweave_layer, transport=transport)
-    if roster.device.type == "cuda" and f"{OURS} push" in builders:
+    if device.type == "cuda" and f"{OURS} push" in builders:
         builders[f"{OURS} push staged"] = partial(
             tileweave_layer, transport="push", launch="staged"
         )
     for name, (package, build) in STOCK.items():
-        if obstacle := missing_extra(package, name):
-            roster.absent[name] = obstacle
+        if reason := missing_extra(package, name):
+            comparison.dropped[name] = f"not run: {reason}"
         else:
             builders[name] = build
     return builders
@@ -168,13 +164,3 @@ def _builders(roster: Roster) -> dict[str, Callable[[Weights], Layer]]:
 def _step(layer: Layer, x: Tensor, dy: Tensor) -> tuple[Tensor, Tensor]:
     y = layer.forward(x)
     return y.detach(), torch.autograd.grad(y, [x, *layer.parameters], dy)[0]
-
-
-def _results(case: str, step_ms: Mapping[str, float], floor_note: str) -> list[Result]:
-    results = []
-    for name, ms in step_ms.items():
-        figures = {"step_ms": ms} | ({"of_floor": step_ms[FLOOR] / ms} if FLOOR in step_ms else {})
-        if name.startswith(OURS):
-            figures |= {f"vs_{peer}": step_ms[peer] / ms for peer in STOCK if peer in step_ms}
-        results.append(Result(case, name, figures, floor_note if name == FLOOR else ""))
-    return results

@@ -1,12 +1,18 @@
-"""The shapes that `tileweave bench moe` times, and random data for them."""
+"""The shapes that `tileweave bench moe` times, random data for them, and the right results."""
 
+import argparse
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from tileweave_kernels.reference.accuracy import relative_error
+from tileweave_kernels.reference.moe import moe_reference
+from tileweave_recipes.commands.arguments import count
+
 ROUTINGS = ("even", "skewed")
+LAUNCHES = ("staged", "megakernel")
 
 
 class MoeShape(NamedTuple):
@@ -56,6 +62,14 @@ SHAPE_OF_KIND = {
 """Where the tile sweep times each kind of tile."""
 
 
+def parse_shape(text: str) -> MoeShape:
+    if text in SHAPES:
+        return SHAPES[text]
+    if text.count(",") != 4:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither T,H,I,E,K nor one of {[*SHAPES]}")
+    return MoeShape(text, *map(count, text.split(",")))
+
+
 class MoeProblem(NamedTuple):
     """The five arguments of `mega_moe`, then the gradient of its result."""
 
@@ -69,6 +83,14 @@ class MoeProblem(NamedTuple):
     @property
     def leaves(self) -> tuple[Tensor, ...]:
         return self.x, self.topk_weights, self.gate_up_weight, self.down_weight
+
+    def to(self, dtype: torch.dtype) -> "MoeProblem":
+        """The same values on new leaves. The routing weights stay in FP32, or become FP64."""
+        x, gate_up, down = (t.detach().to(dtype).requires_grad_() for t in (self.x, *self[3:5]))
+        weights = self.topk_weights.detach().to(torch.promote_types(dtype, torch.float32))
+        return MoeProblem(
+            x, self.topk_ids, weights.requires_grad_(), gate_up, down, self.dy.to(dtype)
+        )
 
     def step(self, moe: Callable[..., Tensor], leaves: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
         """y, and in grad mode the gradients of `leaves`: the problem's own, unless given."""
@@ -118,3 +140,36 @@ def make_problem(
     for leaf in problem.leaves:
         leaf.requires_grad_()
     return problem
+
+
+def reference_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.float64 if dtype == torch.float32 else torch.float32
+
+
+@torch.enable_grad()
+def expected_results(problem: MoeProblem, num_pieces: int = 1) -> list[Tensor]:
+    """What `MoeProblem.step` should return in grad mode. More pieces take less memory."""
+    wide = reference_dtype(problem.x.dtype)
+    gate_up, down = (stack.detach().to(wide) for stack in problem[3:5])
+    pieces = (tensor.chunk(num_pieces) for tensor in (*problem[:3], problem.dy))
+    by_token, by_expert = [], [torch.zeros_like(gate_up), torch.zeros_like(down)]
+    for x, ids, weights, dy in zip(*pieces, strict=True):
+        piece = MoeProblem(x, ids, weights, gate_up, down, dy).to(wide)
+        *results, gate_up_grad, down_grad = piece.step(moe_reference)
+        by_token.append(results)
+        by_expert[0] += gate_up_grad
+        by_expert[1] += down_grad
+    return [*map(torch.cat, zip(*by_token, strict=True)), *by_expert]
+
+
+def largest_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """The weights' gradients may come as one matrix for each expert, gate and up first."""
+    if not torch.is_grad_enabled():
+        expected = expected[:1]
+    elif results[-1].dim() == 2:
+        middle = 3 + len(expected[-1])
+        results = [
+            *results[:3],
+            *(torch.stack([*m]) for m in (results[3:middle], results[middle:])),
+        ]
+    return max(relative_error(*pair) for pair in zip(results, expected, strict=True))

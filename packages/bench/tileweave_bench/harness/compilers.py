@@ -4,12 +4,20 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch._dynamo
 
-from tileweave_bench.roster import Unavailable
+from tileweave_bench.harness.comparison import Unavailable
+
+
+def require_cuda(device: torch.device, package: str) -> None:
+    if device.type == "cpu":
+        raise Unavailable("needs a CUDA device")
+    if not find_spec(package):
+        raise Unavailable(f"{package} is not installed")
 
 
 def require_compiler() -> None:

@@ -1,0 +1,1 @@
+"""What every benchmark uses: options, timing, comparison, targets and reports."""

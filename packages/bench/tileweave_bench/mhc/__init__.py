@@ -1,0 +1,1 @@
+"""`tileweave bench mhc`: the mHC boundary beside its peers."""
