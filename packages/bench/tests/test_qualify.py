@@ -39,7 +39,7 @@ def run(tmp_path, monkeypatch):
 
 def test_the_manuals_tables_are_those_of_the_results():
     pages = tables.pages(ROOT, results.read())
-    assert {page.name for page in pages} == {"performance.md", "qualification.md"}
+    assert {page.name for page in pages} == {"README.md", "performance.md", "qualification.md"}
     for page, text in pages.items():
         assert page.read_text() == text, "run `make tables`"
 

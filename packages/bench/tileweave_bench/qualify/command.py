@@ -10,7 +10,7 @@ from contextlib import chdir, closing, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from tileweave_bench.qualify import results, tables
+from tileweave_bench.qualify import headline, results, tables
 from tileweave_bench.qualify.items import ITEMS, Item
 from tileweave_bench.qualify.runner import Runner
 from tileweave_recipes.machine import signals
@@ -33,6 +33,7 @@ def main(argv: list[str]) -> int:
     if args.tables:
         for page, text in tables.pages(_ROOT, records).items():
             page.write_text(text)
+        headline.draw(records, _ROOT / headline.CHART)
         return 0
     device = "cpu" if args.rehearse else args.device or default_device_type()
     if device != "cpu" and not count_devices(device):

@@ -10,6 +10,7 @@ from pathlib import Path
 from tileweave_bench.harness.report import format_figure, markdown
 from tileweave_bench.harness.results import OURS, Result, fastest_peer, is_ours
 from tileweave_bench.harness.targets import TARGETS
+from tileweave_bench.qualify import headline
 from tileweave_bench.qualify.items import ITEMS
 from tileweave_bench.qualify.results import Record
 
@@ -113,6 +114,7 @@ def _rows(record: Record, figure: str, second: str) -> Iterator[dict[str, str]]:
 
 
 _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
+    "headline": headline.section,
     "runs": _runs,
     "cpu targets": partial(_targets, "cpu"),
     "gpu targets": partial(_targets, "cuda"),
