@@ -38,6 +38,7 @@ def watch_log():
     handler.emit = lambda record: lines.append(f"{record.levelname} {record.getMessage()}")
     logger = logging.Logger("watched")
     logger.addHandler(handler)
+    logger.propagate = False
     with patch.multiple("tileweave_adapters.report", _logger=logger, _announced=set()):
         yield lines
 

@@ -53,7 +53,7 @@ def recognise(
             len(values), (16, 256), generator=torch.Generator().manual_seed(0), device="cpu"
         )
     ]
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
         actual = function(z.clone())
     for activation in candidates(experts, gated):
         expected = activation_reference(z, activation)

@@ -6,15 +6,24 @@ Wrappers come and go at any time, so the adapters ask in every forward.
 """
 
 from collections.abc import Callable
-from types import MethodType
+from functools import partial
+from types import BuiltinFunctionType, FunctionType, MethodType, NoneType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-# These only gather weights, which the adapters also do, or count what runs.
-_HARMLESS_HOOKS = ("deepspeed.", "megatron.core.distributed.distributed_data_parallel")
+# These only gather weights, which the adapters also do, or note what runs.
+_HARMLESS_HOOKS = (
+    "deepspeed.",
+    "megatron.core.distributed.distributed_data_parallel",
+    "tileweave_transformers.",
+    "torch.distributed._tools.",
+    "torch.utils.module_tracker",
+    "transformer_engine.pytorch.graph",
+)
+_CONSTANT_TYPES = (bool, int, float, str, NoneType, FunctionType, BuiltinFunctionType, partial)
 
 
 def why_not_plain(name: str, module: nn.Module, kind: type) -> str | None:
@@ -35,8 +44,12 @@ def why_hooked(name: str, module: nn.Module, harmless: tuple[str, ...] = ()) -> 
         module._forward_hooks,
         module._backward_pre_hooks,
         module._backward_hooks,
+        nn.modules.module._global_forward_pre_hooks,
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_backward_pre_hooks,
+        nn.modules.module._global_backward_hooks,
     ):
-        for hook in hooks.values():
+        for hook in hooks.values() if hooks else ():
             if not comes_from(hook, _HARMLESS_HOOKS + harmless):
                 return f"{name} has a hook"
     return None
@@ -57,14 +70,39 @@ def why_quantised(name: str, weight: Tensor) -> str | None:
     return None
 
 
-def forward_of(module: nn.Module) -> Callable[..., Any] | None:
-    """The method that a call of the module ends in. None if that is no method."""
-    return getattr(getattr(module, _forward_slot(module)), "__func__", None)
+def constants_of(module: nn.Module) -> dict[str, Any]:
+    """The numbers, flags and functions that the module's forward may read, by name."""
+    own = (kind for kind in type(module).__mro__[::-1] if kind not in nn.Module.__mro__)
+    shared = {name: v for kind in own for name, v in vars(kind).items() if not callable(v)}
+    return {
+        name: value
+        for name, value in (shared | vars(module)).items()
+        if type(value) in _CONSTANT_TYPES
+        and not name.startswith("__")
+        and name not in ("training", "forward", "_is_full_backward_hook")
+    }
+
+
+def has_constants(module: Any, constants: dict[str, Any]) -> bool:
+    for name, known in constants.items():
+        value = getattr(module, name, None)
+        if type(value) is not type(known) or value != known:
+            return False
+    return True
+
+
+def forward_of(module: nn.Module) -> Callable[..., Any]:
+    """The function that a call of the module ends in."""
+    slot = _forward_slot(module)
+    if slot not in module.__dict__:
+        return type(module).forward
+    forward = module.__dict__[slot]
+    return forward.__func__ if isinstance(forward, MethodType) else forward
 
 
 def _forward_slot(module: nn.Module) -> str:
     """accelerate's hooks replace `forward`, and call the bound method that they found there."""
-    return "_old_forward" if "_old_forward" in vars(module) else "forward"
+    return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
 
 
 def adopt(name: str, module: nn.Module, stock: type, ours: type[nn.Module]) -> str | None:

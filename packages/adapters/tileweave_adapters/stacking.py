@@ -5,12 +5,13 @@ are laid out as with the stock layer. A stacked view exists whenever the paramet
 spaced in one storage. Flat buffers space them so, and `pack` does for optimizers that have none.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from tileweave_adapters.report import announce
 
 
 def stack(weights: Sequence[Tensor], advice: str = "") -> Tensor:
@@ -42,18 +43,30 @@ def view(weights: Sequence[Tensor]) -> Tensor | None:
     return first.as_strided((len(weights), *first.shape), (spacing, *first.stride()))
 
 
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    return [0 if tensor.is_inference() else tensor._version for tensor in tensors]
+
+
+def check_unchanged(tensors: Sequence[Tensor], versions: list[int]) -> None:
+    """Autograd's own check, which sees neither behind a stack nor through a saved-tensor hook."""
+    if versions_of(tensors) != versions:
+        raise RuntimeError(
+            "an expert's weight or input, which the backward needs, has been modified by an "
+            "inplace operation since the forward; run the backward before changing it"
+        )
+
+
 class _Stack(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, advice: str, *weights: Tensor) -> Tensor:
+        ctx.weights, ctx.versions = weights, versions_of(weights)
         if (stacked := view(weights)) is not None:
             return stacked
-        warnings.warn(
-            "A MoE layer's experts are not evenly spaced in memory, so each forward copies them. "
-            + advice,
-            stacklevel=1,
-        )
+        reason = "a MoE layer's experts are not evenly spaced in memory"
+        announce(reason, f"each forward copies them. {advice}")
         return torch.stack(weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        check_unchanged(ctx.weights, ctx.versions)
         return None, *grad.unbind()

@@ -10,6 +10,7 @@ from torch.nn import functional
 import tileweave_deepspeed
 from tileweave_adapters import stacking
 from tileweave_testing.accuracy import DEVICE, assert_matches
+from tileweave_testing.adapters import watch_log
 from tileweave_testing.deepspeed_cases import DROPLESS, EXPERTS, HIDDEN, WIDTH, Expert, Net, batch
 
 
@@ -180,8 +181,9 @@ def test_evenly_spaced_weights_are_stacked_without_a_copy():
     assert torch.equal(stacking.stack(spaced), torch.stack(spaced))
     for scattered in (spaced[::-1], [*spaced[:2], nn.Parameter(torch.randn(2, 3))]):
         expected = torch.stack(scattered)
-        with pytest.warns(UserWarning, match="copies them"):
+        with watch_log() as log:
             assert torch.equal(stacking.stack(scattered), expected)
+        assert "copies them" in log[0]
     stacking.pack(scattered)
     assert stacking.stack(scattered).data_ptr() == scattered[0].data_ptr()
     assert torch.equal(stacking.stack(scattered), expected)
