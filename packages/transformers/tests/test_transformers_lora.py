@@ -1,6 +1,8 @@
 """PEFT's adapters of the experts' weights run in the kernels, and PEFT behaves as without them."""
 
 import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import peft
 import pytest
@@ -87,6 +89,24 @@ def test_adapters_are_switched_summed_disabled_and_merged():
         assert ranks_used(ours) == [rank, rank]
     assert ranks_used(copy.deepcopy(ours)) == [3, 3]
     assert_same_logits(ours.merge_and_unload(), stock)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "llama4_text"])
+def test_two_threads_through_one_model_give_stocks_logits(family):
+    stock, ours = pair(family)
+    together = threading.Barrier(2, timeout=60)
+
+    def meet(*_):
+        together.wait()
+
+    for name, _ in ours.named_modules():  # Both threads are then inside each pair of wrappers.
+        if name.endswith("experts.base_layer.lora_A"):
+            wrapper = ours.get_submodule(name.removesuffix(".lora_A"))
+            wrapper.get_delta_factors = lambda n, own=wrapper.get_delta_factors: meet() or own(n)
+    with ThreadPoolExecutor(2) as pool:
+        found = [*pool.map(lambda seed: ours(token_batch(seed)).logits, range(2))]
+    for seed, logits in enumerate(found):
+        assert relative_error(logits, stock(token_batch(seed)).logits) < 1e-4
 
 
 def hook_the_activation(model):

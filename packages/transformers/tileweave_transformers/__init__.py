@@ -3,15 +3,12 @@
 Importing this registers the "tileweave" implementations of the experts and of their parallelism.
 """
 
-from importlib import import_module
-from typing import Any
-
 from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils.versions import require_version
 
 from tileweave_adapters.options import MoeKeywords
-from tileweave_adapters.report import Report, announce
+from tileweave_adapters.report import Report
 
 require_version(
     "transformers>=5.27", "tileweave_transformers needs it: pip install -U transformers"
@@ -21,6 +18,7 @@ from tileweave_transformers import (  # noqa: E402, F401  Some only register wha
     deepseek_v4,
     experts,
     glm5_next,
+    hooks,
     hy_v4,
     hyper_connections,
     llama4,
@@ -61,44 +59,16 @@ def apply[Model: nn.Module](
         )
 
     owner.set_experts_implementation(experts.NAME)
-    report = Report("tileweave_transformers")
-    for name, module in model.named_modules():
-        kind = type(module).__name__
-        if module in settings:
-            module._tileweave = settings[module]
-        elif kind.endswith("Experts") and not name.endswith("shared_experts"):  # Those are dense.
-            report.leave(name, f"{kind} does not use transformers' experts interface")
+    for module, found in settings.items():
+        module._tileweave = found
         if experts.is_experts(module):
             # transformers skips models whose source it cannot read, such as a notebook's subclass.
             module.config._experts_implementation = experts.NAME
-            if reason := experts.why_stock(module):
-                report.leave(name, reason)
-            else:
-                report.swapped["experts"] += 1
-    llama4.convert(model, report)
+    report = Report("tileweave_transformers")
+    hooks.convert_experts(model, report)
     hyper_connections.convert(model, backend, report)
     for module in model.modules():
-        _take_lora(module, "base_layer", module._modules.get("base_layer"))
+        hooks.take_lora(module, module._modules.get("base_layer"))
+    hooks.watch(model)
     report.log()
     return model
-
-
-def _take_lora(wrapper: nn.Module, name: str, inner: Any) -> None:
-    """Turns PEFT's wrapper of a weight of our experts into `lora.ParamWrapper`."""
-    kind = type(wrapper)
-    if name != "base_layer" or kind.__name__ != "ParamWrapper":
-        return
-    while type(inner).__name__ == "ParamWrapper":
-        inner = inner.base_layer
-    is_chosen = experts.is_experts(inner) and inner.config._experts_implementation == experts.NAME
-    if not (is_chosen or isinstance(inner, llama4.Llama4TextExperts)):
-        return
-    lora = import_module("tileweave_transformers.lora")
-    if kind is lora.stock.ParamWrapper and {"_activate_lora", "get_delta_factors"} <= {*dir(kind)}:
-        wrapper.__class__ = lora.ParamWrapper
-    elif kind is not lora.ParamWrapper:
-        announce(f"{kind.__module__}.ParamWrapper is not PEFT 0.22's", lora.MERGED)
-
-
-# For the wrappers that PEFT makes after `apply`.
-nn.modules.module.register_module_module_registration_hook(_take_lora)

@@ -9,22 +9,21 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama4 import modeling_llama4 as stock
 
-from tileweave_adapters.modules import adopt, why_hooked
+from tileweave_adapters.modules import adopt, forward_of, why_hooked
 from tileweave_adapters.report import Report, announce
 from tileweave_transformers import experts
 
 
 class Llama4TextExperts(stock.Llama4TextExperts):
-    def forward(self, hidden_states: Tensor, ids: Tensor | None = None) -> Tensor:
+    def forward(self, hidden_states: Tensor, ids: Tensor | None = None, **lora: Any) -> Tensor:
         """With `ids`, [R, 1], each row goes to its one expert."""
         if ids is None:
-            if not any(
-                experts.lora_slot(name) in vars(self) for name in experts.weight_names(self)
-            ):
+            if not lora:
                 return super().forward(hidden_states)
             ids = torch.arange(self.num_experts, device=hidden_states.device)[:, None]
             ids = ids.repeat_interleave(len(hidden_states) // self.num_experts, 0)
-        return experts.run(self, hidden_states, ids, torch.ones_like(ids, dtype=torch.float32))
+        weights = torch.ones_like(ids, dtype=torch.float32)
+        return experts.run(self, hidden_states, ids, weights, **lora)
 
 
 class Llama4TextMoe(stock.Llama4TextMoe):
@@ -48,6 +47,8 @@ def why_stock(module: Any) -> str | None:
         return why_stock(module.base_layer)
     if not isinstance(module, Llama4TextExperts):
         return f"experts is a {type(module).__name__} that MegaMoe does not run"
+    if forward_of(module) is not Llama4TextExperts.forward:
+        return "experts has a replaced forward"
     return experts.why_stock(module)
 
 

@@ -3,14 +3,11 @@
 It is imported only once PEFT has made such a wrapper.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from peft.tuners.lora import layer as stock
 from torch.distributed.tensor import DTensor
-from transformers.integrations import moe
 
 from tileweave import Lora
 from tileweave_adapters.modules import forward_of
@@ -21,24 +18,19 @@ MERGED = "PEFT merges that LoRA into a copy of its weight in each step"
 
 
 class ParamWrapper(stock.ParamWrapper):
-    """PEFT's own forward decides whether any adapter is active, disabled or merged."""
+    """The factors travel as a keyword, so threads share nothing and `torch.compile` sees them."""
 
-    @contextmanager
-    def _activate_lora(self, active_adapters: list[str]) -> Iterator[None]:
-        base, slot = self.get_base_layer(), experts.lora_slot(self.parameter_name)
-        names = [name for name in active_adapters if name in self.lora_A]
-        if names and (reason := why_merged(self)):
+    def forward(self, x: torch.Tensor, *inputs: Any, **keywords: Any) -> torch.Tensor:
+        names = [name for name in self.active_adapters if name in self.lora_A]
+        if self.disable_adapters or self.merged or "adapter_names" in keywords or not names:
+            return super().forward(x, *inputs, **keywords)
+        if reason := why_merged(self):
             announce(reason, MERGED)
-            names = []
-        if not names:
-            with super()._activate_lora(active_adapters):
-                yield
-            return
-        setattr(base, slot, self._factors(names, experts.is_transposed(base)))
-        try:
-            yield
-        finally:
-            delattr(base, slot)
+            return super().forward(x, *inputs, **keywords)
+        keywords[self.parameter_name] = self._factors(
+            names, experts.is_transposed(self.get_base_layer())
+        )
+        return self.base_layer(x, *inputs, **keywords)
 
     def _factors(self, names: list[str], transposed: bool) -> Lora:
         """Several adapters are one of their summed rank."""
@@ -62,7 +54,7 @@ def why_merged(wrapper: Any) -> str | None:
     if experts.is_experts(base):
         if (chosen := base.config._experts_implementation) != experts.NAME:
             return f"{name} belongs to experts that are set to {chosen!r}"
-        is_ours = getattr(forward_of(base), "__globals__", None) is vars(moe)
+        is_ours = experts.calls_interface(base)
     else:
         is_ours = forward_of(base) is llama4.Llama4TextExperts.forward
     return experts.why_stock(base) if is_ours else f"{name}'s experts have a forward of their own"
