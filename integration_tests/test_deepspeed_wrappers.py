@@ -86,6 +86,43 @@ def test_wrapped_experts_give_stocks_values(name, replace_first):
     assert any(line.startswith("WARNING") for line in log) == (len(calls) == 1)
 
 
+def each_expert(name, value):
+    return lambda model: [setattr(expert, name, value) for expert in experts_of(model)]
+
+
+def new_biases(model):
+    for expert in experts_of(model):
+        expert.down_proj.bias = torch.nn.Parameter(torch.ones(64))
+
+
+@pytest.mark.parametrize(
+    ("change", "num_calls"),
+    [
+        (each_expert("act", torch.nn.functional.gelu), 2),
+        (each_expert("act", torch.tanh), 1),
+        (lambda model: setattr(experts_of(model)[2], "act", torch.relu), 1),
+        (new_biases, 2),
+    ],
+)
+def test_experts_that_change_after_replace_moe_give_stocks_values(change, num_calls):
+    stock, ours = Net(), replace_moe(Net())
+    ours(batch(0, 0))
+    change(stock), change(ours)
+    with watch_log() as log, watch_calls() as calls:
+        assert_same(results(ours), results(stock))
+    assert len(calls) == num_calls
+    assert any("MegaMoe lacks" in line for line in log) == (num_calls == 1)
+
+
+def test_a_weight_that_changes_between_the_passes_is_an_error():
+    model = replace_moe(Net())
+    loss = model(batch(0, 0))
+    with torch.no_grad():
+        experts_of(model)[2].down_proj.weight.mul_(2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_int8_experts_are_refused_by_replace_moe_and_left_to_deepspeed_after_it():
     stock, ours = Net(), replace_moe(Net())
     for model in (stock, ours):
@@ -143,13 +180,13 @@ def _moe_with_a_hook_on_one_rank(rank):
             assert ["an expert has a hook", "on another rank"][rank] in log[-1]
 
     engine, keywords = make_engine(Net(2, moe=MoE, capacity=64, timeout=30), 2), {}
-    squash(experts_of(engine.module)[0])
-    with watch_log() as log, watch_calls(keywords):
+    with squash(experts_of(engine.module)[0]), pytest.raises(ValueError, match="has a hook since"):
+        engine(batch(0, rank))
+    with watch_calls(keywords):
         engine(batch(0, rank))
     assert (keywords["capacity"], keywords["timeout"]) == (64, 30)
-    assert log[-1].endswith("after deepspeed.initialize, so it does not fire")
     lora(engine.module)
-    with pytest.raises(ValueError, match=r"Wrap or change the experts before deepspeed\.init"):
+    with pytest.raises(ValueError, match=r"change the experts before deepspeed\.init"):
         engine(batch(0, rank))
     with pytest.raises(ValueError, match="capacity=1"):
         make_engine(replace_moe(Net(2), capacity=1))(batch(0, rank))
@@ -197,11 +234,51 @@ def _autoep(rank, ep):
             assert calls == ["mega_moe"]
             assert log[-1].startswith("WARNING")
         assert (keywords["capacity"], keywords["timeout"]) == (64, 30)
+    if ep > 1:
+        with pytest.raises(ValueError, match=r"replaced forward\. Call replace_autoep again"):
+            run(replace, offload_hook)
 
 
 @pytest.mark.parametrize("num_ranks", [1, 2])
 def test_autoep_experts_with_hooks(num_ranks):
     run_ranks(num_ranks, _autoep, num_ranks)
+
+
+class RoundingGemm(torch.nn.Module):
+    """What a quantiser puts in the place of `experts.grouped_mm`, from DeepSpeed 0.20.4 on."""
+
+    def forward(self, x, weight, offsets, trans_b=True):
+        return torch._grouped_mm(x.round(decimals=1), weight.mT, offsets.int())
+
+
+def _autoep_with_changed_experts(rank):
+    start_deepspeed()
+
+    def quantise(experts):
+        experts.grouped_mm = RoundingGemm()
+
+    def new_limit(experts):
+        experts.activation_limit = 0.25
+
+    def output(*steps):
+        autoep = {"enabled": True, "autoep_size": 1, "expert_activation": "swiglu_clamped"}
+        engine = make_engine(tiny_model("mixtral"), expert_parallel=autoep)
+        layer = engine.module.model.layers[0].mlp
+        for step in steps:
+            step(engine if step is replace_autoep else layer.experts)
+        return layer(batch(0, 0)[None, :, :32])
+
+    for change, named in ((quantise, "grouped_mm is a RoundingGemm"), (new_limit, None)):
+        expected = output(change)
+        for steps in ((change, replace_autoep), (replace_autoep, change)):
+            with watch_log() as log, watch_calls() as calls:
+                assert relative_error(output(*steps), expected) < 1e-5
+            assert bool(calls) == (named is None)
+            assert (named or "left nothing") in log[-1]
+
+
+def test_autoep_experts_that_are_not_plainly_stocks_are_left_and_a_new_limit_is_followed():
+    run_ranks(1, _autoep_with_changed_experts)
 
 
 def _autoep_with_wider_experts(rank):

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import tileweave
 from tileweave_adapters.activations import recognise
-from tileweave_adapters.modules import adopt, why_not_plain, why_quantised
+from tileweave_adapters.modules import adopt, comes_from, why_not_plain, why_quantised
 from tileweave_adapters.options import MoeKeywords
 from tileweave_adapters.report import Report, announce
 from tileweave_deepspeed import agreement, tensor_parallel
@@ -71,6 +71,11 @@ def replace_autoep[Engine: nn.Module](
                 f"AutoEP's private interface in DeepSpeed {deepspeed.__version__} is not the one "
                 f"replace_autoep relies on: {'; '.join(changes)}. Install deepspeed==0.20.3."
             )
+        if type(layer) not in (AutoEPMoELayer, MegaAutoEPLayer):
+            raise ValueError(
+                f"layer {name!r} is a {type(layer).__name__}, whose methods would be lost. "
+                "Use a stock layer."
+            )
         if obstacle := _obstacle(layer):
             raise ValueError(f"layer {name!r} cannot run on MegaMoe: {obstacle}")
     report = Report("tileweave_deepspeed")
@@ -80,12 +85,12 @@ def replace_autoep[Engine: nn.Module](
         reason = agreement.on_any_rank(reason or _why_stock(layer.experts), layer.ep_group_name)
         layer.__class__, layer.keywords, layer.runs_stock = MegaAutoEPLayer, keywords, bool(reason)
         layer.label = name
-        experts: Any = _experts_in(layer)
-        experts.computes = _activation_of(experts)
         if reason:
             report.leave(name, reason)
-        else:
-            report.swapped["AutoEP layers"] += 1
+            continue
+        report.swapped["AutoEP layers"] += 1
+        if layer.comm_backend == "deepep":
+            announce("replace_autoep moves the tokens", "comm_backend='deepep' has no effect")
     report.log()
     return engine
 
@@ -106,7 +111,9 @@ def _interface_changes(layer: AutoEPMoELayer) -> Iterator[str]:
 
 def _experts_in(layer: AutoEPMoELayer) -> nn.Module:
     """The module with the weights, inside any wrappers."""
-    return next((m for m in layer.modules() if isinstance(m, GroupedExperts)), layer.experts)
+    return next(
+        (m for m in layer.experts.modules() if isinstance(m, GroupedExperts)), layer.experts
+    )
 
 
 def _uses(method: Any) -> set[str]:
@@ -121,8 +128,6 @@ def _uses(method: Any) -> set[str]:
 
 def _obstacle(layer: AutoEPMoELayer) -> str | None:
     experts: Any = _experts_in(layer)
-    if type(layer) not in (AutoEPMoELayer, MegaAutoEPLayer):
-        return f"it is a {type(layer).__name__}, whose methods would be lost. Use a stock layer."
     if _activation_of(experts) is None:
         return f"expert_activation={experts.activation!r} is none of Tileweave's activations."
     if layer.score_apply != "post":
@@ -134,26 +139,41 @@ def _obstacle(layer: AutoEPMoELayer) -> str | None:
     return None
 
 
-def _activation_of(experts: Any) -> tileweave.Activation | None:
+def _activation_of(experts: Any) -> Any:
+    """Ours, or None. It is probed again whenever its settings have changed."""
     form = (experts.activation, experts.activation_alpha, experts.activation_limit)
-    return recognise(
-        lambda z: apply_expert_activation(*z.chunk(2, -1), *form, fused=False), experts, gated=True
-    )
+    if getattr(experts, "_tileweave_probe", (None,))[0] != form:
+        found = recognise(
+            lambda z: apply_expert_activation(*z.chunk(2, -1), *form, fused=False), experts, True
+        )
+        experts._tileweave_probe = form, found
+    return experts._tileweave_probe[1]
 
 
 def _why_stock(experts: nn.Module) -> str | None:
     """A wrapper or a hook expects AutoEP's call, on sorted rows."""
     if reason := why_not_plain("experts", experts, MegaGroupedExperts):
         return reason
+    # DeepSpeed 0.20.4 multiplies through a child, which a quantiser replaces.
+    for name, part in experts.named_children():
+        if type(part).__module__ != GroupedExperts.__module__:
+            return f"experts.{name} is a {type(part).__name__}"
+        if reason := why_not_plain(f"experts.{name}", part, type(part)):
+            return reason
+        operation = getattr(part, "operation", None)
+        if operation is not None and not comes_from(operation, "deepspeed.ops."):
+            return f"experts.{name} has an operation of its own"
     # ZeRO-3 would gather a weight that is read as an attribute.
-    reasons = (why_quantised(name, weight) for name, weight in experts.named_parameters())
-    return next(filter(None, reasons), None)
+    for name, weight in (*experts.named_parameters(), *experts.named_buffers()):
+        if name not in ("w1", "w2", "w3"):
+            return f"experts has a tensor {name}"
+        if reason := why_quantised(name, weight):
+            return reason
+    return None
 
 
 class MegaGroupedExperts(GroupedExperts):
     """Reads the weights inside this module's call, which is where ZeRO-3 gathers them."""
-
-    computes: tileweave.Activation
 
     def forward(
         self, x: Tensor, *inputs: Any, mega_moe: dict | None = None, **stock: Any
@@ -166,7 +186,7 @@ class MegaGroupedExperts(GroupedExperts):
         if not torch.is_autocast_enabled(x.device.type):
             gate, up, down = gate.to(x.dtype), up.to(x.dtype), down.to(x.dtype)  # As AutoEP does.
         return tileweave.mega_moe(
-            x, ids, weights, (gate, up), down, activation=self.computes, **mega_moe
+            x, ids, weights, (gate, up), down, activation=_activation_of(self), **mega_moe
         )
 
 
@@ -179,16 +199,15 @@ class MegaAutoEPLayer(AutoEPMoELayer):
 
     def _needs_stock(self) -> bool:
         """A rank that shares the layer with others cannot change its choice by itself."""
-        if (reason := _why_stock(self.experts)) is None:
+        if (reason := _why_stock(self.experts) or _obstacle(self)) is None:
             return False
         if agreement.is_alone():
             announce(reason, "its layer runs AutoEP's own forward")
             return True
-        announce(
-            f"{reason} since replace_autoep",
-            "it gets MegaMoe's call and not AutoEP's. Call replace_autoep again, on every rank",
+        raise ValueError(
+            f"layer {self.label!r} has changed since the ranks chose MegaMoe: "
+            f"{reason.rstrip('.')}. Call replace_autoep again, on every rank."
         )
-        return False
 
     def _forward(self, hidden_states: Tensor) -> Tensor | tuple[Tensor, Tensor]:
         if self.runs_stock or self._needs_stock():

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 
 import tileweave
 from tileweave_adapters import stacking
-from tileweave_adapters.modules import adopt, why_hooked, why_quantised, why_replaced
+from tileweave_adapters.modules import (
+    adopt,
+    constants_of,
+    has_constants,
+    why_not_plain,
+    why_quantised,
+)
 from tileweave_adapters.options import MoeKeywords
 from tileweave_adapters.report import Report, announce
 from tileweave_deepspeed import agreement, tensor_parallel
@@ -54,8 +60,7 @@ class MoE(stock.MoE):
         if not isinstance(routed, MegaMoELayer):
             agreement.on_any_rank("it was left stock", self.expert_group_name)
             return
-        changed, hooked = routed.reasons_for_stock()
-        if reason := agreement.on_any_rank(changed or hooked, self.expert_group_name):
+        if reason := agreement.on_any_rank(routed.why_stock(), self.expert_group_name):
             announce(reason, _RUNS_STOCK)
             routed.runs_stock = not agreement.is_alone()  # Alone, each forward can choose.
             routed.gate._set_ep_group(routed.ep_group)
@@ -113,6 +118,7 @@ def _convert(layers: dict[str, stock.MoE], keywords: MoeKeywords) -> None:
             continue
         routed.form, routed.num_shards, routed.keywords = form, num_shards, keywords
         routed.kinds = [type(module) for module in routed.experts.modules()]
+        routed.constants = [constants_of(module) for module in routed.experts.modules()]
         routed.has_expert_tensor_parallelism = layer.enable_expert_tensor_parallelism
         routed.pack()
         report.swapped["MoE layers"] += 1
@@ -161,6 +167,7 @@ class MegaMoELayer(MOELayer):
     keywords: MoeKeywords
     kinds: list[type]
     """The class of each module among the experts, when they were found to compute `form`."""
+    constants: list[dict[str, Any]]
     runs_stock = False
     label: str | None = None
 
@@ -168,32 +175,40 @@ class MegaMoELayer(MOELayer):
         # The gate gets no group: it would only use it to agree on a size to pad to.
         self.ep_group = ep_group
 
-    def reasons_for_stock(self) -> tuple[str | None, str | None]:
-        """Why the experts may no longer compute `form`; and, if they do, which hook they have."""
-        hooked = None
-        for module, kind in zip_longest(self.experts.modules(), self.kinds):
-            if changed := why_replaced("a part of an expert", module, kind):
-                return changed, None
+    def why_stock(self) -> str | None:
+        """Why MegaMoe would not give the experts' values. A new constant has them probed again."""
+        modules, num_weights = [*self.experts.modules()], 0
+        for module, kind in zip_longest(modules, self.kinds):
+            if reason := why_not_plain("an expert", module, kind):
+                return reason
             for weight in module._parameters.values():
-                if weight is not None and (changed := why_quantised("an expert's weight", weight)):
-                    return changed, None
-            hooked = hooked or why_hooked("an expert", module)
-        return None, hooked
+                num_weights += weight is not None
+                if weight is not None and (reason := why_quantised("an expert's weight", weight)):
+                    return reason
+        is_same = num_weights == len(self.form.names) * self.num_local_experts
+        if not (is_same and all(map(has_constants, modules, self.constants))):
+            try:
+                self.form, self.num_shards = recognise(
+                    self.experts.deepspeed_experts,
+                    self.gate.wg.in_features,
+                    self.has_expert_tensor_parallelism,
+                )
+            except ValueError:
+                return "an expert computes something that MegaMoe lacks"
+            self.constants = [constants_of(module) for module in modules]
+        return None
 
     def _needs_stock(self) -> bool:
         """A rank that shares the layer with others cannot change its choice by itself."""
-        changed, hooked = self.reasons_for_stock()
-        if (reason := changed or hooked) and (self.ep_group is None or agreement.is_alone()):
+        if (reason := self.why_stock()) is None:
+            return False
+        if self.ep_group is None or agreement.is_alone():
             announce(reason, _RUNS_STOCK)
             return True
-        if changed:
-            raise ValueError(
-                f"{changed} since deepspeed.initialize, where the ranks chose MegaMoe, which would "
-                "ignore that. Wrap or change the experts before deepspeed.initialize."
-            )
-        if hooked:
-            announce(f"{hooked} that came after deepspeed.initialize", "it does not fire")
-        return False
+        raise ValueError(
+            f"{reason} since deepspeed.initialize, where the ranks chose MegaMoe, which would "
+            "ignore that. Wrap, hook or change the experts before deepspeed.initialize."
+        )
 
     def weights(self, name: str) -> list[Tensor]:
         return [expert.get_parameter(name) for expert in self.experts.deepspeed_experts]
