@@ -3,6 +3,7 @@
 from functools import partial
 
 import pytest
+import torch
 
 from tileweave_testing.megatron_lm import SPEC, own_model, pretrain
 
@@ -134,3 +135,14 @@ def test_a_stage_that_holds_only_a_prediction_layer_is_swapped(spec, kinds):
 def test_the_spec_follows_the_flags_for_mhc_and_dense_layers():
     losses, *_ = run(SPEC, SHARDED, "--enable-mhc-connections --moe-layer-freq [1,0]")
     assert losses[-1] < losses[0] - 0.5
+
+
+@pytest.mark.full
+def test_saved_activations_include_the_experts(tmp_path):
+    losses, _, calls, _ = run(
+        SPEC, "--save-interval 9 --save-activations-interval 4 --save", tmp_path
+    )
+    [saved] = (tmp_path / "activations").rglob("*.pth")
+    assert any("local_experts.3.linear_fc1" in name for name in torch.load(saved)["model_chunk0"])
+    assert calls == {"grouped_experts"}
+    assert losses == pytest.approx(run()[0], rel=1e-5)

@@ -68,7 +68,12 @@ def reentrant(layer):
     return checkpoint_wrapper(layer, CheckpointImpl.REENTRANT)
 
 
+def new_limit(experts):
+    experts.config.activation_func_clamp_value = 0.25
+
+
 CASES = {
+    "new_limit": changed("mlp.experts", new_limit, spec="grouped"),
     "norm_hook_recomputed": changed("pre_mlp_layernorm", hook, **RECOMPUTE),
     "connection_hook": changed("self_attention_hyper_connection", hook),
     "layer_hooks": changed("", layer_hooks),
@@ -88,6 +93,8 @@ MORE_CASES = {
     "connection_wrapped": changed("mlp_hyper_connection", checkpoint_wrapper),
     "one_layer_checkpointed": changed("", checkpoint_wrapper),
     "one_layer_reentrant": changed("", reentrant, options={"fuse_across_layers": False}),
+    "new_limit_megatrons": changed("mlp.experts", new_limit, **MEGATRONS),
+    "new_limit_unstacked": changed("mlp.experts", new_limit, options={"stack_experts": False}),
     "expert_hook": changed(EXPERT, hook, **MEGATRONS),
     "expert_parametrized": changed(
         EXPERT,
@@ -122,7 +129,10 @@ def watch_what_has_no_stock_call(rank):
     with watch_log() as log:
         Job(changed("mlp.experts", watch), swapped=True).step(0)
         Job(changed("mlp_hyper_connection", watch, options={"shifted": True}), swapped=True).step(0)
+    with pytest.raises(ValueError, match=r"the experts has a hook, .* pass dispatch='megatron'"):
         Job(changed(EXPERT, watch, options={"stack_experts": False}), swapped=True).step(0)
+    with pytest.raises(ValueError, match=r"linear_fc1 is a CheckpointWrapper, .* dispatch="):
+        Job(changed("mlp.experts.linear_fc1", checkpoint_wrapper), swapped=True).step(0)
     with pytest.raises(ValueError, match=r"is a CheckpointWrapper, .* pass dispatch='megatron'"):
         Job(changed(EXPERT, checkpoint_wrapper, options={"stack_experts": False}), True).step(0)
     with pytest.raises(ValueError, match="layer 2 is inside a reentrant checkpoint"):
@@ -131,7 +141,6 @@ def watch_what_has_no_stock_call(rank):
 
 
 def test_what_cannot_get_megatrons_call_is_announced_once_or_refused():
-    [(experts, connection, part)] = run_ranks(1, watch_what_has_no_stock_call)
+    [(experts, connection)] = run_ranks(1, watch_what_has_no_stock_call)
     assert "mlp.experts has a hook, so it gets (tokens" in experts
     assert "has a hook in the shifted form" in connection
-    assert "a part of the experts has a hook, so it does not fire" in part

@@ -110,7 +110,7 @@ def watch_expert_weights(rank, value):
 )
 def test_only_the_kernels_read_the_expert_weights(value):
     (names,) = run_ranks(1, watch_expert_weights, value)
-    assert names - {"aten::empty_like"} == {"tileweave::moe_forward", "tileweave::moe_backward"}
+    assert names == {"tileweave::moe_forward", "tileweave::moe_backward"}
 
 
 def copy_uneven_weights(rank):
@@ -123,8 +123,9 @@ def copy_uneven_weights(rank):
         copies.append(StorageWeakRef((result := stack(tensors)).untyped_storage()))
         return result
 
-    with patch.object(torch, "stack", note), pytest.warns(UserWarning, match="not evenly spaced"):
+    with patch.object(torch, "stack", note), watch_log() as log:
         y, _ = experts(torch.randn(8, 32), torch.tensor([2, 2, 2, 2]), torch.rand(8))
+    assert "not evenly spaced" in log[0]
     held = [not copy.expired() for copy in copies]
     y.sum().backward()
     return held, bool(weight.main_grad.any())

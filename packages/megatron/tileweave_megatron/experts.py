@@ -24,6 +24,13 @@ from tileweave_megatron.fused import FusedMoe
 from tileweave_megatron.weights import own_stacks
 
 
+class StackedLinear(nn.Module):
+    """Has a linear layer's name, so that a LoRA that looks for one fails and does not skip it."""
+
+    def extra_repr(self) -> str:
+        return "stacked by Tileweave; to adapt it, pass dispatch='megatron' to with_tileweave"
+
+
 class RoutedExperts(StackedExperts):
     def __init__(
         self,
@@ -41,6 +48,7 @@ class RoutedExperts(StackedExperts):
         width = divide(config.moe_ffn_hidden_size, self.tp_group.size())
         self.gate_up_weight = self._stack(2 * width, hidden, split_axis=1, stride=2)
         self.down_weight = self._stack(hidden, width, split_axis=2, stride=1)
+        self.linear_fc1, self.linear_fc2 = StackedLinear(), StackedLinear()
         if config.perform_initialization:
             self._initialize()
 
@@ -95,6 +103,12 @@ class RoutedExperts(StackedExperts):
             world_size=self.tp_group.size(),
             skip_set_tensor_parallel_attributes=True,
         )
+
+    def why_stock(self) -> str | None:
+        for name, part in self.named_children():
+            if type(part) is not StackedLinear:
+                return f"mlp.experts.{name} is a {type(part).__name__}"
+        return None
 
     def forward(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """x is [T, H]; ids and weights are [T, K]."""

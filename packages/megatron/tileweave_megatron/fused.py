@@ -31,7 +31,7 @@ class FusedMoe:
         options: Options,
         precision: Precision,
     ) -> None:
-        self.config, self.options, self.activation = config, options, activation_of(config)
+        self.config, self.options = config, options
         self.ep_group, self.tp_group, self.precision = groups.ep, groups.expt_tp, precision
         # Sequence parallelism gives every rank of a tensor-parallel group as many tokens.
         self._even_tokens = set(dist.get_process_group_ranks(self.tp_group)) <= set(
@@ -72,7 +72,7 @@ class FusedMoe:
             ids,
             weights,
             **stacks.keywords(),
-            activation=self.activation,
+            activation=activation_of(self.config),
             ep_group=self.ep_group if self.ep_group.size() > 1 else None,
             layer=self.label,
             **options,

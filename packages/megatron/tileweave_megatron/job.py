@@ -18,12 +18,20 @@ def is_upcycling() -> bool:
     return getattr(_global("_GLOBAL_ARGS"), "moe_use_upcycling", False)
 
 
-def fsdp_flag() -> str | None:
-    job = _training_job()
-    for flag in ("use_megatron_fsdp", "use_torch_fsdp2") if job else ():
-        if getattr(job.ddp, flag, False) or getattr(job.dist, flag, False):
-            return f"--{flag.replace('_', '-')}"
-    return None
+def flags_that_call_experts() -> list[str]:
+    """Each with the reason why it needs the experts' stock call."""
+    if (job := _training_job()) is None:
+        return []
+    fsdp = [
+        f"--{flag.replace('_', '-')} (it gathers the experts around their stock call)"
+        for flag in ("use_megatron_fsdp", "use_torch_fsdp2")
+        if getattr(job.ddp, flag, False) or getattr(job.dist, flag, False)
+    ]
+    return fsdp + [
+        f"--save-{what.replace('_', '-')}-interval (it hooks the experts' linear layers)"
+        for what in ("activations", "dgrads", "tokens_per_expert")
+        if getattr(job.checkpoint, f"save_{what}_interval")
+    ]
 
 
 def why_not_stacked() -> str | None:

@@ -10,7 +10,7 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
 
-from tileweave_adapters.modules import comes_from, why_hooked, why_not_plain, why_replaced
+from tileweave_adapters.modules import comes_from, why_not_plain
 from tileweave_adapters.report import announce
 from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.fused import FusedMoe
@@ -31,6 +31,7 @@ class TileweaveMoELayer(MoELayer):
     ) -> None:
         super().__init__(_without_dispatcher(config), submodules, **keywords)
         self.token_dispatcher, self.fused = None, fused
+        fused.config = self.experts.config  # SequentialMLP has a copy of its own.
         self.skips_padding = _dispatcher_skips_padding(config)
         self._name, self._experts_class = keywords.get("name") or "the mlp", type(self.experts)
 
@@ -69,23 +70,14 @@ class TileweaveMoELayer(MoELayer):
             )
         # Prediction layers count from one again, and differ by name.
         self.fused.label = f"{self._name} of layer {self.layer_number}"
-        if self._experts_class is RoutedExperts:
-            if reason := why_not_plain(name, experts, RoutedExperts):
-                announce(
-                    reason, "it gets (tokens, expert ids, routing weights), not Megatron's rows"
-                )
+        is_stacked = self._experts_class is RoutedExperts
+        reason = why_not_plain(name, experts, self._experts_class)
+        if reason and is_stacked:
+            announce(reason, "it gets (tokens, expert ids, routing weights), not Megatron's rows")
+        elif reason := reason or experts.why_stock():
+            raise ValueError(f"{reason}, which Tileweave's dispatch would ignore; {_USE_MEGATRONS}")
+        if is_stacked:
             return experts(x, ids, weights)
-        changed, hooked = (
-            why_replaced(name, experts, self._experts_class),
-            why_hooked(name, experts),
-        )
-        changed, inside = (changed, None) if changed else experts.reasons_for_stock()
-        if changed:
-            raise ValueError(
-                f"{changed}, which Tileweave's dispatch would ignore; {_USE_MEGATRONS}"
-            )
-        if hooked := hooked or inside:
-            announce(hooked, f"it does not fire; {_USE_MEGATRONS}")
         experts.gather_weights()
         with stacked(*experts.matrices()) as stacks:
             return self.fused(x, ids, weights, stacks)

@@ -9,7 +9,7 @@ from megatron.core.transformer import TransformerConfig
 
 from tileweave_adapters.report import announce
 from tileweave_megatron.activation import FUNCTIONS
-from tileweave_megatron.job import fsdp_flag
+from tileweave_megatron.job import flags_that_call_experts
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import recipe_of, unfollowed
 
@@ -159,12 +159,7 @@ def unclassified_fields() -> list[str]:
 
 
 def why_megatrons_dispatch(config: TransformerConfig) -> list[str]:
-    fsdp = (
-        [f"{flag} (it gathers the experts around their stock call)"]
-        if (flag := fsdp_flag())
-        else []
-    )
-    return _reasons(config, MEGATRONS_DISPATCH) + fsdp
+    return _reasons(config, MEGATRONS_DISPATCH) + flags_that_call_experts()
 
 
 def why_megatrons_mhc(config: TransformerConfig) -> list[str]:

@@ -22,7 +22,7 @@ from tileweave_adapters.report import announce
 from tileweave_megatron.activation import activation_of
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import Precision
-from tileweave_megatron.weights import placeholders, stacked
+from tileweave_megatron.weights import run_gradient_hooks, stacked
 
 _WRAPPERS = "megatron.core.distributed."
 _OFFLOADS = ("offload_expert_fc1", "offload_moe_act", "offload_fused_group_mlp")
@@ -45,7 +45,7 @@ class StockExperts(nn.Module):
     ) -> None:
         with get_fp8_disabled_context(config, is_init=True):  # The weights stay unquantised.
             super().__init__(num_local_experts, config, **keywords)
-        self.options, self.precision, self._activation = options, precision, activation_of(config)
+        self.options, self.precision = options, precision
         self._kinds = {name: type(module) for name, module in self._parts()}
         self._ran_stock = self._adds_to_main_grads = False
         delays = config.delay_wgrad_compute or config.overlap_dispatch_backward_with_experts_wgrad
@@ -63,21 +63,19 @@ class StockExperts(nn.Module):
     def _parts(self) -> Iterator[tuple[str, nn.Module]]:
         return ((name, module) for name, module in self.named_modules() if name)
 
-    def reasons_for_stock(self) -> tuple[str | None, str | None]:
-        """Why the weights may not be all that the parts compute with; else which hook they have."""
-        hooked = None
+    def why_stock(self) -> str | None:
+        """Why the weights may not be all that the parts compute with."""
         for name, module in self._parts():
-            if changed := why_replaced(
-                "a part of the experts", module, self._kinds.get(name, type)
-            ):
-                return changed, None
+            if reason := why_replaced("a part of the experts", module, self._kinds.get(name, type)):
+                return reason
             for weight in module._parameters.values():
-                if weight is not None and (changed := why_quantised("an expert's weight", weight)):
-                    return changed, None
+                if weight is not None and (reason := why_quantised("an expert's weight", weight)):
+                    return reason
             # FSDP gathers weights for the backward by their module's output, except in this class.
             gathers = isinstance(self, TEGroupedMLP) or not module._forward_hooks
-            hooked = hooked or why_hooked("a part of the experts", module, (_WRAPPERS,) * gathers)
-        return None, hooked
+            if reason := why_hooked("a part of the experts", module, (_WRAPPERS,) * gathers):
+                return reason
+        return None
 
     def gather_weights(self) -> None:
         """Megatron's wrappers do so in hooks on the parts, which are not going to be called."""
@@ -89,8 +87,7 @@ class StockExperts(nn.Module):
     def forward(
         self, rows: Tensor, tokens_per_expert: Tensor, row_weights: Tensor, **buffers: Tensor
     ) -> tuple[Tensor, None]:
-        changed, hooked = self.reasons_for_stock()
-        if reason := changed or hooked or (buffers and "moe_ncclep_zero_copy is set"):
+        if reason := self.why_stock() or (buffers and "moe_ncclep_zero_copy is set"):
             announce(reason, "Megatron's own experts run")
             self._ran_stock = True
             return super().forward(rows, tokens_per_expert, row_weights, **buffers)
@@ -98,14 +95,15 @@ class StockExperts(nn.Module):
         config, offloads = self.config, any(getattr(self, name, False) for name in _OFFLOADS)
         offloading = FineGrainedActivationOffloadingInterface(offloads, rows, "fused_group_mlp")
         with offloading as rows, stacked(*self.matrices(), any_order=True) as stacks:
-            self._adds_to_main_grads |= stacks.main_grads is not None
+            if torch.is_grad_enabled():
+                self._adds_to_main_grads = stacks.main_grads is not None
             x, weights = with_probs(rows, row_weights[:, None], config)
             y = tileweave.grouped_experts(
                 x,
                 tokens_per_expert,
                 weights[:, 0],
                 **stacks.keywords(),
-                activation=self._activation,
+                activation=activation_of(config),
                 fp8=self.precision.fp8,
                 backend=self.options.backend,
                 reverse=stacks.reverse,
@@ -120,9 +118,7 @@ class StockExperts(nn.Module):
             return
         self._delayed.backward_dw()
         if self._adds_to_main_grads:
-            matrices = self.matrices()
-            grads = [grad for each in matrices for grad in placeholders(each)]
-            torch.autograd.backward([weight for each in matrices for weight in each], grads)
+            run_gradient_hooks(self.matrices())
         # The wrappers leave their hooks with a Transformer Engine layer that delays its gradients.
         for _, module in self._parts():
             if hasattr(module, "_trigger_wgrad_accumulation_and_reduce_hooks"):

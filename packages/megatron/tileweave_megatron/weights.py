@@ -3,14 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
+from megatron.core.transformer.cuda_graphs import is_graph_capturing
 from torch import Tensor
 
 from tileweave_adapters import stacking
 
 _UNEVEN = "Megatron's layer-wise optimizer or its padded buckets have laid them out so."
+_THIS_GRADIENT = "by Tileweave"
+"""A true value of `grad_added_to_main_grad` that holds for no later gradient."""
 
 
 class Stacks(NamedTuple):
@@ -55,8 +59,11 @@ def stacked(*matrices: Sequence[Tensor], any_order: bool = False) -> Iterator[St
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         if parameters := sources.get((tensor.data_ptr(), tensor.shape)):
-            return partial(_data, parameters)
-        return partial(outer[1], outer[0](tensor)) if outer else tensor.detach().detach
+            return partial(_unchanged, parameters, stacking.versions_of(parameters), _data)
+        if outer:
+            return partial(outer[1], outer[0](tensor))
+        kept = [tensor.detach()]
+        return partial(_unchanged, kept, stacking.versions_of(kept), itemgetter(0))
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore()):
         yield Stacks(weights, main_grads, reverse)
@@ -70,17 +77,17 @@ def _main_grads(lists: Sequence[Sequence[Any]]) -> list[Tensor] | None:
     return found if len(found) == len(views) else None
 
 
-def placeholders(parameters: Sequence[Any]) -> list[Tensor]:
-    """Tells Megatron's gradient hook that the backward has already added into `main_grad`.
+@torch.enable_grad()
+def run_gradient_hooks(matrices: Sequence[Sequence[Tensor]]) -> None:
+    """Tells Megatron's hooks that these parameters' gradients are in `main_grad`."""
+    nothing = matrices[0][0].new_empty(0)
+    ends = [_AddedToMainGrad.apply(nothing, *parameters) for parameters in matrices]
+    torch.autograd.backward(ends, [nothing] * len(ends))
 
-    The hook starts the overlapped reduction and insists on a gradient, so it gets an
-    uninitialised one, which it drops unread.
-    """
-    is_read = any(getattr(parameter, "zero_out_wgrad", False) for parameter in parameters)
-    shared = (torch.zeros_like if is_read else torch.empty_like)(parameters[0])
-    for parameter in parameters:
-        parameter.grad_added_to_main_grad = True
-    return [shared.detach() for _ in parameters]  # Autograd would copy a tensor that it gets twice.
+
+def _unchanged(tensors: Sequence[Tensor], versions: list[int], join: Callable) -> Tensor:
+    stacking.check_unchanged(tensors, versions)
+    return join(tensors)
 
 
 @torch.no_grad()
@@ -106,10 +113,18 @@ def _takes_main_grad(weight: Any) -> bool:
         and main_grad is not None
         and main_grad.dtype == torch.float32
         and not _is_sharded(weight)
+        and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)  # They read it.
     )
 
 
 class _AddedToMainGrad(torch.autograd.Function):
+    """Stands between the parameters and kernels that add into their `main_grad`.
+
+    Megatron's hook starts the overlapped reduction and insists on a gradient, which it drops if
+    `grad_added_to_main_grad` is set. So that it drops no real one, such as that of a penalty on
+    the weights, the flag is set only once autograd has found that there is no other.
+    """
+
     @staticmethod
     def forward(ctx: Any, data: Tensor, *parameters: Tensor) -> Tensor:
         ctx.parameters = parameters
@@ -117,5 +132,26 @@ class _AddedToMainGrad(torch.autograd.Function):
         return data.detach()
 
     @staticmethod
-    def backward(ctx: Any, _: None) -> tuple[Tensor | None, ...]:
-        return None, *placeholders(ctx.parameters)
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        parameters, first = ctx.parameters, ctx.parameters[0]
+        is_returned = grad is not None and grad.numel() > 0  # As under `torch.autograd.grad`.
+        if is_returned or is_graph_capturing():
+            for parameter in parameters:
+                parameter.grad_added_to_main_grad = not is_returned
+            if grad is not None and is_returned:
+                return None, *grad.reshape(len(parameters), *first.shape).unbind()
+            zeros = torch.zeros_like(first)  # A replay has no such hook, and needs a tensor.
+            return None, *(zeros.detach() for _ in parameters)
+        for node, _ in ctx.next_functions[1:]:
+            if "tileweave" not in node.metadata:
+                zeros = node.variable.new_zeros(()).expand(node.variable.shape)
+                hook = partial(_before_accumulation, node.variable, zeros)
+                node.metadata["tileweave"] = node.register_prehook(hook)
+        return (None,) * (1 + len(parameters))
+
+
+def _before_accumulation(parameter: Any, zeros: Tensor, grads: tuple[Tensor | None]) -> None:
+    if grads[0] is None and parameter.grad is None:
+        parameter.grad, parameter.grad_added_to_main_grad = zeros, _THIS_GRADIENT
+    elif parameter.grad_added_to_main_grad is _THIS_GRADIENT:
+        parameter.grad_added_to_main_grad = False
