@@ -108,5 +108,5 @@ def test_the_example_config_folder_composes(tmp_path):
         path = tmp_path / re.search(r"# (mine/\S+)", text)[1]
         path.parent.mkdir(parents=True)
         path.write_text(text)
-    config = compose(["recipe=nightly", f"hydra.searchpath=[file://{tmp_path}/mine]"])
+    config = compose(["recipe=nightly"], tmp_path / "mine")
     assert (config.model.num_experts, config.train.steps) == (64, 5000)

@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 import pytest
+from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
 
@@ -221,14 +222,15 @@ def test_a_recipe_needs_no_package_line(tmp_path):
     [(RECIPE.encode("cp1252"), "save it as UTF-8"), (b"data:\n\tpath: a", "line 2")],
 )
 def test_a_broken_recipe_is_named_with_the_cause(tmp_path, content, cause):
-    with pytest.raises(HydraException, match=rf"(?s)recipe/mine\.yaml.*{cause}"):
+    with pytest.warns(match=rf"(?s)recipe/mine\.yaml.*{cause}"), pytest.raises(HydraException):
         with_file(tmp_path, content)
 
 
 def with_file(folder, content, group="recipe"):
     (folder / group).mkdir()
     (folder / group / "mine.yaml").write_bytes(content)
-    return compose([f"{group}=mine", f"hydra.searchpath=[file://{folder}]"])
+    ConfigStore.instance().repo.get(group, {}).pop("mine.yaml", None)
+    return compose([f"{group}=mine"], folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

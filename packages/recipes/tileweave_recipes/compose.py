@@ -15,7 +15,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from tileweave_plan.hardware import Hardware, load_hardware
 from tileweave_recipes.config import Config
-from tileweave_recipes.machine import yaml_files
+from tileweave_recipes.machine import config_folder
 from tileweave_recipes.trainers import BUILT_IN, framework_names, load_framework
 
 CONFIG_NAME = "train"
@@ -48,7 +48,6 @@ def find_hardware(name: str) -> Hardware:
 
 
 def register_schemas() -> None:
-    yaml_files.register()
     OmegaConf.register_new_resolver(FOLDER_RESOLVER, lambda job: job, replace=True)
     store = ConfigStore.instance()
     store.store(name="schema", node=Config)
@@ -108,9 +107,7 @@ def _quote_name(text: str, may_be_list: bool = False) -> str:
 def compose(overrides: Sequence[str], folder: Path | None = None) -> DictConfig:
     """`folder` is the user's own config folder."""
     if folder:
-        if not folder.is_dir():
-            raise ValueError(f"--config-dir {folder} is not a folder")
-        overrides = [*overrides, f"hydra.searchpath=[{quote(f'file://{folder.absolute()}')}]"]
+        config_folder.register(folder, config_dir())
     register_schemas()
     with hydra.initialize_config_dir(str(config_dir()), version_base="1.3"):
         return hydra.compose(CONFIG_NAME, for_hydra(overrides))

@@ -13,6 +13,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from tileweave_recipes import sweep
 from tileweave_recipes.compose import CONFIG_NAME, config_dir, for_hydra, register_schemas
+from tileweave_recipes.machine import config_folder
 from tileweave_recipes.machine.shell import spell
 
 # Under torchrun every rank runs Hydra. Only the first gets an output folder.
@@ -30,6 +31,12 @@ def main(argv: list[str]) -> int:
             parser.error("every rank would run the whole sweep; use -m without torchrun")
         if os.environ["RANK"] != "0":
             overrides += _NO_FOLDER
+    if arguments.config_dir:
+        try:
+            config_folder.register(Path(arguments.config_dir), config_dir())
+        except ValueError as error:
+            parser.error(str(error))
+        flags += ["--config-dir", str(config_dir())]  # So that Hydra does not read it again.
     register_schemas()
     # Hydra reads sys.argv, and takes overrides only as one unbroken run.
     original, sys.argv = sys.argv, [sys.argv[0], *overrides, *flags]

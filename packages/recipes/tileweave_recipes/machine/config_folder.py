@@ -1,0 +1,32 @@
+"""A user's own config folder. Hydra's reader misses `# @package` after a byte-order mark."""
+
+import io
+import re
+import warnings
+from pathlib import Path
+
+import yaml
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from tileweave_recipes.machine.files import read_text
+
+
+def register(folder: Path, shipped: Path) -> None:
+    """Hands each YAML file to Hydra as an option of the group that its folder names."""
+    if not folder.is_dir():
+        raise ValueError(f"--config-dir {folder} is not a folder")
+    for path in (path for depth in range(4) for path in folder.glob("[!.]*/" * depth + "*.yaml")):
+        group = "/".join(path.relative_to(folder).parent.parts)
+        try:
+            config = OmegaConf.load(io.StringIO(text := read_text(path)))
+            if (twin := shipped / path.relative_to(folder)).exists():
+                if OmegaConf.load(twin) == config:
+                    continue
+                raise ValueError("Tileweave has a config of that name; give yours another")
+        except (OSError, ValueError, yaml.YAMLError) as error:
+            warnings.warn(f"{path} is left out: {error}", stacklevel=1)
+            continue
+        named = re.search(r"^\s*#\s*@package[ \t]+(\S+)", text, re.MULTILINE)
+        package = named[1] if named else "_global_" if group == "recipe" else None
+        ConfigStore.instance().store(path.stem, config, group or None, package)
