@@ -4,6 +4,8 @@ Stock transformers is the oracle for the logits.
 """
 
 import json
+import os
+import pickle
 import re
 import shutil
 import tarfile
@@ -370,3 +372,78 @@ def test_damage_is_named_with_an_older_checkpoint(tmp_path, capsys):
     saved.rename(tmp_path / "moved")
     assert cli.main(["evaluate", str(tmp_path / "run")]) == 1
     assert "if it was moved, put it back" in capsys.readouterr().err
+
+
+class MakesFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_an_export_runs_no_pickle_and_says_that_checksums_are_missing(released, capsys, caplog):
+    trap = MakesFolder(released / "ran")
+    torch.save(trap, next(released.glob("d/**/mp_rank_00_model_states.pt")))
+    next(released.glob("m/**/.metadata")).write_bytes(pickle.dumps(trap))
+    for name in "dm":
+        assert cli.main(["export", str(released / name), str(released / "model")]) == 1
+        assert "a pickle in it calls posix.mkdir" in capsys.readouterr().err
+    assert "has no checksums.json" in caplog.text
+    assert not (released / "ran").exists()
+
+
+def _plant_in_distributed_checkpoint(folder, trap):
+    """In place of each object that is no tensor."""
+    index = pickle.loads((folder / ".metadata").read_bytes())
+    torch.save(trap, planted := folder / "planted.distcp")
+    for key, place in index.storage_data.items():
+        if not hasattr(index.state_dict_metadata[key.fqn], "size"):
+            place.relative_path, place.offset, place.length = (
+                planted.name,
+                0,
+                planted.stat().st_size,
+            )
+    (folder / ".metadata").write_bytes(pickle.dumps(index))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("framework", [MEGATRON, DEEPSPEED])
+def test_no_command_runs_a_checkpoints_pickle(tmp_path, framework):
+    words, trap = f"{SMALL} {framework} layout.ep=1".split(), MakesFolder(tmp_path / "ran")
+    with Session(tmp_path) as session:
+        session.run("train", *words, "hydra.run.dir=run")
+        [saved] = tmp_path.glob("run/checkpoints/*")
+        (saved / "checksums.json").unlink()
+        if framework == MEGATRON:
+            _plant_in_distributed_checkpoint(saved / "megatron", trap)
+        for path in saved.glob("deepspeed/*/*_states.pt"):
+            torch.save(trap, path)
+        resume = ["train", *words, "train.steps=4", "hydra.run.dir=run"]
+        for command in (["evaluate", "run"], ["sample", "run"], resume):
+            output = session.run(*command, code=1)
+            assert "a pickle in it calls posix.mkdir" in output, command
+            assert "has no checksums.json" in output
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("moves_done", [0, 2])
+def test_a_killed_export_can_be_repeated(released, monkeypatch, moves_done):
+    """A copy of the folder at some moment is what a SIGKILL at that moment leaves."""
+    rename, moves = Path.rename, []
+
+    def copy_once(path, target):
+        if len(moves) == moves_done:
+            shutil.copytree(released / "whole", released / "killed")
+        moves.append(path)
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", copy_once)
+    words = ["export", str(released / "d")]
+    assert cli.main([*words, str(released / "whole")]) == 0
+    (notes := released / "killed/notes.txt").touch()
+    assert cli.main([*words, str(released / "killed")]) == 1
+    notes.unlink()
+    assert cli.main([*words, str(released / "killed")]) == 0
+    assert sorted(os.listdir(released / "killed")) == sorted(os.listdir(released / "whole"))
+    assert cli.main([*words, str(released / "killed")]) == 1

@@ -39,6 +39,12 @@ def _leave_logging_alone(monkeypatch):
         ("train.dtype=bf16", "train.dtype=bf16 is not one of float32, bfloat16"),
         ("data.validation_fraction=1", "data.validation_fraction=1.0 .* below 1"),
         ("data.encoding=klingon", "data.encoding=klingon"),
+        ("data.path=", "data.path is empty, as an unset shell variable"),
+        ("checkpoint.resume=", "checkpoint.resume is empty"),
+        ("hydra.run.dir=", "hydra.run.dir is empty"),
+        ("model.pretrained=''", "model.pretrained has an empty value"),
+        ("data.path=[a,'']", "data.path has an empty value"),
+        ("framework=deepspeed framework.trainable=", "framework.trainable has an empty value"),
         ("data.path=[]", r"data.path=\[\] is not a path or a list"),
         ("data.path=[a,b] data.weights=[1]", "a number for each of the 2 path"),
         ("data.path=[a,b] data.weights=[1,-1]", "not negative"),
@@ -211,6 +217,26 @@ RECIPE = "# @package _global_\ndata:\n  path: Köln.txt\n"
 @pytest.mark.parametrize("group", ["recipe", "data"])
 def test_a_config_is_read_as_editors_save_it(tmp_path, content, group):
     assert with_file(tmp_path, content, group).data.path == "Köln.txt"
+
+
+def test_a_name_in_a_config_file_stays_as_it_is_written(tmp_path):
+    text = b"data: {path: [2024.10, 007, null], cache_dir: no}\ncheckpoint: {dir: 1.50, keep: 3}"
+    config = with_file(tmp_path, text)
+    assert (config.data.path, config.data.cache_dir) == (["2024.10", "007", None], "no")
+    assert (config.checkpoint.dir, config.checkpoint.keep) == ("1.50", 3)
+    assert with_file(tmp_path, b"path: 2024.10", "data").data.path == "2024.10"
+
+
+@pytest.mark.parametrize("framework", ["megatron", "deepspeed"])
+def test_a_models_own_code_is_never_run(tmp_path, monkeypatch, framework):
+    (tmp_path / "own.py").write_text(f"import os; os.mkdir('{tmp_path}/ran')")
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}'
+    )
+    monkeypatch.setattr("builtins.input", lambda _: "y")
+    with pytest.raises(ValueError, match="needs code of its own"):
+        load_config([f"framework={framework}", f"model.pretrained={tmp_path}", "dry_run=true"])
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_recipe_needs_no_package_line(tmp_path):

@@ -14,17 +14,13 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 
 from tileweave_plan.hardware import Hardware, load_hardware
-from tileweave_recipes.config import Config
+from tileweave_recipes.config import NAME_KEYS, Config
 from tileweave_recipes.machine import config_folder
 from tileweave_recipes.trainers import BUILT_IN, framework_names, load_framework
 
 CONFIG_NAME = "train"
 FOLDER_RESOLVER = "job_folder"  # From a job's place in a sweep to its folder's number.
 
-# Their values are names, even where they look like `007` or `[draft]`.
-_NAME_KEYS = {"data.path", "data.text_field", "data.tokenizer", "data.cache_dir"}
-_NAME_KEYS |= {"model.pretrained", "kernels.tile_table", "checkpoint.dir", "checkpoint.resume"}
-_NAME_KEYS |= {"hydra.run.dir", "hydra.sweep.dir"}
 _OPTIONAL_PARTS = {
     "model.latent_attention": ("attention", "latent"),
     "model.sigmoid_router": ("router", "sigmoid"),
@@ -81,7 +77,9 @@ def quote(text: str) -> str:
 def _quote_if_needed(override: str, sweeps: bool) -> str:
     """Hydra's grammar has no bare form for file names such as `Köln (1).txt`."""
     key, _, value = override.partition("=")
-    is_name = key.lstrip("+") in _NAME_KEYS
+    is_name = key.lstrip("+") in NAME_KEYS
+    if is_name and override == f"{key}=":
+        raise ValueError(f"{key} is empty, as an unset shell variable leaves it; give it a name")
     try:
         parsed = OverridesParser.create().parse_override(override).value()
         values = parsed.list if isinstance(parsed, ChoiceSweep) and parsed.simple_form else [parsed]

@@ -12,6 +12,11 @@ from typing import Any
 MISSING: Any = "???"  # OmegaConf's mark. `tileweave qualify` needs these classes without OmegaConf.
 BYTES = "bytes"  # The tokenizer that needs no files.
 
+NAME_KEYS = {"data.path", "data.text_field", "data.tokenizer", "data.cache_dir"}
+"""Their values are names, even where they look like `007`, `2024.10` or `[draft]`."""
+NAME_KEYS |= {"model.pretrained", "kernels.tile_table", "checkpoint.dir", "checkpoint.resume"}
+NAME_KEYS |= {"hydra.run.dir", "hydra.sweep.dir"}
+
 
 @dataclass
 class FrameworkConfig:
@@ -128,7 +133,7 @@ class DataConfig:
 
     @property
     def paths(self) -> list[str | None]:
-        """YAML reads a name such as 2024 as a number."""
+        """Released checkpoints hold a name such as 2024 as a number."""
         entries = self.path if isinstance(self.path, list) else [self.path]
         return [None if entry is None else str(entry) for entry in entries]
 

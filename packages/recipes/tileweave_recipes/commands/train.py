@@ -24,19 +24,21 @@ def main(argv: list[str]) -> int:
     parser = get_args_parser()
     parser.prog = "tileweave train"
     arguments = parser.parse_intermixed_args(argv)
-    overrides = for_hydra(arguments.overrides, arguments.multirun or "hydra.mode=MULTIRUN" in argv)
+    sweeps = arguments.multirun or "hydra.mode=MULTIRUN" in argv
     flags = [word for word in argv if word not in arguments.overrides]
+    try:
+        overrides = for_hydra(arguments.overrides, sweeps)
+        if arguments.config_dir:
+            config_folder.register(Path(arguments.config_dir), config_dir())
+            flags += ["--config-dir", str(config_dir())]  # So that Hydra does not read it again.
+    except ValueError as error:
+        print(f"tileweave train: {error}", file=sys.stderr)
+        return 1
     if "LOCAL_RANK" in os.environ:
         if arguments.multirun:
             parser.error("every rank would run the whole sweep; use -m without torchrun")
         if os.environ["RANK"] != "0":
             overrides += _NO_FOLDER
-    if arguments.config_dir:
-        try:
-            config_folder.register(Path(arguments.config_dir), config_dir())
-        except ValueError as error:
-            parser.error(str(error))
-        flags += ["--config-dir", str(config_dir())]  # So that Hydra does not read it again.
     register_schemas()
     # Hydra reads sys.argv, and takes overrides only as one unbroken run.
     original, sys.argv = sys.argv, [sys.argv[0], *overrides, *flags]

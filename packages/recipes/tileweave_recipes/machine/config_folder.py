@@ -4,11 +4,13 @@ import io
 import re
 import warnings
 from pathlib import Path
+from typing import Any
 
 import yaml
 from hydra.core.config_store import ConfigStore
-from omegaconf import OmegaConf
+from omegaconf import DictConfig, OmegaConf
 
+from tileweave_recipes.config import NAME_KEYS
 from tileweave_recipes.machine.files import read_text
 
 
@@ -29,4 +31,21 @@ def register(folder: Path, shipped: Path) -> None:
             continue
         named = re.search(r"^\s*#\s*@package[ \t]+(\S+)", text, re.MULTILINE)
         package = named[1] if named else "_global_" if group == "recipe" else None
+        _keep_names(config, yaml.load(text, yaml.BaseLoader), package or group.replace("/", "."))
         ConfigStore.instance().store(path.stem, config, group or None, package)
+
+
+def _keep_names(config: Any, written: Any, package: str) -> None:
+    """YAML reads `2024.10` as a number and `no` as false. `written` has each value as text."""
+    if not isinstance(config, DictConfig):
+        return
+    for name, value in config.items_ex(resolve=False):
+        key = f"{package}.{name!s}".removeprefix("_global_").lstrip(".")
+        if key not in NAME_KEYS:
+            _keep_names(value, written.get(name, {}), key)
+        elif isinstance(value, int | float):
+            config[name] = written.get(name, value)
+        elif OmegaConf.is_list(value):
+            for index, entry in enumerate(value):
+                if isinstance(entry, int | float):
+                    value[index] = written[name][index]

@@ -2,8 +2,9 @@
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from tileweave_recipes.data import tokenizers
@@ -13,6 +14,10 @@ from tileweave_recipes.planning.estimate import estimate, format_bytes
 from tileweave_recipes.trained.run import Run
 from tileweave_recipes.trainers import load_framework
 from tileweave_recipes.training.checkpoints import naming_failure
+from tileweave_recipes.training.folder import hold
+
+_SCRATCH = ".export.partial"
+_MOVING = "moving.txt"  # In the scratch folder: the names that may have left it.
 
 
 def export(run: Run, target: Path) -> str:
@@ -21,8 +26,7 @@ def export(run: Run, target: Path) -> str:
         raise ValueError(obstacle)
     framework = load_framework(config.framework.name)
     framework.export_class(config)
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise ValueError(f"{target} exists, and is not an empty folder; name a new one")
+    _find_leftovers(target)
     run.require_tokenizer()
     if (size := estimate(config).weight_bytes) > (memory := devices.total_memory("cpu")):
         raise ValueError(
@@ -30,25 +34,55 @@ def export(run: Run, target: Path) -> str:
             f"{format_bytes(memory)}"
         )
     run.verify()
-    home = target if target.is_dir() else target.parent
-    home.mkdir(parents=True, exist_ok=True)
-    with (
-        TemporaryDirectory(".partial", ".", home) as scratch,
-        naming_failure("export", run.checkpoint, probe=home),
-    ):
-        (partial := Path(scratch, "model")).mkdir()
+    with _filling(target) as partial, naming_failure("export", run.checkpoint, probe=target):
         framework.export(config, run.folder, partial)
         (tokenizer := tokenizers.for_transformers(config.data.tokenizer)).save_pretrained(partial)
         if not config.model.pretrained:
             _name_special_tokens(partial, tokenizer)
-        target.mkdir(exist_ok=True)
-        # Until the config has moved, transformers does not take the folder for a model.
-        for path in sorted(partial.iterdir(), key=lambda path: path.name == "config.json"):
-            if path.suffix == ".safetensors":  # They are written for their owner alone.
-                shutil.copymode(partial / "config.json", path)
-            path.rename(target / path.name)
     [kind] = json.loads((target / "config.json").read_bytes())["architectures"]
     return f"wrote {run.checkpoint.name} to {target}, for transformers.{kind}"
+
+
+def _find_leftovers(target: Path) -> list[Path]:
+    """What a killed export has left in the folder. Anything else in it is refused."""
+    if not target.exists():
+        return []
+    if target.is_dir():
+        own = {path.name for path in target.glob(".*.partial") if path.is_dir()}
+        with suppress(FileNotFoundError):
+            own.update((target / _SCRATCH / _MOVING).read_text("utf-8").split("\n"))
+        if all(path.name in own for path in target.iterdir()):
+            return sorted(target.iterdir(), key=lambda path: path.name == _SCRATCH)
+    raise ValueError(f"{target} exists, and is not an empty folder; name a new one")
+
+
+@contextmanager
+def _filling(target: Path) -> Iterator[Path]:
+    """Yields a folder whose files then move into `target`, which may be a mount point."""
+
+    def clear() -> None:
+        for path in _find_leftovers(target):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    is_new, partial = not target.exists(), target / _SCRATCH / "model"
+    with hold(target, "FOLDER"):
+        clear()
+        try:
+            partial.mkdir(parents=True)
+            yield partial
+            # Until the config has moved, transformers does not take the folder for a model.
+            paths = sorted(partial.iterdir(), key=lambda path: path.name == "config.json")
+            (partial.parent / _MOVING).write_text("\n".join(path.name for path in paths), "utf-8")
+            for path in paths:
+                if path.suffix == ".safetensors":  # They are written for their owner alone.
+                    shutil.copymode(partial / "config.json", path)
+                path.rename(target / path.name)
+        except BaseException:
+            clear()
+            if is_new:
+                target.rmdir()
+            raise
+        shutil.rmtree(partial.parent)
 
 
 def _name_special_tokens(folder: Path, tokenizer: Any) -> None:

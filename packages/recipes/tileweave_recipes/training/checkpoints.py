@@ -26,6 +26,7 @@ from tileweave_recipes.machine.files import NewerFormat, read_json, write_json
 from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.reports.outputs import CHECKPOINTS
 from tileweave_recipes.trainers import Trainer, framework_names, load_framework
+from tileweave_recipes.trainers.pickles import describe_error
 from tileweave_recipes.training import checksums
 
 _VERSION = 2  # Version 1's config had no router, stages or list of data.
@@ -119,13 +120,11 @@ def load(
     checkpoint: Path, state: State, trainer: Trainer, config: Config, device: torch.device
 ) -> None:
     _logger.info("resuming after step %d from %s", state.step, checkpoint)
-    if not (checkpoint / checksums.FILE).exists():
-        _logger.info("it has no %s, so damage to it may go unnoticed", checksums.FILE)
     with naming_failure("load", checkpoint):
         trainer.load(checkpoint / config.framework.name)
         # Ranks that the saving job did not have keep their seeded state.
         if (path := checkpoint / f"rng-{dist.get_rank()}.pt").exists():
-            saved = torch.load(path)
+            saved = torch.load(path, weights_only=True)
             torch.set_rng_state(saved["cpu"])
             if device.type != "cpu" and device.type in saved:
                 torch.get_device_module(device).set_rng_state(saved[device.type], device)
@@ -148,6 +147,8 @@ def open_whole(
 ) -> State:
     """Raises for a damaged checkpoint, with `how(older one, damaged names)` to go on."""
     if not (damage := _damage(checkpoint, thorough, with_exports)):
+        if thorough and not (checkpoint / checksums.FILE).exists():
+            _logger.warning("%s has no %s, so damage may go unnoticed", checkpoint, checksums.FILE)
         return read_state(checkpoint)
     damaged, beside = [checkpoint.name], list_checkpoints(checkpoint.parent)
     way_out = "No older checkpoint beside it is whole"
@@ -181,7 +182,7 @@ def naming_failure(verb: str, checkpoint: Path, probe: Path | None = None) -> It
     except (KeyboardInterrupt, SystemExit):
         raise
     except BaseException as error:  # torch's CheckpointException is not an Exception.
-        *_, cause = f"{type(error).__name__}: {error}".strip().splitlines()
+        cause = describe_error(error)
         try:
             if probe:
                 with TemporaryFile(dir=probe) as stream:

@@ -52,10 +52,13 @@ def check_values(draft: DictConfig) -> None:
         if (value := OmegaConf.select(draft, key)) not in choices:
             raise ValueError(f"{key}={value} is not one of {', '.join(choices)}")
     parts = ("model.latent_attention", "model.sigmoid_router")
-    for group in ("model", *parts, "layout", "data", "train", "checkpoint"):
+    for group in ("model", *parts, "layout", "kernels", "data", "train", "checkpoint"):
         for name in OmegaConf.select(draft, group) or ():
             key = f"{group}.{name}"
-            if type(value := OmegaConf.select(draft, key)) in (int, float):
+            value = OmegaConf.select(draft, key)
+            if value == "" or (OmegaConf.is_list(value) and "" in value):
+                raise ValueError(f"{key} has an empty value; give it one, or leave it unset")
+            if type(value) in (int, float):
                 _check_number(key, value)
     if encoding := draft.data.encoding:
         try:

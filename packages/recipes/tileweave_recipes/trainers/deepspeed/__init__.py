@@ -79,6 +79,11 @@ class DeepSpeedFramework(Framework):
             raise ValueError("model.pretrained brings its own router; unset model.sigmoid_router")
         names = ("num_kv_heads", "dense_size", "expert_size", "shared_expert_size")
         config.require_divides("layout.tp", *(f"model.{name}" for name in names))
+        for key in ("trainable", "lora_layers"):
+            if getattr(settings, key) == "":
+                raise ValueError(
+                    f"framework.{key} has an empty value; give it one, or leave it unset"
+                )
         _check_lora(config)
         self.trained_share(config)
         if model.pretrained and uses_autoep(config):

@@ -6,6 +6,7 @@ DeepSpeed's own converter reads neither experts under tensor parallelism nor Aut
 import math
 import re
 from collections import defaultdict
+from contextlib import AbstractContextManager
 from itertools import product
 from operator import attrgetter
 from pathlib import Path
@@ -18,6 +19,7 @@ from tileweave_recipes.config import Config, ModelConfig
 from tileweave_recipes.machine.files import read_json, write_json
 from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.trainers.deepspeed import settings_of
+from tileweave_recipes.trainers.pickles import describe_error, only_known_classes
 
 TAG = "engine"
 _SHARDING = "sharding.json"
@@ -46,6 +48,14 @@ def check_sharding(folder: Path, config: Config) -> None:
             f"{folder} holds optimizer state that DeepSpeed cannot reshard; "
             f"resume with {' '.join(changes)}"
         )
+
+
+def only_deepspeed_classes() -> AbstractContextManager[None]:
+    from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaler
+    from deepspeed.runtime.zero.config import ZeroStageEnum
+    from deepspeed.utils.tensor_fragment import fragment_address
+
+    return only_known_classes(DynamicLossScaler, LossScaler, ZeroStageEnum, fragment_address)
 
 
 def plain_name(key: str) -> str:
@@ -113,9 +123,10 @@ def _read_partitions(files: Path, sharding: dict[str, Any]) -> dict[str, Tensor]
 
 def _load(path: Path) -> Any:
     try:
-        return torch.load(path, "cpu", weights_only=False, mmap=True)
+        with only_deepspeed_classes():
+            return torch.load(path, "cpu", mmap=True)
     except Exception as error:  # Unpickling raises anything.
-        raise ValueError(f"{path} is missing or damaged ({type(error).__name__})") from error
+        raise ValueError(f"{path} is missing or damaged ({describe_error(error)})") from error
 
 
 def _read_sharding(folder: Path) -> dict[str, Any]:

@@ -34,7 +34,9 @@ def trained_share(
     name: str, trainable: str | None, lora_rank: int, lora_layers: str | None
 ) -> float:
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(read_config(name))
+        model = transformers.AutoModelForCausalLM.from_config(
+            read_config(name), trust_remote_code=False
+        )
         num_pretrained = model.num_parameters()
         if lora_rank:
             model = _lora().add_lora(model, lora_rank, layers=lora_layers)
@@ -69,7 +71,7 @@ def load(config: Config, saved: Path | None) -> nn.Module:
     """`saved` is a checkpoint, whose adapter takes the place of a new one."""
     settings = settings_of(config)
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        config.model.pretrained, dtype=getattr(torch, config.train.dtype)
+        config.model.pretrained, dtype=getattr(torch, config.train.dtype), trust_remote_code=False
     )
     if settings.trainable is not None:
         _freeze(model, settings.trainable)

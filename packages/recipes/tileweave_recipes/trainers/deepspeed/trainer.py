@@ -19,6 +19,7 @@ from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of
 from tileweave_recipes.trainers.deepspeed.checkpoint import (
     TAG,
     check_sharding,
+    only_deepspeed_classes,
     read_weights,
     write_sharding,
 )
@@ -113,7 +114,8 @@ class DeepSpeedTrainer(DeepSpeedModel):
         check_sharding(folder, self.config)
         optimizer = self.engine.optimizer
         wanted = [{key: group[key] for key in _ADAM_KEYS} for group in optimizer.param_groups]
-        with TemporaryDirectory() as plain:  # DeepSpeed reads `run[1]` in a path as a pattern.
+        # DeepSpeed reads `run[1]` in a path as a pattern, so it gets a link.
+        with TemporaryDirectory() as plain, only_deepspeed_classes():
             (link := Path(plain, "checkpoint")).symlink_to(folder.absolute())
             path, _ = self.engine.load_checkpoint(
                 str(link), TAG, load_module_strict=not settings_of(self.config).lora_rank

@@ -117,8 +117,13 @@ def read_config(name: str) -> Any:
     from transformers import AutoConfig
 
     try:
-        return AutoConfig.from_pretrained(name).get_text_config()
+        return AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
     except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"model.pretrained={name} needs code of its own, which Tileweave never runs; "
+                "name a model that transformers has a class for"
+            ) from None
         raise ValueError(
             f"model.pretrained={name} is not a Hugging Face model's name or folder: "
             f"{find_broken_json(Path(name)) or error}"

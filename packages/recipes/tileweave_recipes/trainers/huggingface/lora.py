@@ -49,5 +49,7 @@ def with_saved_lora(model: Any, folder: Path) -> Any:
 
 
 def export_merged(name: str, dtype: str, folder: Path, target: Path) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=getattr(torch, dtype))
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=getattr(torch, dtype), trust_remote_code=False
+    )
     with_saved_lora(model, folder).merge_and_unload().save_pretrained(target)

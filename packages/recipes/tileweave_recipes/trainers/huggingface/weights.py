@@ -56,7 +56,9 @@ def save(config: Config, weights: Iterable[tuple[Fused, Tensor]], target: Path) 
         "AutoModelForPreTraining" if settings.model_type == "mistral4" else "AutoModelForCausalLM"
     )
     with torch.device("meta"):
-        model = getattr(transformers, kind).from_config(settings, dtype=dtype)
+        model = getattr(transformers, kind).from_config(
+            settings, dtype=dtype, trust_remote_code=False
+        )
     empty = model.state_dict()
     state = {
         name: torch.zeros(like.shape, dtype=dtype)
@@ -86,7 +88,7 @@ class Source:
         name, dtype = config.model.pretrained, getattr(torch, config.train.dtype)
         model: Any
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True
+            name, dtype=dtype, output_loading_info=True, trust_remote_code=False
         )
         self._family, self._state = model.config.model_type, model.state_dict()
         self.configs = {"config": model.config, "generation_config": model.generation_config}
@@ -109,4 +111,6 @@ class Source:
 
 def copy_tokenizer(config: Config, folder: Path) -> None:
     if config.data.tokenizer != BYTES:
-        transformers.AutoTokenizer.from_pretrained(config.data.tokenizer).save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(
+            config.data.tokenizer, trust_remote_code=False
+        ).save_pretrained(folder)

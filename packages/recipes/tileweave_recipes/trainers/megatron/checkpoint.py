@@ -8,6 +8,8 @@ from megatron.core import dist_checkpointing
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import ChainedOptimizer
 
+from tileweave_recipes.trainers.pickles import only_known_classes
+
 _METADATA = {
     "distrib_optim_sharding_type": "fully_reshardable",
     "chained_optim_avoid_prefix": True,
@@ -45,11 +47,13 @@ def save(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
     dist_checkpointing.save(state, str(folder), content_metadata=dict(_METADATA))
 
 
+@only_known_classes()
 def load_weights(model: GPTModel, folder: Path) -> None:
     wanted = {"model": model.sharded_state_dict(metadata=dict(_METADATA))}
     model.load_state_dict(dist_checkpointing.load(wanted, str(folder))["model"])
 
 
+@only_known_classes()
 def load(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
     """Megatron gives experts an optimizer of their own only under expert parallelism, and its own
     load needs as many optimizers as were saved. So each takes its tensors by key, and only the step

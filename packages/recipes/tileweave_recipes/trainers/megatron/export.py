@@ -13,6 +13,7 @@ from torch.distributed import checkpoint
 
 from tileweave_recipes.config import Config, ModelConfig
 from tileweave_recipes.trainers.huggingface.weights import Fused, save
+from tileweave_recipes.trainers.pickles import only_known_classes
 
 _ENDS = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
@@ -66,14 +67,18 @@ def export(config: Config, folder: Path, target: Path) -> None:
 
 
 def _read(folder: Path, model: ModelConfig) -> Iterator[tuple[Fused, Tensor]]:
-    """The files are torch's distributed format, which joins the shards without Megatron."""
+    """The files are torch's distributed format, which joins the shards without any ranks."""
+    with warnings.catch_warnings(action="ignore"):  # It lists every optional package that it lacks.
+        from megatron.core.safe_globals import patch_dcp_metadata_loading
+
+    patch_dcp_metadata_loading()  # torch's own reader runs whatever the index's pickle calls.
     stored: Any = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
     state = {
         key: torch.empty(entry.size, dtype=entry.properties.dtype)
         for key, entry in stored.items()
         if hasattr(entry, "size") and (key in _ENDS or key.startswith("decoder."))
     }
-    with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+    with warnings.catch_warnings(action="ignore"), only_known_classes():  # It warns of no group.
         checkpoint.load(state, checkpoint_id=folder, no_dist=True)
     for key, tensor in state.items():
         fused = contents(key, model)
