@@ -39,7 +39,7 @@ def watch_log():
     logger = logging.Logger("watched")
     logger.addHandler(handler)
     logger.propagate = False
-    with patch.multiple("tileweave_adapters.report", _logger=logger, _announced=set()):
+    with patch.multiple("tileweave_adapters.report", _logger=logger, _logged=set()):
         yield lines
 
 

@@ -13,7 +13,7 @@ def logging_of_a_new_process(monkeypatch):
     logger.parent = root
     monkeypatch.setattr(logging, "root", root)
     monkeypatch.setattr(report, "_logger", logger)
-    monkeypatch.setattr(report, "_announced", set())
+    monkeypatch.setattr(report, "_logged", set())
     yield
     monkeypatch.undo()
 
@@ -23,7 +23,7 @@ def say_everything():
     summary.swapped["layers"] += 2
     summary.log()
     for _ in range(2):
-        report.announce("a norm has a hook", "it is called")
+        report.warn_once("a norm has a hook", "it is called")
 
 
 SETUPS = {

@@ -43,7 +43,7 @@ def candidates(experts: nn.Module, gated: bool) -> Iterator[Activation]:
             yield Activation(**dict(zip(choices, values, strict=True)))
 
 
-def recognise(
+def probe_activation(
     function: Callable[[Tensor], Tensor], experts: nn.Module, gated: bool
 ) -> Activation | None:
     """`function` takes the first matmul's outputs."""

@@ -26,15 +26,18 @@ _HARMLESS_HOOKS = (
 _CONSTANT_TYPES = (bool, int, float, str, NoneType, FunctionType, BuiltinFunctionType, partial)
 
 
-def why_not_plain(name: str, module: nn.Module, kind: type) -> str | None:
-    """Why calling `module` may do something other than `kind.forward`, or None."""
-    return why_replaced(name, module, kind) or why_hooked(name, module)
-
-
-def why_replaced(name: str, module: nn.Module, kind: type) -> str | None:
+def why_not_plain(
+    name: str, module: nn.Module, kind: type, harmless: tuple[str, ...] = ()
+) -> str | None:
+    """Why calling `module` may do other than `kind.forward` on plain weights, or None."""
     if type(module) is not kind:
         return f"{name} is a {type(module).__name__}"
-    return f"{name} has a replaced forward" if "forward" in module.__dict__ else None
+    if "forward" in module.__dict__:
+        return f"{name} has a replaced forward"
+    for weight in module._parameters.values():
+        if weight is not None and (reason := why_quantised(f"a weight of {name}", weight)):
+            return reason
+    return why_hooked(name, module, harmless)
 
 
 def why_hooked(name: str, module: nn.Module, harmless: tuple[str, ...] = ()) -> str | None:
@@ -105,7 +108,7 @@ def _forward_slot(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in module.__dict__ else "forward"
 
 
-def adopt(name: str, module: nn.Module, stock: type, ours: type[nn.Module]) -> str | None:
+def swap_class(name: str, module: nn.Module, stock: type, ours: type[nn.Module]) -> str | None:
     """Makes a `stock` module one of its subclass `ours`, or says why our forward would not run."""
     kind = type(module)
     *mixins, base = kind.__bases__ if isinstance(module, FSDPModule) else (kind,)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 _logger = logging.getLogger("tileweave")
-_announced: set[str] = set()
+_logged: set[str] = set()
 
 
 class Report:
@@ -31,22 +31,22 @@ class Report:
             _show(logging.WARNING if left else logging.INFO, line)
         else:
             _logger.info(line)
-        _announced.update(self._places)
+        _logged.update(self._places)
 
-    def announce_left(self) -> None:
+    def warn_of_left(self) -> None:
         for reason in self._places:
-            announce(reason, "Tileweave's kernels do not run there")
+            warn_once(reason, "Tileweave's kernels do not run there")
 
 
 @torch.compiler.assume_constant_result  # So that it runs, once, while a model is compiled.
-def announce(
+def warn_once(
     reason: str,
     result: str = "it is called, outside Tileweave's kernels",
     level: int = logging.WARNING,
 ) -> bool:
     """For what is found after the swap, or chosen in it. Each reason is logged once."""
-    if reason not in _announced:
-        _announced.add(reason)
+    if reason not in _logged:
+        _logged.add(reason)
         (_show if level >= logging.WARNING else _logger.log)(level, f"{reason}, so {result}")
     return True
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 
 
 def stack(weights: Sequence[Tensor], advice: str = "") -> Tensor:
@@ -63,7 +63,7 @@ class _Stack(torch.autograd.Function):
         if (stacked := view(weights)) is not None:
             return stacked
         reason = "a MoE layer's experts are not evenly spaced in memory"
-        announce(reason, f"each forward copies them. {advice}")
+        warn_once(reason, f"each forward copies them. {advice}")
         return torch.stack(weights)
 
     @staticmethod

@@ -114,7 +114,7 @@ def test_other_experts_are_refused_with_the_reason(expert, reason):
 def test_a_clamp_after_the_silu_is_told_from_one_before():
     for kind in (Fused, Late):
         layer = tileweave_deepspeed.MoE(HIDDEN, kind(clamp=10), EXPERTS)
-        assert layer.deepspeed_moe.form.activation.limit_after == (kind is Late)
+        assert layer.deepspeed_moe.layout.activation.limit_after == (kind is Late)
 
 
 def test_recognition_does_not_depend_on_the_weights():

@@ -2,13 +2,11 @@
 
 import deepspeed
 
-if deepspeed.__version__.split(".")[:2] != ["0", "20"]:
-    raise ImportError(
-        f"tileweave_deepspeed supports DeepSpeed 0.20, and {deepspeed.__version__} is installed: "
-        "pip install 'deepspeed>=0.20.3,<0.21'"
-    )
+from tileweave_adapters.version import check_version
 
-from tileweave_deepspeed.autoep import replace_autoep
-from tileweave_deepspeed.moe import MoE, replace_moe
+check_version("DeepSpeed", deepspeed.__version__, "0.20", "deepspeed>=0.20.3,<0.21")
+
+from tileweave_deepspeed.autoep import replace_autoep  # noqa: E402
+from tileweave_deepspeed.moe import MoE, replace_moe  # noqa: E402
 
 __all__ = ["MoE", "replace_autoep", "replace_moe"]

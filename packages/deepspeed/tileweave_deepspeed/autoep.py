@@ -14,11 +14,11 @@ from deepspeed.moe.ep_experts import GroupedExperts, apply_expert_activation
 from torch import Tensor, nn
 
 import tileweave
-from tileweave_adapters.activations import recognise
-from tileweave_adapters.modules import adopt, comes_from, why_not_plain, why_quantised
+from tileweave_adapters.activations import probe_activation
+from tileweave_adapters.modules import comes_from, swap_class, why_not_plain
 from tileweave_adapters.options import MoeKeywords
-from tileweave_adapters.report import Report, announce
-from tileweave_deepspeed import agreement, tensor_parallel
+from tileweave_adapters.report import Report, warn_once
+from tileweave_deepspeed import fallback, tensor_parallel
 
 # AutoEP has no extension point, so we override private methods and must notice when they change.
 _SIGNATURES = {
@@ -34,15 +34,7 @@ _FORWARD_USES = frozenset(
     num_experts num_local_experts router row_weighting_impl score_apply tokens_per_expert top_k
     tp_group validate_folding_routing""".split()  # noqa: SIM905
 )
-_EXPERT_ATTRIBUTES = (
-    "w1",
-    "w2",
-    "w3",
-    "activation",
-    "activation_alpha",
-    "activation_limit",
-    "grouped_mm_fn",
-)
+_EXPERT_ATTRIBUTES = "w1 w2 w3 activation activation_alpha activation_limit grouped_mm_fn".split()  # noqa: SIM905
 
 
 def replace_autoep[Engine: nn.Module](
@@ -76,13 +68,13 @@ def replace_autoep[Engine: nn.Module](
                 f"layer {name!r} is a {type(layer).__name__}, whose methods would be lost. "
                 "Use a stock layer."
             )
-        if obstacle := _obstacle(layer):
-            raise ValueError(f"layer {name!r} cannot run on MegaMoe: {obstacle}")
+        if reason := _why_unsupported(layer):
+            raise ValueError(f"layer {name!r} cannot run on MegaMoe: {reason}")
     report = Report("tileweave_deepspeed")
     for name, layer in layers.items():
         # Both subclasses answer the stock calls too, so a layer that is left needs no undoing.
-        reason = adopt("experts", layer.experts, GroupedExperts, MegaGroupedExperts)
-        reason = agreement.on_any_rank(reason or _why_stock(layer.experts), layer.ep_group_name)
+        reason = swap_class("experts", layer.experts, GroupedExperts, MegaGroupedExperts)
+        reason = fallback.on_any_rank(reason or _why_stock(layer.experts), layer.ep_group_name)
         layer.__class__, layer.keywords, layer.runs_stock = MegaAutoEPLayer, keywords, bool(reason)
         layer.label = name
         if reason:
@@ -90,7 +82,7 @@ def replace_autoep[Engine: nn.Module](
             continue
         report.swapped["AutoEP layers"] += 1
         if layer.comm_backend == "deepep":
-            announce("replace_autoep moves the tokens", "comm_backend='deepep' has no effect")
+            warn_once("replace_autoep moves the tokens", "comm_backend='deepep' has no effect")
     report.log()
     return engine
 
@@ -126,7 +118,7 @@ def _uses(method: Any) -> set[str]:
     }
 
 
-def _obstacle(layer: AutoEPMoELayer) -> str | None:
+def _why_unsupported(layer: AutoEPMoELayer) -> str | None:
     experts: Any = _experts_in(layer)
     if _activation_of(experts) is None:
         return f"expert_activation={experts.activation!r} is none of Tileweave's activations."
@@ -143,7 +135,7 @@ def _activation_of(experts: Any) -> Any:
     """Ours, or None. It is probed again whenever its settings have changed."""
     form = (experts.activation, experts.activation_alpha, experts.activation_limit)
     if getattr(experts, "_tileweave_probe", (None,))[0] != form:
-        found = recognise(
+        found = probe_activation(
             lambda z: apply_expert_activation(*z.chunk(2, -1), *form, fused=False), experts, True
         )
         experts._tileweave_probe = form, found
@@ -163,13 +155,8 @@ def _why_stock(experts: nn.Module) -> str | None:
         operation = getattr(part, "operation", None)
         if operation is not None and not comes_from(operation, "deepspeed.ops."):
             return f"experts.{name} has an operation of its own"
-    # ZeRO-3 would gather a weight that is read as an attribute.
-    for name, weight in (*experts.named_parameters(), *experts.named_buffers()):
-        if name not in ("w1", "w2", "w3"):
-            return f"experts has a tensor {name}"
-        if reason := why_quantised(name, weight):
-            return reason
-    return None
+    others = {*experts._parameters, *experts._buffers} - {"w1", "w2", "w3"}
+    return f"experts has a tensor {min(others)}" if others else None
 
 
 class MegaGroupedExperts(GroupedExperts):
@@ -199,10 +186,10 @@ class MegaAutoEPLayer(AutoEPMoELayer):
 
     def _needs_stock(self) -> bool:
         """A rank that shares the layer with others cannot change its choice by itself."""
-        if (reason := _why_stock(self.experts) or _obstacle(self)) is None:
+        if (reason := _why_stock(self.experts) or _why_unsupported(self)) is None:
             return False
-        if agreement.is_alone():
-            announce(reason, "its layer runs AutoEP's own forward")
+        if fallback.is_single_rank():
+            warn_once(reason, "its layer runs AutoEP's own forward")
             return True
         raise ValueError(
             f"layer {self.label!r} has changed since the ranks chose MegaMoe: "
@@ -231,17 +218,6 @@ def _run_folded(
     experts: tensor_parallel.RoutedExperts, x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
     """With AutoTP the engine divides the experts' gradients by the group's size. This undoes it."""
-    size = tensor_parallel.group_size()
-    x, weights = _ScaleGradient.apply(x, 1 / size), _ScaleGradient.apply(weights, 1 / size)
-    return _ScaleGradient.apply(tensor_parallel.split_tokens(experts, x, ids, weights), size)
-
-
-class _ScaleGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, scale: float) -> Tensor:
-        ctx.scale = scale
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.scale, None
+    size, scaled = tensor_parallel.group_size(), tensor_parallel.scale_gradient
+    y = tensor_parallel.split_tokens(experts, scaled(x, 1 / size), ids, scaled(weights, 1 / size))
+    return scaled(y, size)

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrize
 
 from tileweave import Activation
 from tileweave_adapters.activations import CONSTANTS, candidates
-from tileweave_adapters.modules import why_not_plain, why_quantised
+from tileweave_adapters.modules import why_hooked, why_quantised
 from tileweave_kernels.reference.moe import activation_reference
 
 # The large rows reach any clamp, and the small ones tell SiLU from its look-alikes.
@@ -24,7 +24,7 @@ _FP32_TOLERANCE, _TF32_TOLERANCE = 2e-5, 1e-3
 
 
 @dataclass(frozen=True)
-class Form:
+class ExpertLayout:
     """The names of an expert's parameters, and what it computes with them."""
 
     matrices: tuple[str, ...]
@@ -59,8 +59,8 @@ class Form:
 
     def trials(
         self, expert: nn.Module, x: Tensor, weights: Mapping[str, Tensor]
-    ) -> Iterator[tuple["Form", Tensor]]:
-        """This form with each activation that the expert may have, and its output."""
+    ) -> Iterator[tuple["ExpertLayout", Tensor]]:
+        """This layout with each activation that the expert may have, and its output."""
         given = self.arguments({name: weight[None] for name, weight in weights.items()})
         first, (down,) = given["gate_up_weight"], given["down_weight"]
         is_pair = isinstance(first, tuple)
@@ -79,20 +79,24 @@ def why_wrapped(experts: nn.Module) -> str | None:
         kind = type(module)
         if kind.__module__.startswith("peft.") or parametrize.is_parametrized(module):
             return f"an expert holds a {kind.__module__}.{kind.__name__}"
-        if reason := why_not_plain("an expert", module, kind):
+        if "forward" in vars(module):
+            return "an expert has a replaced forward"
+        if reason := why_hooked("an expert", module):
             return reason
     return None
 
 
-def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) -> tuple[Form, int]:
+def probe_experts(
+    experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool
+) -> tuple[ExpertLayout, int]:
     """What all `experts` compute, and the number of ranks that each is sharded over.
 
     The experts run on probe weights, so their own values and the random state do not matter.
     """
     first = experts[0]
     shapes = _weight_shapes(first)
-    forms = list(_possible_forms(shapes, hidden_size))
-    if not forms:
+    layouts = list(_possible_layouts(shapes, hidden_size))
+    if not layouts:
         raise _refusal(
             first,
             f"its weights {shapes} are not down [H, I] after gate [I, H] and up [I, H], or after "
@@ -104,12 +108,12 @@ def recognise(experts: nn.ModuleList, hidden_size: int, may_be_sharded: bool) ->
         for expert in experts[1:]:
             if _weight_shapes(expert) != shapes or not _close(_run(expert, x, weights), output):
                 raise _refusal(expert, "it computes another function than the layer's first expert")
-        for form, expected in (trial for f in forms for trial in f.trials(first, x, weights)):
+        for layout, expected in (trial for f in layouts for trial in f.trials(first, x, weights)):
             # Every rank has the same probe weights, so a sum over shards is a multiple of one.
             ratio = (output.norm() / expected.norm()).nan_to_num().item()
             num_shards = max(round(ratio), 1) if may_be_sharded else 1
             if _close(output, num_shards * expected):
-                return form, num_shards
+                return layout, num_shards
     raise _refusal(
         first,
         f"on a test input, its {_parts_of(first)} compute none of Tileweave's activations, or "
@@ -145,7 +149,9 @@ def _weight_shapes(expert: nn.Module) -> dict[str, tuple[int, ...]]:
     return {name: tuple(weight.shape) for name, weight in expert.named_parameters()}
 
 
-def _possible_forms(shapes: dict[str, tuple[int, ...]], hidden_size: int) -> Iterator[Form]:
+def _possible_layouts(
+    shapes: dict[str, tuple[int, ...]], hidden_size: int
+) -> Iterator[ExpertLayout]:
     matrices, vectors = ([name for name in shapes if len(shapes[name]) == n] for n in (2, 1))
     if len(matrices) not in (2, 3) or len(vectors) > len(matrices):
         return
@@ -159,7 +165,8 @@ def _possible_forms(shapes: dict[str, tuple[int, ...]], hidden_size: int) -> Ite
         ):
             if all(not b or shapes[b] == shapes[m][:1] for m, b in zip(order, biases, strict=True)):
                 yield from (
-                    Form(order, biases, up_first) for up_first in (False, True)[: 1 + is_fused]
+                    ExpertLayout(order, biases, up_first)
+                    for up_first in (False, True)[: 1 + is_fused]
                 )
 
 

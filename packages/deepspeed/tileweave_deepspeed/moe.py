@@ -1,7 +1,9 @@
 """DeepSpeed's MoE layer, with MegaMoe in place of its dispatch, experts and combine."""
 
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import count, zip_longest
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from deepspeed.moe import layer as stock
@@ -10,17 +12,11 @@ from torch import Tensor, nn
 
 import tileweave
 from tileweave_adapters import stacking
-from tileweave_adapters.modules import (
-    adopt,
-    constants_of,
-    has_constants,
-    why_not_plain,
-    why_quantised,
-)
+from tileweave_adapters.modules import constants_of, has_constants, swap_class, why_not_plain
 from tileweave_adapters.options import MoeKeywords
-from tileweave_adapters.report import Report, announce
-from tileweave_deepspeed import agreement, tensor_parallel
-from tileweave_deepspeed.experts import Form, recognise, why_wrapped
+from tileweave_adapters.report import Report, warn_once
+from tileweave_deepspeed import fallback, tensor_parallel
+from tileweave_deepspeed.experts import ExpertLayout, probe_experts, why_wrapped
 
 _RUNS_STOCK = "its layer runs DeepSpeed's own forward"
 _EVENLY = (
@@ -58,11 +54,11 @@ class MoE(stock.MoE):
         routed = self.deepspeed_moe
         routed.label = f"MoE layer number {next(_numbers.setdefault(routed.ep_group, count()))}"
         if not isinstance(routed, MegaMoELayer):
-            agreement.on_any_rank("it was left stock", self.expert_group_name)
+            fallback.on_any_rank("it was left stock", self.expert_group_name)
             return
-        if reason := agreement.on_any_rank(routed.why_stock(), self.expert_group_name):
-            announce(reason, _RUNS_STOCK)
-            routed.runs_stock = not agreement.is_alone()  # Alone, each forward can choose.
+        if reason := fallback.on_any_rank(routed.why_stock(), self.expert_group_name):
+            warn_once(reason, _RUNS_STOCK)
+            routed.runs_stock = not fallback.is_single_rank()  # Alone, each forward can choose.
             routed.gate._set_ep_group(routed.ep_group)
             return
         if routed.num_shards not in (1, tensor_parallel.group_size()):
@@ -99,26 +95,24 @@ def replace_moe[Model: nn.Module](
 
 
 def _convert(layers: dict[str, stock.MoE], keywords: MoeKeywords) -> None:
-    findings = {}
     for name, layer in layers.items():
         try:
-            findings[name] = _examine(layer)
+            _check(layer)
         except ValueError as error:
             raise ValueError(f"layer {name or 'model'!r}: {error}") from error
     report = Report("tileweave_deepspeed")
     for name, layer in layers.items():
         if not isinstance(layer, MoE):
             layer.__class__ = _with_mega_moe(type(layer))
-        routed, (form, num_shards, reason) = layer.deepspeed_moe, findings[name]
+        routed = layer.deepspeed_moe
         # `copy.deepcopy` drops these tags, and DeepSpeed would then average different experts.
         for weight in routed.experts.parameters():
             weight.allreduce, weight.group_name = False, layer.expert_group_name
-        if reason := reason or adopt("deepspeed_moe", routed, MOELayer, MegaMoELayer):
+        reason = why_wrapped(routed.experts)
+        if reason := reason or swap_class("deepspeed_moe", routed, MOELayer, MegaMoELayer):
             report.leave(name, reason)
             continue
-        routed.form, routed.num_shards, routed.keywords = form, num_shards, keywords
-        routed.kinds = [type(module) for module in routed.experts.modules()]
-        routed.constants = [constants_of(module) for module in routed.experts.modules()]
+        routed.keywords, routed.kinds = keywords, [type(part) for part in routed.experts.modules()]
         routed.has_expert_tensor_parallelism = layer.enable_expert_tensor_parallelism
         routed.pack()
         report.swapped["MoE layers"] += 1
@@ -130,13 +124,7 @@ def _with_mega_moe(layer_class: type) -> type:
     return MoE if layer_class is stock.MoE else type(layer_class.__name__, (layer_class, MoE), {})
 
 
-class _Finding(NamedTuple):
-    form: Form | None = None
-    num_shards: int = 1
-    reason_to_leave: str | None = None
-
-
-def _examine(layer: stock.MoE) -> _Finding:
+def _check(layer: stock.MoE) -> None:
     routed = layer.deepspeed_moe
     if type(routed) not in (MOELayer, MegaMoELayer):
         raise ValueError(
@@ -148,25 +136,37 @@ def _examine(layer: stock.MoE) -> _Finding:
             "it has been through deepspeed.initialize, whose optimizer may own its weights. "
             "Call replace_moe before deepspeed.initialize."
         )
-    if reason := why_wrapped(routed.experts):
-        return _Finding(reason_to_leave=reason)
-    form, num_shards = recognise(
-        routed.experts.deepspeed_experts,
-        routed.gate.wg.in_features,
-        may_be_sharded=layer.enable_expert_tensor_parallelism,
-    )
-    return _Finding(form, num_shards)
+    if not why_wrapped(routed.experts):
+        _probe(routed, layer.enable_expert_tensor_parallelism)
+
+
+def _probe(routed: Any, may_be_sharded: bool) -> None:
+    """Notes on the layer what its experts compute, and in which state."""
+    routed.layout, experts = None, routed.experts
+    try:
+        size = routed.gate.wg.in_features
+        routed.layout, routed.num_shards = probe_experts(
+            experts.deepspeed_experts, size, may_be_sharded
+        )
+    finally:
+        routed.num_weights = _num_weights(experts.modules())
+        routed.constants = [constants_of(part) for part in experts.modules()]
+
+
+def _num_weights(parts: Iterable[nn.Module]) -> int:
+    return sum(weight is not None for part in parts for weight in part._parameters.values())
 
 
 class MegaMoELayer(MOELayer):
     """A stock `MOELayer` becomes one of these in place. Its gate and experts are untouched."""
 
-    form: Form
+    layout: ExpertLayout
     num_shards: int
+    num_weights: int
     has_expert_tensor_parallelism: bool
     keywords: MoeKeywords
     kinds: list[type]
-    """The class of each module among the experts, when they were found to compute `form`."""
+    """The class of each module among the experts, when they were found to compute `layout`."""
     constants: list[dict[str, Any]]
     runs_stock = False
     label: str | None = None
@@ -177,33 +177,22 @@ class MegaMoELayer(MOELayer):
 
     def why_stock(self) -> str | None:
         """Why MegaMoe would not give the experts' values. A new constant has them probed again."""
-        modules, num_weights = [*self.experts.modules()], 0
-        for module, kind in zip_longest(modules, self.kinds):
-            if reason := why_not_plain("an expert", module, kind):
+        parts = [*self.experts.modules()]
+        for part, kind in zip_longest(parts, self.kinds):
+            if reason := why_not_plain("an expert", part, kind):
                 return reason
-            for weight in module._parameters.values():
-                num_weights += weight is not None
-                if weight is not None and (reason := why_quantised("an expert's weight", weight)):
-                    return reason
-        is_same = num_weights == len(self.form.names) * self.num_local_experts
-        if not (is_same and all(map(has_constants, modules, self.constants))):
-            try:
-                self.form, self.num_shards = recognise(
-                    self.experts.deepspeed_experts,
-                    self.gate.wg.in_features,
-                    self.has_expert_tensor_parallelism,
-                )
-            except ValueError:
-                return "an expert computes something that MegaMoe lacks"
-            self.constants = [constants_of(module) for module in modules]
-        return None
+        is_same = _num_weights(parts) == self.num_weights
+        if not (is_same and all(map(has_constants, parts, self.constants))):
+            with suppress(ValueError):
+                _probe(self, self.has_expert_tensor_parallelism)
+        return None if self.layout else "an expert computes something that MegaMoe lacks"
 
     def _needs_stock(self) -> bool:
         """A rank that shares the layer with others cannot change its choice by itself."""
         if (reason := self.why_stock()) is None:
             return False
-        if self.ep_group is None or agreement.is_alone():
-            announce(reason, _RUNS_STOCK)
+        if self.ep_group is None or fallback.is_single_rank():
+            warn_once(reason, _RUNS_STOCK)
             return True
         raise ValueError(
             f"{reason} since deepspeed.initialize, where the ranks chose MegaMoe, which would "
@@ -215,7 +204,7 @@ class MegaMoELayer(MOELayer):
 
     def pack(self) -> None:
         """Only before an optimizer has moved the weights into its own buffers."""
-        for name in self.form.names:
+        for name in self.layout.names:
             stacking.pack(self.weights(name))
 
     def forward(self, hidden_states: Tensor, used_token: Tensor | None = None) -> Tensor:
@@ -244,12 +233,12 @@ class MegaMoELayer(MOELayer):
         return output.reshape(hidden_states.shape)
 
     def _run_experts(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        stacked = {name: stacking.stack(self.weights(name), _EVENLY) for name in self.form.names}
+        stacked = {name: stacking.stack(self.weights(name), _EVENLY) for name in self.layout.names}
         return tileweave.mega_moe(
             x,
             ids,
             weights,
-            **self.form.arguments(stacked),
+            **self.layout.arguments(stacked),
             ep_group=self.ep_group if self.ep_size > 1 else None,
             layer=self.label,
             **self.keywords.for_moe(),

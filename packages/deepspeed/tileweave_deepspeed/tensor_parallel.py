@@ -45,12 +45,20 @@ def sum_shards(experts: RoutedExperts, x: Tensor, ids: Tensor, weights: Tensor) 
 
 def sum_forward(tensor: Tensor) -> Tensor:
     """Sums a tensor over the group. Its gradient passes unchanged."""
-    return _Sum.apply(tensor, True)
+    return _Map.apply(tensor, _all_reduce, _identity)
 
 
 def sum_backward(tensor: Tensor) -> Tensor:
     """Passes a tensor unchanged. Its gradient is summed over the group."""
-    return _Sum.apply(tensor, False)
+    return _Map.apply(tensor, _identity, _all_reduce)
+
+
+def scale_gradient(tensor: Tensor, scale: float) -> Tensor:
+    return _Map.apply(tensor, _identity, lambda grad: grad * scale)
+
+
+def _identity(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor)
 
 
 def _all_reduce(tensor: Tensor) -> Tensor:
@@ -59,12 +67,12 @@ def _all_reduce(tensor: Tensor) -> Tensor:
     return total
 
 
-class _Sum(torch.autograd.Function):
+class _Map(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, in_forward: bool) -> Tensor:
-        ctx.in_forward = in_forward
-        return _all_reduce(tensor) if in_forward else tensor.view_as(tensor)
+    def forward(ctx: Any, tensor: Tensor, forward: Callable, backward: Callable) -> Tensor:
+        ctx.map_gradient = backward
+        return forward(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad if ctx.in_forward else _all_reduce(grad), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.map_gradient(grad), None, None

@@ -1,6 +1,7 @@
 """What the adapter cannot honour is refused by name, before any layer is built."""
 
 import copy
+import importlib
 from dataclasses import dataclass, fields
 from functools import partial
 
@@ -15,8 +16,8 @@ from megatron.core.transformer.hyper_connection_transformer_layer import (
 from megatron.core.transformer.moe.experts import SequentialMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer
 
+import tileweave_megatron
 from tileweave_megatron import settings, with_tileweave
-from tileweave_megatron.version import check_megatron_version
 from tileweave_testing.adapters import watch_log
 from tileweave_testing.megatron_job import transformer_config
 from tileweave_testing.megatron_specs import SPECS, stack_spec
@@ -163,4 +164,4 @@ def test_a_users_subclass_is_not_dropped(parent):
 def test_another_version_of_megatron(monkeypatch):
     monkeypatch.setattr(megatron.core, "__version__", "0.16.1")
     with pytest.raises(ImportError, match=r"0\.21, and 0\.16\.1 is installed: pip install"):
-        check_megatron_version()
+        importlib.reload(tileweave_megatron)

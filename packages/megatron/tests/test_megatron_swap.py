@@ -140,7 +140,7 @@ def build_on_hosts(rank):
     found = []
     for hosts, options in (("aabb", {}), ("aaab", {}), ("aaab", {"transport": "collective"})):
         with patch("socket.gethostname", return_value=hosts[rank]), watch_log() as log:
-            dispatch._spans.clear()
+            dispatch._multi_host.clear()
             mlp = Job(case(ep=2, options=options), swapped=True).models[0].decoder.layers[0].mlp
         found.append((type(mlp).__name__, sum("group spans hosts" in line for line in log)))
     return found

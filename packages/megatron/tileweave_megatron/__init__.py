@@ -1,8 +1,10 @@
 """Runs a Megatron-Core model's routed experts and mHC through Tileweave."""
 
-from tileweave_megatron.version import check_megatron_version
+from megatron.core import __version__ as _installed
 
-check_megatron_version()
+from tileweave_adapters.version import check_version
+
+check_version("Megatron-Core", _installed, "0.21", "megatron-core==0.21.*")
 
 from tileweave_megatron.swap import with_tileweave  # noqa: E402
 

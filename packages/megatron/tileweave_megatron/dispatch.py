@@ -15,18 +15,18 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import get_module
 
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 from tileweave_megatron.activation import check_clamp
 from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.fused import FusedMoe
-from tileweave_megatron.job import why_not_stacked
 from tileweave_megatron.moe import TileweaveMoELayer
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import Precision, recipe_of
+from tileweave_megatron.run_config import why_not_stacked
 from tileweave_megatron.settings import check_settings, why_megatrons_dispatch
 from tileweave_megatron.stock_experts import SUBCLASSES
 
-_spans: WeakKeyDictionary[dist.ProcessGroup, bool] = WeakKeyDictionary()
+_multi_host: WeakKeyDictionary[dist.ProcessGroup, bool] = WeakKeyDictionary()
 
 
 def moe_layer(
@@ -40,33 +40,21 @@ def moe_layer(
     """Takes `MoELayer`'s place in a spec. `submodules` are stock's."""
     check_settings(config, options)
     precision = Precision(recipe_of(config, options))
-    precision.layer = _build(config, submodules, options, precision, pg_collection, keywords)
-    return precision.layer
-
-
-def _build(
-    config: TransformerConfig,
-    submodules: MoESubmodules,
-    options: Options,
-    precision: Precision,
-    pg_collection: ProcessGroupCollection | None,
-    keywords: dict[str, Any],
-) -> MoELayer:
     groups = keywords["pg_collection"] = pg_collection or get_default_pg_collection()
     kind, arguments = parts_of(submodules.experts)
     check_clamp(config, kind)
-    experts = partial(SUBCLASSES[kind], options=options, precision=precision, **arguments)
-    stock = replace(submodules, experts=experts)
-    if _keeps_dispatcher(config, options, groups):
-        return MoELayer(config, stock, **keywords)
-    fused = FusedMoe(config, groups, options, precision)
-    is_stackable = config.gated_linear_unit and not config.add_bias_linear
-    if reason := why_not_stacked() if is_stackable else "the experts have biases or no gate":
-        announce(reason, "the experts keep Megatron's parameters", logging.INFO)
-    if reason or not options.stack_experts:
-        return TileweaveMoELayer(config, stock, fused=fused, **keywords)
-    stacks = partial(RoutedExperts, fused=fused, grouped_names=kind is TEGroupedMLP)
-    return TileweaveMoELayer(config, replace(submodules, experts=stacks), fused=fused, **keywords)
+    experts: Any = partial(SUBCLASSES[kind], options=options, precision=precision, **arguments)
+    layer = MoELayer
+    if not _keeps_dispatcher(config, options, groups):
+        fused = FusedMoe(config, groups, options, precision)
+        layer = partial(TileweaveMoELayer, fused=fused)
+        is_stackable = config.gated_linear_unit and not config.add_bias_linear
+        if reason := why_not_stacked() if is_stackable else "the experts have biases or no gate":
+            warn_once(reason, "the experts keep Megatron's parameters", logging.INFO)
+        elif options.stack_experts:
+            experts = partial(RoutedExperts, fused=fused, grouped_names=kind is TEGroupedMLP)
+    precision.layer = layer(config, replace(submodules, experts=experts), **keywords)
+    return precision.layer
 
 
 def _keeps_dispatcher(
@@ -77,10 +65,10 @@ def _keeps_dispatcher(
     if why_megatrons_dispatch(config):  # `check_settings` has logged it.
         return True
     if spans := _spans_hosts(groups):
-        announce("the expert group spans hosts", "dispatch 'auto' chose 'megatron'", logging.INFO)
+        warn_once("the expert group spans hosts", "dispatch 'auto' chose 'megatron'", logging.INFO)
     else:
         reason = "the expert group is on one host and no setting needs Megatron's layer"
-        announce(reason, "dispatch 'auto' chose 'tileweave'", logging.INFO)
+        warn_once(reason, "dispatch 'auto' chose 'tileweave'", logging.INFO)
     return spans
 
 
@@ -88,12 +76,12 @@ def _spans_hosts(groups: ProcessGroupCollection) -> bool:
     """A collective, the first time. All that hold parts or copies of an expert answer alike."""
     if groups.ep.size() == 1:
         return False
-    if groups.ep not in _spans:
+    if groups.ep not in _multi_host:
         spans = len(set(_gathered(socket.gethostname(), groups.ep))) > 1
         for group in (groups.expt_tp, groups.expt_dp):
             spans = any(_gathered(spans, group))
-        _spans[groups.ep] = spans
-    return _spans[groups.ep]
+        _multi_host[groups.ep] = spans
+    return _multi_host[groups.ep]
 
 
 def _gathered(value: object, group: dist.ProcessGroup) -> list[object]:

@@ -9,7 +9,7 @@ from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.utils import make_sharded_object_for_checkpoint
 from torch import Tensor
 
-from tileweave_megatron.job import resumes_optimizer
+from tileweave_megatron.run_config import resumes_optimizer
 
 _LINEARS = {"gate_up_weight": "linear_fc1", "down_weight": "linear_fc2"}
 _BY_PARAMETER = (None, "fully_reshardable", "fully_sharded_model_space")

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 from tileweave_megatron.expert_checkpoints import StackedExperts
 from tileweave_megatron.fused import FusedMoe
-from tileweave_megatron.weights import own_stacks
+from tileweave_megatron.weights import stacked_parameters
 
 
 class StackedLinear(nn.Module):
@@ -117,4 +117,6 @@ class RoutedExperts(StackedExperts):
                 "Megatron's Muon and other matrix optimizers would pass over Tileweave's stacked "
                 "expert weights; pass stack_experts=False to with_tileweave"
             )
-        return self.fused(x, ids, weights, own_stacks(self.gate_up_weight, self.down_weight))
+        return self.fused(
+            x, ids, weights, stacked_parameters(self.gate_up_weight, self.down_weight)
+        )

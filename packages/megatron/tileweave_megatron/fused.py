@@ -17,7 +17,7 @@ import tileweave
 from tileweave_megatron.activation import activation_of
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import Precision
-from tileweave_megatron.weights import Stacks
+from tileweave_megatron.weights import ExpertWeights
 
 
 class FusedMoe:
@@ -38,7 +38,7 @@ class FusedMoe:
             dist.get_process_group_ranks(groups.tp)
         )
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: Stacks) -> Tensor:
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, stacks: ExpertWeights) -> Tensor:
         """x is [T, H]; ids and weights are [T, K]."""
         if stacks.reverse:
             count = len(stacks.weights[0])
@@ -65,7 +65,7 @@ class FusedMoe:
         dist.all_reduce(most, dist.ReduceOp.MAX, self.tp_group)
         return int(most)
 
-    def _run(self, stacks: Stacks, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _run(self, stacks: ExpertWeights, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         options: dict[str, Any] = self.options.for_moe() | {"fp8": self.precision.fp8}
         return tileweave.mega_moe(
             x,

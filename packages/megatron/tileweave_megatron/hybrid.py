@@ -14,10 +14,10 @@ from tileweave_adapters.report import Report
 from tileweave_megatron import shifted
 from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.mhc import (
-    Boundary,
     Checkpoint,
+    FusedHyperConnection,
+    LayerPosition,
     PendingWrite,
-    Place,
     Streams,
     needs_stock_call,
 )
@@ -37,10 +37,11 @@ class TileweaveHybridStack(HybridStack):
     ) -> None:
         check_settings(config, options, is_hybrid=True)
         super().__init__(config, submodules, **keywords)
-        self._boundaries: list[_HybridBoundary] = []
+        self._connections: list[_HybridHyperConnection] = []
         if config.enable_mhc_connections and not why_megatrons_mhc(config):
-            self._boundaries = [
-                _HybridBoundary.adopt(layer.hyper_connection, options) for layer in self.layers
+            self._connections = [
+                _HybridHyperConnection.adopt(layer.hyper_connection, options)
+                for layer in self.layers
             ]
         if options.shifted:
             shifted.widen_pipeline_messages(config)
@@ -51,38 +52,40 @@ class TileweaveHybridStack(HybridStack):
         for name, module in self.named_modules():
             if isinstance(getattr(module, "experts", None), RoutedExperts | StockExperts):
                 report.swapped["MoE layers"] += 1
-            elif isinstance(module, Boundary):
+            elif isinstance(module, FusedHyperConnection):
                 report.swapped["mHC layers"] += 1
             elif isinstance(module, BaseMoELayer):
                 report.leave(name, "the spec's moe_layer slot does not name it as MoELayer")
-        if self._boundaries and self.config.mtp_num_layers and self.post_process:
+        if self._connections and self.config.mtp_num_layers and self.post_process:
             report.leave("the multi-token prediction layers' mHC", "Megatron builds their stack")
         return report
 
     def forward(self, *args: Any, **keywords: Any) -> Any:
-        """A layer with a hook or a wrapper, on it or on its boundary, takes and returns tensors."""
-        watched = [_is_watched(layer) for layer in self.layers] if self._boundaries else []
+        """A layer takes and returns tensors if it or its mHC has a hook or a wrapper."""
+        observed = [_is_observed(layer) for layer in self.layers] if self._connections else []
         # Context parallelism moves the streams between layouts, so each layer stands alone.
-        stands_alone = self.cp_group.size() > 1
-        for index, boundary in enumerate(self._boundaries):
-            is_watched = stands_alone or any(watched[index : index + 2])
-            boundary.place = Place(index, len(self.layers), is_watched)
+        needs_tensors = self.cp_group.size() > 1
+        for index, connection in enumerate(self._connections):
+            is_observed = needs_tensors or any(observed[index : index + 2])
+            connection.position = LayerPosition(index, len(self.layers), is_observed)
             slot = self.layers[index].hyper_connection
-            boundary.gets_stock_call = needs_stock_call(slot, _HybridBoundary)
+            connection.gets_stock_call = needs_stock_call(slot, _HybridHyperConnection)
         return super().forward(*args, **keywords)
 
 
-def _is_watched(layer: Any) -> bool:
+def _is_observed(layer: Any) -> bool:
     return bool(
         why_not_plain("the layer", layer, HyperConnectionHybridLayer)
-        or why_not_plain("its boundary", layer.hyper_connection, _HybridBoundary)
+        or why_not_plain("its mHC", layer.hyper_connection, _HybridHyperConnection)
     )
 
 
-class _HybridBoundary(Boundary):
+class _HybridHyperConnection(FusedHyperConnection):
     """Answers the wrapper's two calls. It hands what the first returns to the second, unread."""
 
-    place = Place(index_in_stage=0, num_layers=1)  # Until the stack's forward says where it is.
+    position = LayerPosition(
+        index_in_stage=0, num_layers=1
+    )  # Until the stack's forward says where it is.
     gets_stock_call = False
 
     def forward(
@@ -105,7 +108,7 @@ class _HybridBoundary(Boundary):
     ) -> Tensor | PendingWrite:
         state = streams if isinstance(streams, Streams) else (streams, h_res, h_post)
         pending = self.write(output_with_bias, state, dropout_prob, _checkpoint(manager))
-        return self.hand_on(pending, self.place)
+        return self.layer_output(pending, self.position)
 
 
 def _checkpoint(manager: Any) -> Checkpoint | None:

@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tileweave_adapters.modules import why_not_plain
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 from tileweave_megatron.mhc import (
-    Boundary,
     Checkpoint,
+    FusedHyperConnection,
+    LayerPosition,
     PendingWrite,
-    Place,
     Streams,
     needs_stock_call,
 )
@@ -46,9 +46,9 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         if num_layers_in_stage is None:
             vp_stage, pp_rank = keywords.get("vp_stage"), self.pg_collection.pp.rank()
             num_layers_in_stage = get_num_layers_to_build(config, vp_stage, pp_rank)
-        self.place = Place(layer_number - 1, num_layers_in_stage)
-        Boundary.adopt(self.self_attention_hyper_connection, options)
-        Boundary.adopt(self.mlp_hyper_connection, options)
+        self.position = LayerPosition(layer_number - 1, num_layers_in_stage)
+        FusedHyperConnection.adopt(self.self_attention_hyper_connection, options)
+        FusedHyperConnection.adopt(self.mlp_hyper_connection, options)
         # A fused norm keeps one H-wide tensor for the backward, as a recomputed norm does.
         self.recompute_input_layernorm &= not _is_rms_norm(self.input_layernorm)
         if not self._calls_mlp_norm():
@@ -58,11 +58,11 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         """Hooks, and checkpoints other than Megatron's, see tensors, as with the stock layer."""
         if self.config.recompute_granularity != "full" and _in_reentrant_checkpoint():
             self._is_checkpointed = True  # Kept, because the recomputation cannot tell.
-        if self._is_watched():
+        if self._is_observed():
             args, keywords = tree_map_only(PendingWrite, self._finish, (args, keywords))
         return super().__call__(*args, **keywords)
 
-    def _is_watched(self) -> bool:
+    def _is_observed(self) -> bool:
         return self._is_checkpointed or bool(why_not_plain("the layer", self, TileweaveLayer))
 
     def _calls_mlp_norm(self) -> bool:
@@ -95,22 +95,24 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         return self._read_and_norm(self.mlp_hyper_connection, hidden, self.pre_mlp_layernorm)
 
     def _read_and_norm(
-        self, boundary: Boundary, hidden: Tensor | PendingWrite, norm: Any
+        self, hyper_connection: FusedHyperConnection, hidden: Tensor | PendingWrite, norm: Any
     ) -> tuple[Tensor, Tensor, Streams]:
         ensure_params_ready((norm.weight,))
         weight = (
             norm.weight.float() + 1 if getattr(norm, "zero_centered_gamma", False) else norm.weight
         )
-        block_input, streams = boundary.read(hidden, weight, norm.eps, self._checkpoint())
+        block_input, streams = hyper_connection.read(hidden, weight, norm.eps, self._checkpoint())
         return block_input, streams.residual, streams
 
     def _read_residual_connection(
         self, connection: Any, hidden: Tensor | PendingWrite, *, is_mlp: bool, **keywords: Any
     ) -> tuple[Tensor, Any]:
         """Megatron calls this before a norm that is not fused."""
-        boundary = self.mlp_hyper_connection if is_mlp else self.self_attention_hyper_connection
-        if not needs_stock_call(boundary):
-            return boundary.read(hidden, checkpoint=self._checkpoint())
+        hyper_connection = (
+            self.mlp_hyper_connection if is_mlp else self.self_attention_hyper_connection
+        )
+        if not needs_stock_call(hyper_connection):
+            return hyper_connection.read(hidden, checkpoint=self._checkpoint())
         hidden = hidden if isinstance(hidden, Tensor) else hidden.finish()
         return super()._read_residual_connection(connection, hidden, is_mlp=is_mlp, **keywords)
 
@@ -129,9 +131,11 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
             self.pre_mlp_norm_checkpoint.discard_output_and_register_recompute(mlp_output)
         context = self._mhc_recompute_context
         checkpoint = None if context is None or context.is_block_end else context.checkpoint
-        boundary = self.mlp_hyper_connection
-        pending = boundary.write(output, state, self.hidden_dropout, checkpoint)
-        hidden = boundary.hand_on(pending, self.place._replace(is_watched=self._is_watched()))
+        hyper_connection = self.mlp_hyper_connection
+        pending = hyper_connection.write(output, state, self.hidden_dropout, checkpoint)
+        hidden = hyper_connection.layer_output(
+            pending, self.position._replace(is_observed=self._is_observed())
+        )
         if isinstance(hidden, PendingWrite):
             return hidden
         return make_viewless_tensor(hidden, requires_grad=hidden.requires_grad, keep_graph=True)
@@ -149,16 +153,16 @@ def _in_reentrant_checkpoint() -> bool:
     )
 
 
-def _can_fuse(boundary: Any, norm: nn.Module) -> bool:
-    """Otherwise the norm is called, after the boundary."""
-    if needs_stock_call(boundary) or type(norm) is IdentityOp:
+def _can_fuse(hyper_connection: Any, norm: nn.Module) -> bool:
+    """Otherwise the norm is called, after the hyper-connection."""
+    if needs_stock_call(hyper_connection) or type(norm) is IdentityOp:
         return False
     name = "a norm after a hyper-connection"
     if not _is_rms_norm(norm):
-        announce(f"{name} is a {type(norm).__name__}")
+        warn_once(f"{name} is a {type(norm).__name__}")
         return False
     if reason := why_not_plain(name, norm, type(norm)):
-        announce(reason)
+        warn_once(reason)
     return reason is None
 
 

@@ -22,8 +22,8 @@ from torch import Tensor
 
 import tileweave
 from tileweave_adapters.modules import why_not_plain
-from tileweave_adapters.report import announce
-from tileweave_megatron import carried, shifted
+from tileweave_adapters.report import warn_once
+from tileweave_megatron import packing, shifted
 from tileweave_megatron.options import Options
 
 Checkpoint = Callable[..., Any]  # checkpoint(function, *arguments), of selective recompute
@@ -31,7 +31,7 @@ StockState = tuple[Tensor, Tensor, Tensor]  # residual, h_res and h_post, from M
 
 
 class Streams(NamedTuple):
-    """What a boundary leaves for the next one."""
+    """What a hyper-connection leaves for the next one."""
 
     residual: Tensor  # [s, b, n, H]
     pre_mix: Tensor | None  # [s, b, n]; only the shifted form reads it
@@ -59,7 +59,7 @@ class PendingWrite:
         return residual.flatten(-2)
 
 
-class Boundary(HyperConnectionModule):
+class FusedHyperConnection(HyperConnectionModule):
     options: Options
 
     @classmethod
@@ -166,9 +166,13 @@ class Boundary(HyperConnectionModule):
         streams = Streams(written.view_as(streams.residual), streams.pre_mix, None, None)
         return PendingWrite(None, streams, self.options.backend)
 
-    def hand_on(self, pending: PendingWrite, place: "Place") -> Tensor | PendingWrite:
+    def layer_output(
+        self, pending: PendingWrite, position: "LayerPosition"
+    ) -> Tensor | PendingWrite:
         """What a layer returns: `pending` itself, unless something needs a tensor."""
-        if self.options.fuse_across_layers and not place.needs_tensor(self.config, self.training):
+        if self.options.fuse_across_layers and not position.needs_tensor(
+            self.config, self.training
+        ):
             return pending
         return self.as_tensor(pending, is_last=self.layer_number == self.config.num_layers)
 
@@ -176,37 +180,39 @@ class Boundary(HyperConnectionModule):
         hidden, pre_mix = pending.finish(), pending.streams.pre_mix
         if not self.options.shifted or pre_mix is None:
             return hidden
-        return shifted.close(hidden, pre_mix) if is_last else carried.pack(hidden, mix=pre_mix)
+        return shifted.close(hidden, pre_mix) if is_last else packing.pack(hidden, mix=pre_mix)
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         shifted.check_form(state_dict, prefix, self.options.shifted)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
-def needs_stock_call(boundary: Any, kind: type[Boundary] = Boundary) -> bool:
-    """Whether a hook or a wrapper on a boundary must get Megatron's call and results."""
-    if (reason := why_not_plain("a hyper-connection", boundary, kind)) is None:
+def needs_stock_call(
+    connection: Any, kind: type[FusedHyperConnection] = FusedHyperConnection
+) -> bool:
+    """Whether a hook or a wrapper on it must get Megatron's call and results."""
+    if (reason := why_not_plain("a hyper-connection", connection, kind)) is None:
         return False
-    if boundary.options.shifted:
-        announce(f"{reason} in the shifted form", "it does not get Megatron's call")
+    if connection.options.shifted:
+        warn_once(f"{reason} in the shifted form", "it does not get Megatron's call")
         return False
-    announce(reason)
+    warn_once(reason)
     return True
 
 
-class Place(NamedTuple):
+class LayerPosition(NamedTuple):
     """Where a layer stands in its pipeline stage."""
 
     index_in_stage: int
     num_layers: int
-    is_watched: bool = False  # A hook or a wrapper will see what the layer returns.
+    is_observed: bool = False  # A hook or a wrapper will see what the layer returns.
 
     def needs_tensor(self, config: TransformerConfig, training: bool) -> bool:
         """Whether the stage or a recomputed span ends here, or something else reads the streams."""
         index = self.index_in_stage
         if index + 1 >= self.num_layers:
             return True
-        if self.is_watched or config.cpu_offloading or any(map(is_observing_tensor, _OBSERVED)):
+        if self.is_observed or config.cpu_offloading or any(map(is_observing_tensor, _OBSERVED)):
             return True
         if not training or config.recompute_granularity is None:
             return False

@@ -11,7 +11,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from torch import Tensor
 
 from tileweave_adapters.modules import comes_from, why_not_plain
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.fused import FusedMoe
 from tileweave_megatron.stock_experts import with_probs
@@ -73,7 +73,7 @@ class TileweaveMoELayer(MoELayer):
         is_stacked = self._experts_class is RoutedExperts
         reason = why_not_plain(name, experts, self._experts_class)
         if reason and is_stacked:
-            announce(reason, "it gets (tokens, expert ids, routing weights), not Megatron's rows")
+            warn_once(reason, "it gets (tokens, expert ids, routing weights), not Megatron's rows")
         elif reason := reason or experts.why_stock():
             raise ValueError(f"{reason}, which Tileweave's dispatch would ignore; {_USE_MEGATRONS}")
         if is_stacked:

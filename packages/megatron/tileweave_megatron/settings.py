@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from megatron.core.transformer import TransformerConfig
 
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 from tileweave_megatron.activation import FUNCTIONS
-from tileweave_megatron.job import flags_that_call_experts
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import recipe_of, unfollowed
+from tileweave_megatron.run_config import flags_that_call_experts
 
 RELEVANT = re.compile("moe|expert|mhc|activation|glu|gated_linear|recompute|residual")
 """A field whose name matches must be in one of the tables below."""
@@ -197,16 +197,16 @@ def check_settings(config: TransformerConfig, options: Options, is_hybrid: bool 
             "the stock spec:\n" + "\n".join(f"- {problem}" for problem in problems)
         )
     if dispatch and options.dispatch == "auto":
-        announce(
+        warn_once(
             f"the job has {', '.join(dispatch)}", "dispatch 'auto' chose 'megatron'", logging.INFO
         )
     if mhc:
-        announce(f"mHC is set beside {', '.join(mhc)}", "it stays Megatron's own")
+        warn_once(f"mHC is set beside {', '.join(mhc)}", "it stays Megatron's own")
     if has_experts and (recipe := recipe_of(config, options)) != options.fp8:
         replace(options, fp8=recipe)  # Raises for a backend without FP8.
-        announce("the job has blockwise FP8", "the routed experts follow it", logging.INFO)
+        warn_once("the job has blockwise FP8", "the routed experts follow it", logging.INFO)
     if has_experts and (names := unfollowed(config, options)):
-        announce(
+        warn_once(
             f"Tileweave's kernels do not follow {' or '.join(names)}",
             f"the routed experts, mlp.experts of every MoE layer, stay in {config.params_dtype}",
         )

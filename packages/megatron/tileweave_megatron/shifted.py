@@ -4,7 +4,7 @@ import torch
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 
-from tileweave_megatron import carried
+from tileweave_megatron import packing
 
 _KEYS = {False: "mapping_proj.weight", True: "shifted_mapping_proj.weight"}
 
@@ -22,7 +22,7 @@ def unpack(hidden: Tensor, num_streams: int, hidden_size: int) -> tuple[Tensor, 
         pre_mix = hidden.new_zeros(*hidden.shape[:-1], num_streams, dtype=torch.float32)
         pre_mix[..., 0] = 1
         return hidden, pre_mix
-    hidden, pre_mix = carried.unpack(hidden, width)
+    hidden, pre_mix = packing.unpack(hidden, width)
     return hidden.contiguous(), pre_mix
 
 

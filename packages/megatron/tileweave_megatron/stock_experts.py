@@ -17,8 +17,8 @@ from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 from torch import Tensor, nn
 
 import tileweave
-from tileweave_adapters.modules import comes_from, why_hooked, why_quantised, why_replaced
-from tileweave_adapters.report import announce
+from tileweave_adapters.modules import comes_from, why_not_plain
+from tileweave_adapters.report import warn_once
 from tileweave_megatron.activation import activation_of
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import Precision
@@ -52,7 +52,7 @@ class StockExperts(nn.Module):
         self._delayed = tileweave.DelayedGrads() if delays else None
 
     def matrices(self) -> list[list[Tensor]]:
-        """Each expert's parameter, for each of `Stacks.weights`. FSDP swaps them at any time."""
+        """A list for each of `ExpertWeights.weights`. FSDP swaps the parameters at any time."""
         kinds = ("weight", "bias") if self.config.add_bias_linear else ("weight",)
         linears = ("linear_fc1", "linear_fc2")
         return [self._of_each_expert(linear, kind) for kind in kinds for linear in linears]
@@ -66,14 +66,10 @@ class StockExperts(nn.Module):
     def why_stock(self) -> str | None:
         """Why the weights may not be all that the parts compute with."""
         for name, module in self._parts():
-            if reason := why_replaced("a part of the experts", module, self._kinds.get(name, type)):
-                return reason
-            for weight in module._parameters.values():
-                if weight is not None and (reason := why_quantised("an expert's weight", weight)):
-                    return reason
             # FSDP gathers weights for the backward by their module's output, except in this class.
             gathers = isinstance(self, TEGroupedMLP) or not module._forward_hooks
-            if reason := why_hooked("a part of the experts", module, (_WRAPPERS,) * gathers):
+            kind, harmless = self._kinds.get(name, type), (_WRAPPERS,) * gathers
+            if reason := why_not_plain("a part of the experts", module, kind, harmless):
                 return reason
         return None
 
@@ -88,7 +84,7 @@ class StockExperts(nn.Module):
         self, rows: Tensor, tokens_per_expert: Tensor, row_weights: Tensor, **buffers: Tensor
     ) -> tuple[Tensor, None]:
         if reason := self.why_stock() or (buffers and "moe_ncclep_zero_copy is set"):
-            announce(reason, "Megatron's own experts run")
+            warn_once(reason, "Megatron's own experts run")
             self._ran_stock = True
             return super().forward(rows, tokens_per_expert, row_weights, **buffers)
         self.gather_weights()

@@ -24,15 +24,15 @@ from tileweave_adapters.report import Report
 from tileweave_megatron import shifted as shifted_form
 from tileweave_megatron.dispatch import moe_layer, parts_of
 from tileweave_megatron.hybrid import TileweaveHybridStack
-from tileweave_megatron.job import is_upcycling
 from tileweave_megatron.layer import TileweaveLayer
 from tileweave_megatron.options import Options
-from tileweave_megatron.scheduled import ScheduledLayer
+from tileweave_megatron.overlap_layer import OverlapLayer
+from tileweave_megatron.run_config import is_upcycling
 from tileweave_megatron.settings import check_settings, why_megatrons_mhc
 from tileweave_megatron.stock_experts import SUBCLASSES
 
 _STOCK_LAYERS = (TransformerLayer, MoETransformerLayer, HyperConnectionTransformerLayer)
-_OUR_LAYERS = (TileweaveLayer, ScheduledLayer)
+_OUR_LAYERS = (TileweaveLayer, OverlapLayer)
 
 
 def with_tileweave[Spec: (ModuleSpec, TransformerBlockSubmodules)](
@@ -195,7 +195,7 @@ def _swap_mhc(
     if why_megatrons_mhc(config):
         return replace(layer, module=HyperConnectionTransformerLayer, submodules=filled)
     params = layer.params | {"options": options, "num_layers_in_stage": count}
-    kind = ScheduledLayer if config.overlap_moe_expert_parallel_comm else TileweaveLayer
+    kind = OverlapLayer if config.overlap_moe_expert_parallel_comm else TileweaveLayer
     return replace(layer, module=kind, params=params, submodules=filled)
 
 

@@ -17,7 +17,7 @@ _THIS_GRADIENT = "by Tileweave"
 """A true value of `grad_added_to_main_grad` that holds for no later gradient."""
 
 
-class Stacks(NamedTuple):
+class ExpertWeights(NamedTuple):
     weights: Sequence[Tensor]
     """Gate and up, then down; then their biases, if they have any."""
     main_grads: Sequence[Tensor] | None
@@ -29,15 +29,15 @@ class Stacks(NamedTuple):
         return dict(zip(names, self.weights, strict=False), main_grads=self.main_grads)
 
 
-def own_stacks(*stacks: Any) -> Stacks:
+def stacked_parameters(*stacks: Any) -> ExpertWeights:
     if not (torch.is_grad_enabled() and all(map(_takes_main_grad, stacks))):
-        return Stacks(stacks, None, False)
+        return ExpertWeights(stacks, None, False)
     weights = [_AddedToMainGrad.apply(stack.detach(), stack) for stack in stacks]
-    return Stacks(weights, [stack.main_grad for stack in stacks], False)
+    return ExpertWeights(weights, [stack.main_grad for stack in stacks], False)
 
 
 @contextmanager
-def stacked(*matrices: Sequence[Tensor], any_order: bool = False) -> Iterator[Stacks]:
+def stacked(*matrices: Sequence[Tensor], any_order: bool = False) -> Iterator[ExpertWeights]:
     """Of each expert's own parameters: last first, as DDP's buffers hold them, or in `any_order`.
 
     Autograd keeps no stack but makes it again for the backward, so a copy is not held between the
@@ -66,7 +66,7 @@ def stacked(*matrices: Sequence[Tensor], any_order: bool = False) -> Iterator[St
         return partial(_unchanged, kept, stacking.versions_of(kept), itemgetter(0))
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda restore: restore()):
-        yield Stacks(weights, main_grads, reverse)
+        yield ExpertWeights(weights, main_grads, reverse)
 
 
 def _main_grads(lists: Sequence[Sequence[Any]]) -> list[Tensor] | None:

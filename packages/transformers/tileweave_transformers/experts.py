@@ -10,7 +10,7 @@ from transformers.activations import ACT2CLS
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS, ExpertsInterface
 
 import tileweave
-from tileweave_adapters.activations import CONSTANTS, recognise
+from tileweave_adapters.activations import CONSTANTS, probe_activation
 from tileweave_adapters.modules import (
     constants_of,
     forward_of,
@@ -20,7 +20,7 @@ from tileweave_adapters.modules import (
     why_quantised,
 )
 from tileweave_adapters.options import MoeKeywords
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 
 NAME = "tileweave"
 _DEFAULTS = MoeKeywords()
@@ -144,7 +144,7 @@ def _probe(experts: Any) -> Probe:
         return function(gate) * up
 
     whole = getattr(experts, "_apply_gate", by_halves) if gated else function
-    found = None if any(m._parameters for m in modules) else recognise(whole, experts, gated)
+    found = None if any(m._parameters for m in modules) else probe_activation(whole, experts, gated)
     return Probe(found, _parts(experts), [constants_of(m) for m in (experts, *modules)])
 
 
@@ -158,7 +158,7 @@ def experts_forward(
     """`lora` comes from our `ParamWrapper`, under the names of the weights."""
     if reason := why_stock(self):
         stock = self._tileweave.stock
-        announce(reason, f"those experts run transformers' {stock!r} implementation")
+        warn_once(reason, f"those experts run transformers' {stock!r} implementation")
         forward = ALL_EXPERTS_FUNCTIONS.get_interface(stock, inspect.unwrap(type(self).forward))
         return forward(self, hidden_states, top_k_index, top_k_weights, **lora)
     if not getattr(self, "has_post_expert_norm", False):

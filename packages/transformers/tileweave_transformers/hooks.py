@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from transformers import PreTrainedModel
 
-from tileweave_adapters.modules import adopt, comes_from, forward_of
-from tileweave_adapters.report import Report, announce
+from tileweave_adapters.modules import comes_from, forward_of, swap_class
+from tileweave_adapters.report import Report, warn_once
 from tileweave_transformers import experts, hyper_connections, llama4
 
 _BYPASSED = "Tileweave's kernels run there only if that calls the forward that it replaced"
@@ -53,7 +53,7 @@ def why_bypassed(module: Any) -> str | None:
 def _before_forward(module: nn.Module, inputs: Any) -> None:
     if reason := why_bypassed(module):
         result = _LIGER if "liger_kernel" in reason else _BYPASSED
-        announce(reason, "Tileweave's kernels do not run there" if "set to" in reason else result)
+        warn_once(reason, "Tileweave's kernels do not run there" if "set to" in reason else result)
 
 
 def take_lora(wrapper: nn.Module, inner: Any) -> None:
@@ -68,9 +68,11 @@ def take_lora(wrapper: nn.Module, inner: Any) -> None:
         return
     lora = import_module("tileweave_transformers.lora")
     if not hasattr(kind, "get_delta_factors"):
-        announce(f"{kind.__module__}.ParamWrapper is not PEFT 0.22's", lora.MERGED)
-    elif reason := adopt("PEFT's wrapper", wrapper, lora.stock.ParamWrapper, lora.ParamWrapper):
-        announce(reason, lora.MERGED)
+        warn_once(f"{kind.__module__}.ParamWrapper is not PEFT 0.22's", lora.MERGED)
+    elif reason := swap_class(
+        "PEFT's wrapper", wrapper, lora.stock.ParamWrapper, lora.ParamWrapper
+    ):
+        warn_once(reason, lora.MERGED)
 
 
 def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
@@ -83,7 +85,7 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> N
     if old is not None and _before_forward in old._forward_pre_hooks.values():
         if not any("_tileweave" in vars(module) for module in child.modules()):
             reason = f"{type(child).__name__} has taken the place of {type(old).__name__}"
-            announce(reason, "what tileweave_transformers swapped there no longer runs")
+            warn_once(reason, "what tileweave_transformers swapped there no longer runs")
     elif isinstance(parent, PreTrainedModel) and old is None:
         config = vars(parent).get("config")
         if getattr(config, "_experts_implementation", None) == experts.NAME:
@@ -101,7 +103,7 @@ def _convert_while_loading(part: nn.Module) -> None:
             module._tileweave = experts.settings_for(module, None)
     convert_experts(part, report := Report("tileweave_transformers"))
     watch(part)
-    report.announce_left()
+    report.warn_of_left()
 
 
 nn.modules.module.register_module_module_registration_hook(_on_registration)

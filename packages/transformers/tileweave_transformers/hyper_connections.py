@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 import tileweave
-from tileweave_adapters.modules import adopt, in_order_of_use, why_not_plain
-from tileweave_adapters.report import Report, announce
+from tileweave_adapters.modules import in_order_of_use, swap_class, why_not_plain
+from tileweave_adapters.report import Report, warn_once
 
 _NORMS = {"attn_hc": "input_layernorm", "ffn_hc": "post_attention_layernorm"}
 
@@ -50,7 +50,7 @@ class HyperConnection(nn.Module):
     ) -> tuple[Tensor, ...]:
         """If `fused`, it does any `write` first, and returns the streams before the rest."""
         if not fused and (reason := self.why_not_fused()):
-            announce(reason)
+            warn_once(reason)
             return super().forward(hidden_streams)
         output, post_mix, residual_mix = write.arguments() if write else (None, None, None)
         phi, bias, alpha = (w.float() for w in in_order_of_use(self.fn, self.base, self.scale))
@@ -132,7 +132,7 @@ class DecoderLayer(nn.Module):
         connection_reason, norm_reason = self.why_called(name)
         if (reason := connection_reason or norm_reason) is None:
             return connection(streams, write, norm, fused=True)
-        announce(reason)
+        warn_once(reason)
         if connection_reason:
             streams = self._write(streams, write) if write else streams
             *mixes, x = connection(streams)
@@ -152,7 +152,7 @@ def convert(model: nn.Module, backend: str, report: Report) -> None:
     for label, kinds in (("hyper-connection", connections), ("decoder layer", layers)):
         for name, module in model.named_modules():
             for ours in (kind for kind in kinds if isinstance(module, kind.__bases__[-1])):
-                if reason := adopt(f"the {label}", module, ours.__bases__[-1], ours):
+                if reason := swap_class(f"the {label}", module, ours.__bases__[-1], ours):
                     report.leave(name, reason)
                 else:
                     module.backend = backend

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama4 import modeling_llama4 as stock
 
-from tileweave_adapters.modules import adopt, forward_of, why_hooked
-from tileweave_adapters.report import Report, announce
+from tileweave_adapters.modules import forward_of, swap_class, why_hooked
+from tileweave_adapters.report import Report, warn_once
 from tileweave_transformers import experts
 
 
@@ -29,7 +29,7 @@ class Llama4TextExperts(stock.Llama4TextExperts):
 class Llama4TextMoe(stock.Llama4TextMoe):
     def forward(self, hidden_states: Tensor) -> tuple[Tensor, Tensor]:
         if reason := why_stock(self.experts):
-            announce(reason, "its block runs transformers' own forward")
+            warn_once(reason, "its block runs transformers' own forward")
             return super().forward(hidden_states)
         x = hidden_states.reshape(-1, self.hidden_dim)
         scores, logits = self.router(x)
@@ -58,10 +58,10 @@ def is_experts(module: nn.Module) -> bool:
 
 def convert(model: nn.Module, report: Report) -> None:
     for module in filter(is_experts, model.modules()):
-        adopt("experts", module, stock.Llama4TextExperts, Llama4TextExperts)
+        swap_class("experts", module, stock.Llama4TextExperts, Llama4TextExperts)
     for name, module in model.named_modules():
         if isinstance(module, stock.Llama4TextMoe):
-            reason = adopt("the MoE block", module, stock.Llama4TextMoe, Llama4TextMoe)
+            reason = swap_class("the MoE block", module, stock.Llama4TextMoe, Llama4TextMoe)
             if reason := reason or why_stock(module.experts):
                 report.leave(name, reason)
             else:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from tileweave import Lora
 from tileweave_adapters.modules import forward_of
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 from tileweave_transformers import experts, llama4
 
 MERGED = "PEFT merges that LoRA into a copy of its weight in each step"
@@ -25,7 +25,7 @@ class ParamWrapper(stock.ParamWrapper):
         if self.disable_adapters or self.merged or "adapter_names" in keywords or not names:
             return super().forward(x, *inputs, **keywords)
         if reason := why_merged(self):
-            announce(reason, MERGED)
+            warn_once(reason, MERGED)
             return super().forward(x, *inputs, **keywords)
         keywords[self.parameter_name] = self._factors(
             names, experts.is_transposed(self.get_base_layer())

@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from transformers.distributed.expert_parallel import AllToAllEP, EPImplementationInterface
 
-from tileweave_adapters.report import announce
+from tileweave_adapters.report import warn_once
 from tileweave_transformers import experts
 
 
@@ -21,7 +21,7 @@ class MegaMoeEP(AllToAllEP):
         normalises = getattr(self.experts, "has_post_expert_norm", False)
         reason = "the experts normalise their outputs" if normalises else None
         if reason := reason or experts.why_stock(self.experts):
-            announce(reason, "their tokens travel by transformers' all_to_all")
+            warn_once(reason, "their tokens travel by transformers' all_to_all")
             return super().__call__(*routes)
         if mesh.size() == 1:
             return experts.run(self.experts, *routes, self.ep_mesh.get_group())

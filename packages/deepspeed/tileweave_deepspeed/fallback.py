@@ -13,13 +13,13 @@ from deepspeed.utils.bwc import bwc_tensor_model_parallel_group
 from tileweave_deepspeed import tensor_parallel
 
 
-def is_alone() -> bool:
+def is_single_rank() -> bool:
     return not comm.is_initialized() or comm.get_world_size() == 1
 
 
 def on_any_rank(reason: str | None, expert_group_name: str) -> str | None:
     """This rank's reason to leave a layer stock, or else word that another rank has one."""
-    if is_alone():
+    if is_single_rank():
         return reason
     found = torch.tensor([int(bool(reason))], device=get_accelerator().current_device_name())
     peers = [

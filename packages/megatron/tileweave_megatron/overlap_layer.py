@@ -13,12 +13,12 @@ import torch
 from megatron.core.transformer.hyper_connection import HyperConnectionModule
 from torch import Tensor, nn
 
-from tileweave_adapters.report import announce
-from tileweave_megatron import carried
+from tileweave_adapters.report import warn_once
+from tileweave_megatron import packing
 from tileweave_megatron.layer import TileweaveLayer
 
 
-class ScheduledLayer(TileweaveLayer):
+class OverlapLayer(TileweaveLayer):
     offload_attn_norm: bool
     offload_mlp_norm: bool
     _runs_whole = False  # As in evaluation, where the block opens and closes the streams.
@@ -27,7 +27,7 @@ class ScheduledLayer(TileweaveLayer):
         super().__init__(*args, **keywords)
         self.mlp_bda = self._writer
         if self.offload_attn_norm or self.offload_mlp_norm:
-            announce("mHC is set beside overlap_moe_expert_parallel_comm", "no norm is offloaded")
+            warn_once("mHC is set beside overlap_moe_expert_parallel_comm", "no norm is offloaded")
         self.offload_attn_norm = self.offload_mlp_norm = False
         if self.is_moe_layer:
             self.pre_mlp_layernorm.register_forward_pre_hook(
@@ -41,7 +41,7 @@ class ScheduledLayer(TileweaveLayer):
         finally:
             self._runs_whole = False
 
-    def _is_watched(self) -> bool:
+    def _is_observed(self) -> bool:
         return True
 
     def _calls_mlp_norm(self) -> bool:
@@ -62,14 +62,14 @@ class ScheduledLayer(TileweaveLayer):
         )
         residual, _, post_mix, residual_mix = self.mlp_hyper_connection.streams_of(state)
         mix = torch.cat([post_mix, residual_mix.flatten(-2)], dim=-1)
-        return carried.pack(block_input, residual.flatten(-2), mix=mix), context
+        return packing.pack(block_input, residual.flatten(-2), mix=mix), context
 
     def _writer(self, training: bool, fused: bool) -> Callable[..., Tensor]:
         return self._write
 
     def _write(self, output: tuple[Tensor, None], packed: Tensor, dropout: float) -> Tensor:
         n, width = self.config.mhc_num_residual_streams, self.config.hidden_size
-        _, residual, mix = carried.unpack(packed, width, n * width)
+        _, residual, mix = packing.unpack(packed, width, n * width)
         if not self.config.mhc_keep_mappings_in_fp32:
             mix = mix.to(residual.dtype)
         state = (residual, mix[..., n:].unflatten(-1, (n, n)), mix[..., :n])
