@@ -27,6 +27,7 @@ def pytest_configure(config):
     library = import_module("tileweave_kernels.native.build").library_path()
     os.environ["TILEWEAVE_CACHE"] = str(library.parent)
     import_module("tileweave_testing.interpreter").speed_up_interpreter()
+    import_module("tileweave_bench.harness.precision").use_ieee_fp32()
 
 
 @pytest.hookimpl(trylast=True)  # After -m and -k have chosen.
@@ -42,3 +43,7 @@ def pytest_collection_modifyitems(config, items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    elif torch.cuda.get_device_capability() < (8, 9):
+        for item in items:
+            if "fp8" in item.nodeid:
+                item.add_marker(pytest.mark.skip(reason="needs a GPU with FP8"))

@@ -184,7 +184,8 @@ def test_the_benchmark_names_its_stock_layers_and_keeps_overrides():
 
 @pytest.mark.full
 @pytest.mark.parametrize("framework", ["megatron", "deepspeed"])
-def test_the_benchmark_times_the_same_model_on_each_contender(tmp_path, framework):
+def test_the_benchmark_times_the_same_model_on_each_contender(tmp_path, monkeypatch, framework):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
     job = (f"framework={framework}", "model=tiny", "train.device=cpu", *SHORT.split())
     run_command(tmp_path, "bench", "step", *job, "--steps=1", "--output=report")
     results = json.loads((tmp_path / "report/step.json").read_text())["results"]

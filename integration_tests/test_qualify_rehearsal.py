@@ -18,7 +18,10 @@ FIRST = NAMES[:4]
 @pytest.mark.parametrize("names", [FIRST, pytest.param(NAMES[4:], marks=pytest.mark.full)])
 def test_the_items_pass_and_nothing_is_recorded(tmp_path, monkeypatch, names):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Megatron would compile for minutes.
     before = results.FILE.read_bytes()
     output = run_command(tmp_path, "--rehearse", *names, "--output", tmp_path, program=SCRIPT)
-    assert re.findall(r"^  (\S+) +passed", output, re.MULTILINE) == names
+    outcomes = dict(re.findall(r"^  (\S+) +(\w+) at ", output, re.MULTILINE))
+    outcomes.pop("gpu-tests-1", None)  # Without a GPU, all its tests are skipped.
+    assert outcomes == {name: "passed" for name in names if name != "gpu-tests-1"}
     assert results.FILE.read_bytes() == before

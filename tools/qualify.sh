@@ -19,5 +19,10 @@ if [ ! -x "$python" ]; then
             --disable-pip-version-check --target "$site" .wheels/*.whl
         export PYTHONPATH="$PYTHONPATH:$site"
     fi
+    if ! "$python" -c 'import matplotlib, platformdirs, tabulate'; then
+        echo "$python lacks what that names. Run \`make wheels\` where there is a network," \
+            "and bring .wheels along." >&2
+        exit 2
+    fi
 fi
 exec "$python" -m tileweave_recipes qualify "$@"

@@ -25,7 +25,7 @@ def test_the_lean_tiles_meet_every_count(tmp_path, shape):
     report = counts(tmp_path, "--shapes", shape, "--mhc")
     verdicts = {each["target"]: each["verdict"] for each in report["targets"]}
     assert {verdicts[target] for target in verdicts if target.startswith("lean")} == {"met"}
-    assert verdicts["at most 1 times grouped_mm's peak"] == "met" or shape in (
+    assert verdicts["peak memory no higher than grouped_mm's"] == "met" or shape in (
         "dsv3-ep32",
         "small-batch",
     )

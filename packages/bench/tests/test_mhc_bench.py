@@ -23,14 +23,16 @@ def small_copy(monkeypatch):
 
 
 def run(folder, arguments):
-    options = f"--device cpu --shape 8x32 --forms shifted --rounds 1 {arguments} --out"
+    options = (
+        f"--device cpu --dtype bfloat16 --shape 8x32 --forms shifted --rounds 1 {arguments} --out"
+    )
     status = main(["bench", "mhc", *options.split(), str(folder)])
     return status, json.loads((folder / "mhc.json").read_text())
 
 
 def test_a_small_run(tmp_path, capsys):
     status, report = run(tmp_path, "--peers liger --profile")
-    ours, floor, liger = report["results"]
+    ours, floor, liger, *_ = report["results"]
     figures = ours["figures"]
     assert status == 0
     assert figures["of_floor"] == floor["figures"]["step_ms"] / figures["step_ms"]
@@ -65,7 +67,7 @@ def test_a_wrong_gradient_is_not_timed(position):
     command.measure(
         lambda: inputs, {"peer": with_wrong_gradient(position)}, 1, case := Comparison("", CPU)
     )
-    _, row = case.results()
+    _, row, *_ = case.results()
     assert row.note.startswith("wrong")
     assert not row.figures
 

@@ -3,6 +3,7 @@
 import json
 import threading
 import weakref
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 import tileweave
 from tileweave_bench.harness import timing
 from tileweave_bench.harness.comparison import Comparison
-from tileweave_bench.moe import measure, problems
+from tileweave_bench.moe import command, measure, problems
 from tileweave_bench.moe.peers import PEERS, grouped_mm_moe
 from tileweave_bench.moe.problems import (
     MoeShape,
@@ -27,14 +28,15 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def quick(monkeypatch):
-    """Short samples, no chart, and no garbage collection between cases."""
+    """Short samples, no chart, no register loop, and no garbage collection between cases."""
     monkeypatch.setattr("gc.collect", lambda: 0)
+    monkeypatch.setattr(command, "arithmetic_limit", lambda *_: nullcontext((int, int)))
     monkeypatch.setattr("tileweave_bench.harness.timing._BATCH_MS", 0.0)
     monkeypatch.setattr("tileweave_bench.harness.report._draw", lambda *_: None)
 
 
 def run(folder, arguments):
-    options = f"--device cpu --shapes {TINY} --rounds 1 {arguments} --output-dir"
+    options = f"--device cpu --dtype float32 --shapes {TINY} --rounds 1 {arguments} --output-dir"
     status = main(["bench", "moe", *options.split(), str(folder)])
     return status, json.loads((folder / "moe.json").read_text())
 
@@ -94,7 +96,7 @@ def test_a_peer_that_runs_out_of_memory_costs_only_its_own_row(tmp_path, monkeyp
     even, skewed = rows_of(report, "even"), rows_of(report, "skewed")
     assert status == 0
     assert even.pop("compiled")["note"] == "failed: OutOfMemoryError: out of memory"
-    assert [len(even), len(skewed)] == [3, 4]
+    assert [len(even), len(skewed)] == [4, 5]
     assert all(row["figures"] for row in (*even.values(), *skewed.values()))
 
 
@@ -168,7 +170,7 @@ def test_a_case_that_cannot_be_set_up_leaves_the_next_to_run(tmp_path, monkeypat
     monkeypatch.setattr(problems, "make_problem", make)
     status, report = run(tmp_path, "--peers --scale 1")
     assert status == 1
-    assert [row["case"] for row in report["results"] if row["figures"]] == [f"{TINY} skewed"] * 2
+    assert [row["case"] for row in report["results"] if row["figures"]] == [f"{TINY} skewed"] * 3
 
 
 def test_ten_times_the_tokens_are_checked_too(tmp_path, monkeypatch, quick):

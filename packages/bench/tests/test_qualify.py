@@ -1,16 +1,22 @@
 """`tileweave qualify` records how each item ends, stops in time and goes on from there."""
 
+import re
 import shlex
 import shutil
+import tomllib
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import psutil
 import pytest
+from packaging.requirements import Requirement
 
+from tileweave_bench.harness.results import Result
 from tileweave_bench.qualify import command as qualify
-from tileweave_bench.qualify import results, runner, tables
-from tileweave_bench.qualify.items import Item
+from tileweave_bench.qualify import headline, results, runner, tables
+from tileweave_bench.qualify.fingerprint import fingerprint
+from tileweave_bench.qualify.items import ITEMS, Item
 from tileweave_recipes.cli import main
 from tileweave_testing.jobs import assert_all_end
 
@@ -42,6 +48,37 @@ def test_the_manuals_tables_are_those_of_the_results():
     assert {page.name for page in pages} == {"README.md", "performance.md", "qualification.md"}
     for page, text in pages.items():
         assert page.read_text() == text, "run `make tables`"
+
+
+def timed(item, case, hardware="a CPU", device="cpu", **step_ms):
+    rows = [Result(case, name, {"step_ms": ms}) for name, ms in step_ms.items()]
+    kernels = {"backend": "native", "fingerprint": fingerprint("native", "", [])}
+    more = {"versions": {"threads": "2"}, "dtype": "bfloat16", "rows": rows}
+    return results.Record(item, device, hardware, "passed", **kernels, **more)
+
+
+def test_the_readme_has_at_most_eight_rows_and_only_of_the_kernels_that_ship(tmp_path):
+    times = {"tileweave": 70.4, "compiled": 2779, "compiled (FP32)": 92.2, "limit": 1}
+    names = {item.name for item in ITEMS}
+    records = [timed(name, "cpu even, no mHC even", **times) for name in names]
+    records.append(
+        replace(timed("moe-qwen3-30b", "x even", "a GPU", "cuda", **times), fingerprint="old")
+    )
+    text = headline.section(records)
+    assert text.count("| 1.31 ") == text.count("compiled (FP32)") == 8
+    assert "GPU kernels that ship have not been timed" in text
+    assert "GPU: Qwen3" in headline.section(
+        [timed("moe-qwen3-30b", "x even", "a GPU", "cuda", **times)]
+    )
+    assert all(item in names for works in headline._WORKS.values() for item, *_ in works)
+    headline.draw(records, tmp_path / "chart.svg")
+    assert (tmp_path / "chart.svg").read_text().count("<!-- 1.31 -->") == 8
+
+
+def test_the_readmes_chart_shows_its_rows():
+    labels = re.findall("<!-- (.*) -->", (ROOT / headline.CHART).read_text())
+    for row in headline.rows(results.read()):
+        assert {row.work, f"{row.speed_up:.2f}"} <= {*labels}, "run `make tables`"
 
 
 def test_each_way_to_end_is_recorded_and_the_rest_go_on(run, tmp_path, monkeypatch):
@@ -110,6 +147,49 @@ def test_skipped_and_rehearsed_items_are_not_recorded(run, tmp_path, capsys):
     assert "skipped: needs no-such-package" in capsys.readouterr().out
     assert run([shell("item", f"echo $0 > {tmp_path}/ran")], "--rehearse") == (0, {})
     assert (tmp_path / "ran").read_text() == "tiny\n"
+
+
+def test_an_item_that_checks_nothing_is_not_recorded(run, tmp_path, capsys):
+    def tests(name, *bodies):
+        lines = [f"def test_{n}():\n    import pytest; {body}\n" for n, body in enumerate(bodies)]
+        (file := tmp_path / f"test_{name}.py").write_text("".join(lines))
+        line = f"{{python}} -m pytest --junitxml {{out}}/tests.xml --rootdir {tmp_path} {file}"
+        return Item(name, name, f"env PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 {line}", devices=["cpu"])
+
+    skip = "pytest.skip('needs a Blackwell GPU')"
+    barred = shell("barred", "exit 1", probe="sh -c 'echo Device not supported; exit 1'")
+    status, records = run([tests("none", skip, skip), barred, tests("some", skip, "assert 1")])
+    assert (status, [*records]) == (0, ["some"])
+    output = capsys.readouterr().out
+    assert re.search(r"none +skipped .*: needs a Blackwell GPU", output)
+    assert re.search(r"barred +skipped .*: Device not supported", output)
+
+
+@pytest.mark.parametrize(("arch", "runs"), [("80", False), ("89", True), ("100", True)])
+def test_fp8_items_need_a_gpu_that_has_it(arch, runs):
+    machine = runner.Runner("cpu", Path(), 0)
+    machine.arch = arch
+    due = {item.name for item in ITEMS if not machine.skip_reason(item._replace(needs=()))}
+    assert {"kernels", "moe-qwen3-30b"} <= due
+    assert {name in due for name in (item.name for item in ITEMS) if "fp8" in name} == {runs}
+
+
+def test_no_item_runs_the_tests_that_read_the_results():
+    for item in ITEMS:
+        words = shlex.split(f"{item.command} {item.size}")
+        if "pytest" in words and "gpu" not in words:
+            paths = [ROOT / word for word in words if word.startswith(("kernels", "packages"))]
+            assert paths
+            assert all(path.exists() and not Path(__file__).is_relative_to(path) for path in paths)
+
+
+def test_what_the_project_needs_travels_as_wheels():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (project["optional-dependencies"][name] for name in ("megatron", "deepspeed", "lora"))
+    needed = {Requirement(text).name for text in chain(project["dependencies"], *extras)}
+    in_an_image = "filelock matplotlib numpy safetensors tensorboard torch tqdm triton xxhash"
+    carried = (ROOT / "tools/wheels.txt").read_text().splitlines()
+    assert not (needed | {"emerging-optimizers"}) - {*carried, *in_an_image.split()}
 
 
 def test_the_doctor_says_whether_these_kernels_passed_here(run, monkeypatch, capsys):

@@ -39,8 +39,10 @@ def main(argv: list[str]) -> int:
 
     import torch
 
+    from tileweave_bench.harness.precision import use_ieee_fp32
     from tileweave_recipes.machine import devices
 
+    use_ieee_fp32()
     device_type = arguments.device or devices.default_device_type()
     if device_type != "cpu" and not devices.count_devices(device_type):
         parser.error(f"--device {device_type}: this machine has no such device")

@@ -99,8 +99,10 @@ def measure(device: torch.device, config: Config, num_steps: int) -> _Run:
                 losses.append(trainer.train_step(batches, _LEARNING_RATE).loss)
 
         peak = peak_bytes(warm_up, device)
-        steps = range(_WARM_UP_STEPS, _WARM_UP_STEPS + num_steps)
-        seconds = [_time_step(trainers[0], config, step, device) for step in steps]
+        # Megatron's CPU mode turns off its compiled functions, which a patient user would keep.
+        torch.compiler.set_stance("default")
+        steps = range(_WARM_UP_STEPS, 2 * _WARM_UP_STEPS + num_steps if num_steps else 0)
+        seconds = [_time_step(trainers[0], config, step, device) for step in steps][_WARM_UP_STEPS:]
     # Only the last pipeline stage has a loss.
     worst = torch.tensor([losses[0] or 0, peak, *seconds], dtype=torch.float32, device=device)
     dist.all_reduce(worst, dist.ReduceOp.MAX)

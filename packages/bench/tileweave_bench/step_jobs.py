@@ -1,8 +1,12 @@
 """The jobs that `tileweave bench step` compares, as overrides of `tileweave train`."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
+import torch
+
+from tileweave_bench.harness.precision import peer_dtypes, training_dtype
 from tileweave_bench.harness.targets import IN_MOE_LAYER
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.config import Config
@@ -12,13 +16,13 @@ from tileweave_recipes.trainers.megatron import has_transformer_engine, settings
 _CPU_JOB = """
     model.num_layers=4 model.hidden_size=512 model.num_heads=8 model.num_kv_heads=2
     model.head_dim=64 model.num_experts=32 model.top_k=4 model.expert_size=256
-    model.shared_expert_size=0 train.seq_length=256 train.global_batch_size=8 train.dtype=bfloat16
+    model.shared_expert_size=0 train.seq_length=256 train.global_batch_size=8
 """
 _ACCELERATOR_JOB = """
     model.num_layers=16 model.hidden_size=1024 model.num_heads=16 model.num_kv_heads=8
     model.head_dim=64 model.num_experts=32 model.top_k=8 model.expert_size=512
     model.shared_expert_size=512 model.vocab_size=49152 train.seq_length=4096
-    train.global_batch_size=8 train.micro_batch_size=4 train.dtype=bfloat16
+    train.global_batch_size=8 train.micro_batch_size=4
 """
 
 _STOCK = "kernels.backend=stock"
@@ -35,8 +39,9 @@ def contenders(overrides: Sequence[str]) -> list[Contender]:
     keys = {override.partition("=")[0] for override in overrides}
     jobs = [list(overrides)]
     if not keys & {"model", "recipe", "model.pretrained"}:
-        on_cpu = load_config([*overrides, "dry_run=true"]).train.device == "cpu"
-        own = (_CPU_JOB if on_cpu else _ACCELERATOR_JOB).split()
+        device = load_config([*overrides, "dry_run=true"]).train.device
+        own = (_CPU_JOB if device == "cpu" else _ACCELERATOR_JOB).split()
+        own.append(_in(training_dtype(torch.device(device))))
         forms = [[]] if "model.mhc" in keys else [["model.mhc=none"], ["model.mhc=classic"]]
         jobs = [[*own, *form, *overrides] for form in forms]
     found = []
@@ -44,9 +49,16 @@ def contenders(overrides: Sequence[str]) -> list[Contender]:
         config = load_config(job)
         if config.kernels.stock:
             raise ValueError("kernels=stock is always measured; name the kernels to set beside it")
-        for name, changes in _variants(config).items():
-            found.append(Contender(_describe(config), name, load_config([*job, *changes])))
+        dtypes = peer_dtypes(getattr(torch, config.train.dtype), torch.device(config.train.device))
+        for (suffix, dtype), (name, changes) in product(dtypes.items(), _variants(config).items()):
+            if _STOCK in changes or not suffix:
+                changed = load_config([*job, *changes, _in(dtype)])
+                found.append(Contender(_describe(config), name + suffix, changed))
     return found
+
+
+def _in(dtype: torch.dtype) -> str:
+    return f"train.dtype={str(dtype).removeprefix('torch.')}"
 
 
 def is_standard(overrides: Sequence[str]) -> bool:
@@ -79,7 +91,7 @@ def _megatron_variants(config: Config) -> dict[str, list[str]]:
     experts = {"SequentialMLP": [_STOCK]}
     if on_gpu and has_transformer_engine():
         experts["TEGroupedMLP"] = [_STOCK, "framework.grouped_gemm=true"]
-    suffix = "" if config.model.mhc == "none" else ", fused mHC" if on_gpu else ", eager mHC"
+    suffix = "" if config.model.mhc == "none" else ", fused mHC" if on_gpu else ", unfused mHC"
     mhc = f"framework.fused_mhc={on_gpu}"
     return {
         f"{name}, {dispatcher}{suffix}": [*changes, f"framework.dispatcher={dispatcher}", mhc]

@@ -37,6 +37,7 @@ _COMMANDS = {
         "tileweave_bench.step:main",
         "time whole training steps beside the stock layers",
     ),
+    "bench peers": ("tileweave_bench.moe.external:main", "install kt-kernel and zentorch"),
     "bench model": (
         "tileweave_bench.model:main",
         "time a Hugging Face MoE's fine-tuning and generation",

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tileweave_bench.harness.comparison import Comparison, DeviceLost, describe_error
+from tileweave_bench.harness.precision import use_ieee_fp32
 from tileweave_bench.harness.report import Report, describe_machine, format_results
 from tileweave_bench.harness.results import OURS, Result, is_ours
 from tileweave_bench.harness.targets import Target, targets_for
@@ -29,11 +30,15 @@ def run_cases(
     folder: Path,
     packages: Sequence[str] = (),
     charted: str = "step_ms",
+    **facts: str,
 ) -> int:
-    """Returns the exit status: 1 if one of ours has no figures, or the run could not finish."""
+    """Returns the exit status: 1 if one of ours has no figures, or the run could not finish.
+
+    The report's heading names the machine, the versions of `packages`, and other `facts`.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     machine = describe_machine(device, packages) | {"dtype": str(dtype).removeprefix("torch.")}
-    report = Report(name, machine)
+    report = Report(name, machine | facts)
     try:
         for case in cases:
             rows, usable = _measure(case, device)
@@ -59,6 +64,7 @@ def _measure(case: Case, device: torch.device) -> tuple[list[Result], bool]:
     """The case's rows, and whether the device can run another."""
     comparison = Comparison(case.name, device)
     try:
+        use_ieee_fp32()
         gc.collect()
         torch.cuda.empty_cache()
         case.measure(comparison)

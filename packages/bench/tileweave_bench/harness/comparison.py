@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
-from tileweave_bench.harness.results import FLOOR, Result, fastest_peer, is_ours
-from tileweave_bench.harness.timing import Work, median_ms
+from tileweave_bench.harness.results import FLOOR, LIMIT, Result, fastest_peer, is_ours
+from tileweave_bench.harness.timing import SelfTimed, Work, median_ms
 from tileweave_kernels.reference.accuracy import TOLERANCE
 from tileweave_recipes.machine.launch import RankError
 
@@ -65,7 +65,7 @@ class Comparison:
             raise WrongResult(f"relative error {error:.2g}")
         self.figures[name]["error"] = error
 
-    def time(self, figure: str, works: Mapping[str, Work], rounds: int) -> None:
+    def time(self, figure: str, works: Mapping[str, Work | SelfTimed], rounds: int) -> None:
         """Times those that are still in. If one fails, the others start again without it."""
         turns: list[str] = []
         while left := {name: work for name, work in works.items() if name not in self.dropped}:
@@ -87,10 +87,11 @@ class Comparison:
             raise DeviceLost(Result(self.case, name, note=self.dropped[name])) from error
 
     def results(self) -> list[Result]:
-        """Our rows also get their speed-up over the fastest peer, and their share of the floor."""
+        """Our rows also get their speed-up over the fastest peer, and their share of each bound."""
         kept = {name: each for name, each in self.figures.items() if name not in self.dropped}
         rows = [Result(self.case, name, kept[name], self.notes.get(name, "")) for name in kept]
-        baselines = {"vs_best_peer": fastest_peer(rows), "of_floor": fastest_peer(rows, [FLOOR])}
+        baselines = {f"of_{bound}": fastest_peer(rows, [bound]) for bound in (FLOOR, LIMIT)}
+        baselines["vs_best_peer"] = fastest_peer(rows)
         for name, figures in kept.items():
             for ratio, other in baselines.items():
                 if other and is_ours(name) and "step_ms" in figures:

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 
 import tileweave
+from tileweave_bench.harness.precision import training_dtype
 from tileweave_recipes.commands.arguments import count
 
 _OPTIONS: dict[str, dict[str, Any]] = {
     "--device": {"choices": ("cuda", "cpu"), "help": "default: cuda, if there is a GPU"},
-    "--dtype": {"choices": ("bfloat16", "float16", "float32"), "help": "default: bfloat16"},
+    "--dtype": {
+        "choices": ("bfloat16", "float16", "float32"),
+        "help": "default: bfloat16, or float32 on a processor that lacks it",
+    },
     "--rounds": {"type": count, "default": 9, "help": "turns of each (default: %(default)s)"},
     "--tile-table": {"type": Path, "metavar": "FILE", "help": "tile sizes from the tile sweep"},
 }
@@ -34,7 +38,7 @@ def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespac
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda: torch finds no CUDA device; pass --device cpu")
     args.device = torch.device(args.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    args.dtype = getattr(torch, args.dtype or "bfloat16")
+    args.dtype = getattr(torch, args.dtype) if args.dtype else training_dtype(args.device)
     try:
         tileweave.use_tile_table(args.tile_table)
     except ValueError as error:

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 OURS = "tileweave"
-FLOOR = "floor"
+FLOOR, LIMIT = "floor", "limit"
+"""Bounds, not peers: the matmuls or the copy alone, and the processor's arithmetic."""
 ANY_PEER = "any peer"
 
 
@@ -38,10 +39,11 @@ def is_ours(contender: str) -> bool:
 def fastest_peer(
     rows: Iterable[Result], names: Sequence[str] = (ANY_PEER,), figure: str = "step_ms"
 ) -> Result | None:
-    """The row with the least `figure` among the named contenders."""
+    """The row with the least `figure` among the named contenders, in any dtype."""
 
     def is_named(name: str) -> bool:
-        return name in names or (ANY_PEER in names and not is_ours(name) and name != FLOOR)
+        is_peer = not is_ours(name) and name not in (FLOOR, LIMIT)
+        return name.partition(" (")[0] in names or (is_peer and ANY_PEER in names)
 
     found = [row for row in rows if figure in row.figures and is_named(row.contender)]
     return min(found, key=lambda row: row.figures[figure], default=None)

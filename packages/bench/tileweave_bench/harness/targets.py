@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from fnmatch import fnmatch
 from typing import NamedTuple
 
-from tileweave_bench.harness.results import ANY_PEER, FLOOR, OURS, Result, Verdict, fastest_peer
+from tileweave_bench.harness.results import (
+    ANY_PEER,
+    FLOOR,
+    LIMIT,
+    OURS,
+    Result,
+    Verdict,
+    fastest_peer,
+)
 
 IN_MOE_LAYER = "Tileweave in MoELayer"
 """The step benchmark's contender with `framework.dispatch=megatron`."""
@@ -64,7 +72,7 @@ class Workload(NamedTuple):
 def _faster(least: float, what: str, *against: str, ours: str = OURS) -> Target:
     """`what` names the contenders in words, or is the only one."""
     whose = "" if ours == OURS else f"{ours}: "
-    wording = f"{whose}{{:g}} times the speed of {what}"
+    wording = f"{whose}{'no slower than' if least == 1 else '{:g} times the speed of'} {what}"
     return Target(wording, against or [what], least, contender=ours)
 
 
@@ -81,9 +89,10 @@ _CPU_MHC = (*_FASTEST, "megatron", "compiled")
 _STOCK = ("the fastest stock layer", ANY_PEER)
 _PUSH, _COLLECTIVE = f"{OURS} push", f"{OURS} collective"
 
-PEAK = Target("at most {:g} times grouped_mm's peak", ["grouped_mm"], most=1, figure="peak_mib")
+PEAK = Target("peak memory no higher than grouped_mm's", ["grouped_mm"], most=1, figure="peak_mib")
 _KEPT = Target("keeps at most {:g} times x and z", most=1.1, figure="kept_ratio")
 _MHC_KEPT = Target("keeps at most {:g} bytes a token", most=512, figure="kept_bytes_a_token")
+_OF_LIMIT = Target("{:.0%} of the arithmetic limit", [LIMIT])
 _MHC_FLOOR = Target("at most {:g} times the floor's time", [FLOOR])
 _MEGAKERNEL = _faster(1, "staged launches", f"{OURS} staged", ours=f"{OURS} megakernel")
 _SCALING = [
@@ -116,10 +125,30 @@ def _on_any_device(*shapes: str) -> list[Workload]:
 TARGETS = {
     "cpu": [
         Workload(
-            "MoE, cpu and granite-1b", _routed("cpu", "granite-1b"), [_faster(1.6, *_TORCH), _KEPT]
+            "MoE step: cpu, granite-1b",
+            _routed("cpu", "granite-1b"),
+            [_faster(1.6, *_TORCH), _faster(2, "kt-kernel"), _KEPT],
         ),
-        Workload("MoE, decoding", ["decode-[18] even"], [_faster(1, *_TORCH)]),
+        Workload(
+            "The same on one thread",
+            _routed("cpu", "granite-1b", suffix=" on one thread"),
+            [_faster(1.4, "kt-kernel")],
+        ),
+        Workload("MoE step: cpu", _routed("cpu"), [_OF_LIMIT._replace(least=0.6)]),
+        Workload(
+            "MoE step: granite-1b-2048",
+            _routed("granite-1b-2048"),
+            [_OF_LIMIT._replace(least=0.75)],
+        ),
+        Workload("MoE step: few-wide", _routed("few-wide"), [_faster(1.3, *_TORCH)]),
+        Workload(
+            "MoE forward: every shape",
+            _routed("cpu", "granite-1b", "granite-1b-2048", "few-wide", "decode-[18]"),
+            [_faster(1, "zentorch")._replace(figure="forward_ms")],
+        ),
+        Workload("MoE forward: decoding", ["decode-[18] even"], [_faster(1, *_TORCH)]),
         Workload("mHC, 1024x512", ["1024x512 *"], [_faster(3.5, *_CPU_MHC), _MHC_KEPT]),
+        Workload("mHC, 512x4096", ["512x4096 *"], [_faster(6, *_CPU_MHC), _MHC_KEPT]),
         Workload(
             "The layer at ep 2",
             ["cpu ep=2"],
@@ -134,13 +163,13 @@ TARGETS = {
         *_on_any_device("cpu", "granite-1b"),
     ],
     "cuda": [
-        Workload("MoE, narrow shapes", _routed(*_NARROW), [_faster(1.3, *_GPU_MOE)]),
+        Workload("MoE step: narrow shapes", _routed(*_NARROW), [_faster(1.3, *_GPU_MOE)]),
         Workload(
-            "MoE, wide shapes",
+            "MoE step: wide shapes",
             _routed(*_WIDE),
             [_faster(1, *_GPU_MOE), Target("{:.0%} of the floor's speed", [FLOOR], 0.88)],
         ),
-        Workload("MoE, all shapes", _routed(*_NARROW, *_WIDE), [_MEGAKERNEL, PEAK, _KEPT]),
+        Workload("MoE step: every shape", _routed(*_NARROW, *_WIDE), [_MEGAKERNEL, PEAK, _KEPT]),
         Workload(
             "FP8, wide shapes",
             _routed(*_WIDE, suffix=" fp8"),

@@ -4,19 +4,28 @@ import ctypes
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
+from typing import NamedTuple
 
 import torch
 
 Work = Callable[[], object]
 
+
+class SelfTimed(NamedTuple):
+    """Work that runs in another process, which says how many ms each of so many calls took."""
+
+    batch_ms: Callable[[int], float]
+
+
 _BATCH_MS = 20.0
 _SLOW_MS = 1000.0
+_SPIN_SECONDS = 0.02
+"""For about this long after their work, our OpenMP threads keep their cores busy."""
 _COUNT_ON_ALL_THREADS = "FLAGS_caffe2_report_cpu_memory_usage"
 
 
 def median_ms(
-    contenders: Mapping[str, Work],
+    contenders: Mapping[str, Work | SelfTimed],
     device: torch.device,
     rounds: int = 9,
     prepare: Callable[[str], object] = lambda name: None,
@@ -48,16 +57,10 @@ def median_ms(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
-def fastest_matmul_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
-    """FP32 on a processor that lacks `dtype`, where torch multiplies it up to 50 times slower."""
-    if device.type != "cpu" or dtype == torch.float32:
-        return dtype
-    matrices = {each: torch.randn(2, 256, 256).to(each) for each in (dtype, torch.float32)}
-    ms = median_ms({str(key): partial(torch.bmm, m, m) for key, m in matrices.items()}, device, 3)
-    return min(matrices, key=lambda each: ms[str(each)])
-
-
-def _batch_ms(work: Work, num_calls: int, device: torch.device) -> float:
+def _batch_ms(work: Work | SelfTimed, num_calls: int, device: torch.device) -> float:
+    if isinstance(work, SelfTimed):
+        time.sleep(_SPIN_SECONDS)
+        return work.batch_ms(num_calls)
     if device.type != "cuda":
         began = time.perf_counter()
         for _ in range(num_calls):

@@ -11,7 +11,8 @@ from tileweave_bench.harness.cases import Case, run_cases
 from tileweave_bench.harness.comparison import Comparison
 from tileweave_bench.harness.compilers import peer_compilers
 from tileweave_bench.harness.options import make_parser, parse
-from tileweave_bench.harness.results import FLOOR, OURS
+from tileweave_bench.harness.precision import coarser, peer_dtypes, training_dtype
+from tileweave_bench.harness.results import FLOOR, OURS, is_ours
 from tileweave_bench.harness.timing import saved_bytes
 from tileweave_bench.mhc import peers, problems
 from tileweave_bench.mhc.peers import PEERS
@@ -39,7 +40,8 @@ def main(argv: list[str]) -> int:
         makers[name] = make = partial(
             problems.make_problem, shape, form == "shifted", dtype, device
         )
-        targets = None if size in SHAPES[device.type] and args.streams == 4 else ()
+        is_standard = size in SHAPES[device.type] and args.streams == 4
+        targets = None if is_standard and dtype == training_dtype(device) else ()
         cases.append(Case(name, partial(measure, make, builders, args.rounds), targets))
     with peer_compilers(device):
         status = run_cases("mhc", cases, device, dtype, args.output_dir, _PACKAGES)
@@ -63,10 +65,13 @@ def measure(
     if residual.is_cuda:  # The peers may use tensor cores for the projection, as Tileweave does.
         torch.backends.cuda.matmul.allow_tf32 = residual.dtype != torch.float32
     forwards, steps = {}, {}
-    for name, build in builders.items():
-        with comparison.attempt(name):
-            boundary = build(problem)
-            comparison.check(name, check.error(boundary), residual.dtype)
+    dtypes = peer_dtypes(residual.dtype, device, memory_bound=True)
+    for (suffix, dtype), (name, build) in product(dtypes.items(), builders.items()):
+        if suffix and is_ours(name):
+            continue
+        with comparison.attempt(name := name + suffix):
+            boundary = build(problem.to(dtype))
+            comparison.check(name, check.error(boundary), coarser(dtype, residual.dtype))
             comparison.figures[name]["kept_bytes_a_token"] = _kept_bytes(boundary) / len(residual)
             comparison.notes[name] = boundary.note
             forwards[name], steps[name] = boundary.forward, check.step(boundary)

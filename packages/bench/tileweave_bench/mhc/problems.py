@@ -14,7 +14,7 @@ from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference
 from tileweave_recipes.commands.arguments import count
 
-SHAPES = {"cuda": [(8192, 4096), (4096, 7168)], "cpu": [(1024, 512)]}
+SHAPES = {"cuda": [(8192, 4096), (4096, 7168)], "cpu": [(1024, 512), (512, 4096)]}
 FORMS = ("classic", "shifted")
 
 
@@ -30,6 +30,11 @@ class MhcProblem(NamedTuple):
     alpha: Tensor
     bias: Tensor
     norm_weight: Tensor
+
+    def to(self, dtype: torch.dtype) -> "MhcProblem":
+        """The mixes and their parameters stay in FP32."""
+        output, residual, weight = (x.to(dtype) for x in (*self[:2], self.norm_weight))
+        return self._replace(previous_output=output, residual=residual, norm_weight=weight)
 
 
 class Boundary(NamedTuple):

@@ -17,8 +17,9 @@ from torch import Tensor
 from tileweave.transports import unavailable
 from tileweave.transports.session import session_for
 from tileweave_bench.harness.comparison import Comparison, WrongResult
+from tileweave_bench.harness.precision import peer_dtypes
 from tileweave_bench.harness.results import FLOOR, OURS
-from tileweave_bench.harness.timing import Work, fastest_matmul_dtype, median_ms
+from tileweave_bench.harness.timing import Work, median_ms
 from tileweave_bench.moe.ep_layers import STOCK, Layer, Weights, tileweave_layer
 from tileweave_bench.moe.peers import matmul_floor
 from tileweave_bench.moe.problems import MoeShape, make_problem
@@ -50,12 +51,9 @@ def measure(shape: MoeShape, ep: int, dtype: torch.dtype, rounds: int, result: C
     ranks, and new ones start without it.
     """
     os.environ["DS_ACCELERATOR"] = device_type = result.device.type
-    if device_type == "cpu":  # Megatron would compile its small functions for a minute.
-        os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    floor_dtype = fastest_matmul_dtype(dtype, result.device)
     with tempfile.NamedTemporaryFile() as file:
         turns = Path(file.name)
-        job = partial(_measure_on_rank, shape, dtype, floor_dtype, rounds, turns)
+        job = partial(_measure_on_rank, shape, dtype, rounds, turns)
         while True:
             turns.write_text("\n")
             try:
@@ -70,7 +68,6 @@ def measure(shape: MoeShape, ep: int, dtype: torch.dtype, rounds: int, result: C
 def _measure_on_rank(
     shape: MoeShape,
     dtype: torch.dtype,
-    floor_dtype: torch.dtype,
     rounds: int,
     turns: Path,
     device: torch.device,
@@ -82,8 +79,9 @@ def _measure_on_rank(
     problem = make_problem(own_shape, "even", dtype, device, seed=rank)
     router = torch.randn(shape.num_experts, shape.hidden_size, generator=torch.manual_seed(0))
     router = (router * shape.hidden_size**-0.5).to(device, dtype)
-    weights = Weights(router, problem.gate_up_weight, problem.down_weight, shape.top_k)
-    floor = matmul_floor(problem, floor_dtype)
+    copies = {each: problem.to(each) for each in peer_dtypes(dtype, device).values()}
+    weights = {d: Weights(router.to(d), *p[3:5], shape.top_k) for d, p in copies.items()}
+    floor = matmul_floor(problem)
 
     def slowest(value: float) -> float:
         tensor = torch.tensor(value, device=device).nan_to_num(torch.inf)
@@ -97,15 +95,18 @@ def _measure_on_rank(
 
     def prepare(name: str) -> None:
         # New tokens, as in training: a BLAS is faster on row counts that it has seen.
-        problem.x.detach().normal_()
+        for each in copies.values():
+            each.x.detach().normal_()
         begin(name)
 
     steps: dict[str, Work] = {FLOOR: floor.step}
     expected = None
-    for name, build in _builders(comparison, device).items():
+    for name, (build, each) in _builders(comparison, dtype, device).items():
         if name not in comparison.dropped:
             begin(name)
-            steps[name] = step = partial(_step, build(weights), problem.x, problem.dy)
+            steps[name] = step = partial(
+                _step, build(weights[each]), copies[each].x, copies[each].dy
+            )
             results = step()
             expected = expected or results
             try:
@@ -118,7 +119,9 @@ def _measure_on_rank(
     comparison.notes[FLOOR] = floor.note
     if _COLLECTIVE in steps:
         begin(_COLLECTIVE)
-        comparison.figures[_COLLECTIVE] |= _traffic(steps[_COLLECTIVE], problem.x, weights)
+        comparison.figures[_COLLECTIVE] |= _traffic(
+            steps[_COLLECTIVE], copies[dtype].x, weights[dtype]
+        )
     begin("")
     return comparison
 
@@ -138,26 +141,25 @@ def _traffic(step: Work, x: Tensor, weights: Weights) -> dict[str, float]:
 
 
 def _builders(
-    comparison: Comparison, device: torch.device
-) -> dict[str, Callable[[Weights], Layer]]:
+    comparison: Comparison, dtype: torch.dtype, device: torch.device
+) -> dict[str, tuple[Callable[[Weights], Layer], torch.dtype]]:
     """The layers that can run here. The first one's y and dx are what the others must give."""
-    builders: dict[str, Callable[[Weights], Layer]] = {}
     assert dist.group.WORLD is not None
-    builders[OURS] = partial(tileweave_layer, transport="auto")
+    ours = {OURS: partial(tileweave_layer, transport="auto")}
     for transport in _TRANSPORTS:
         if reason := unavailable(transport, dist.group.WORLD, device):
             comparison.dropped[f"{transport} transport"] = f"not run: {reason}"
         else:
-            builders[f"{OURS} {transport}"] = partial(tileweave_layer, transport=transport)
-    if device.type == "cuda" and f"{OURS} push" in builders:
-        builders[f"{OURS} push staged"] = partial(
-            tileweave_layer, transport="push", launch="staged"
-        )
+            ours[f"{OURS} {transport}"] = partial(tileweave_layer, transport=transport)
+    if device.type == "cuda" and f"{OURS} push" in ours:
+        ours[f"{OURS} push staged"] = partial(tileweave_layer, transport="push", launch="staged")
+    builders: dict[str, tuple[Callable[[Weights], Layer], torch.dtype]]
+    builders = {name: (build, dtype) for name, build in ours.items()}
     for name, (package, build) in STOCK.items():
         if reason := missing_extra(package, name):
             comparison.dropped[name] = f"not run: {reason}"
         else:
-            builders[name] = build
+            builders |= {name + s: (build, each) for s, each in peer_dtypes(dtype, device).items()}
     return builders
 
 

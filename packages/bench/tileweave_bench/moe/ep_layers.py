@@ -63,7 +63,9 @@ def _megatron_layer(weights: Weights) -> Layer:
     grouped = router.is_cuda and has_transformer_engine()
     if router.is_cpu:
         cpu.enable(force=True)
-    parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())
+        torch.compiler.set_stance("default")  # That turned off Megatron's compiled SwiGLU.
+    if not parallel_state.is_initialized():
+        parallel_state.initialize_model_parallel(expert_model_parallel_size=dist.get_world_size())
     model_parallel_cuda_manual_seed(0)
     config = TransformerConfig(
         num_layers=1,

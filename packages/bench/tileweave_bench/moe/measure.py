@@ -9,7 +9,7 @@ from torch import Tensor
 import tileweave
 from tileweave_bench.harness.comparison import Comparison
 from tileweave_bench.harness.results import OURS
-from tileweave_bench.harness.timing import Work, median_ms, peak_bytes, saved_bytes
+from tileweave_bench.harness.timing import SelfTimed, Work, median_ms, peak_bytes, saved_bytes
 from tileweave_bench.moe.peers import Moe, step_of
 from tileweave_bench.moe.problems import (
     MoeProblem,
@@ -19,8 +19,8 @@ from tileweave_bench.moe.problems import (
     make_problem,
 )
 
-Passes = tuple[Work, Work]
-"""The forward alone, and the step."""
+Passes = tuple[Work | SelfTimed, Work | SelfTimed | None]
+"""The forward alone, and the step if there is a backward."""
 
 
 def check(
@@ -54,7 +54,9 @@ def time_passes(
 ) -> None:
     comparison.time("forward_ms", {name: each[0] for name, each in passes.items()}, rounds)
     if shape.has_backward:
-        comparison.time("step_ms", {name: each[1] for name, each in passes.items()}, rounds)
+        comparison.time(
+            "step_ms", {name: step for name, (_, step) in passes.items() if step}, rounds
+        )
     tileweave.check()
     for figures in comparison.figures.values():
         if not shape.has_backward and "forward_ms" in figures:

@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tileweave_bench.harness.comparison import Unavailable
 from tileweave_bench.harness.compilers import require_compiler, require_cuda
+from tileweave_bench.harness.precision import is_emulated
 from tileweave_bench.harness.timing import Work
 from tileweave_bench.moe.problems import MoeProblem
 
@@ -196,6 +197,7 @@ PEERS: dict[str, tuple[Callable[[], Moe], str | None]] = {
     "transformer_engine": (_TransformerEngine, "transformer_engine"),
 }
 """How to build each peer for one shape, and the CUDA-only package that it needs."""
+TORCH_PEERS = [name for name, (_, package) in PEERS.items() if not package]
 
 
 def build_peer(build: Callable[[], Moe], package: str | None, device: torch.device) -> Moe:
@@ -210,9 +212,10 @@ class Floor(NamedTuple):
     note: str
 
 
-def matmul_floor(problem: MoeProblem, dtype: torch.dtype) -> Floor:
+def matmul_floor(problem: MoeProblem) -> Floor:
     """The forward's two matmuls alone, and all six, as `torch.bmm` on evenly filled experts."""
-    num_routes = problem.topk_ids.numel()
+    num_routes, emulated = problem.topk_ids.numel(), is_emulated(problem.x.dtype, problem.x.device)
+    dtype = torch.float32 if emulated else problem.x.dtype
     w1, w2 = (stack.detach()[:num_routes].to(dtype) for stack in problem[3:5])
     rows = -(-num_routes // len(w1))
     x, z, a = (w1.new_empty(len(w1), rows, n).normal_() for n in (*w1.mT.shape[1:], w2.shape[2]))
@@ -226,5 +229,5 @@ def matmul_floor(problem: MoeProblem, dtype: torch.dtype) -> Floor:
         for left, right in ((x, w2), (x.mT, a), (z, w1), (z.mT, x)):
             torch.bmm(left, right)
 
-    note = "" if dtype == problem.x.dtype else "in FP32, which this processor multiplies faster"
+    note = "in FP32, which this processor multiplies faster" if emulated else ""
     return Floor(forward, step if torch.is_grad_enabled() else forward, note)

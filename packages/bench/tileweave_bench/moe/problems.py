@@ -24,10 +24,13 @@ class MoeShape(NamedTuple):
     top_k: int
 
     @property
+    def forward_operations(self) -> int:
+        return 6 * self.num_tokens * self.top_k * self.hidden_size * self.intermediate_size
+
+    @property
     def operations(self) -> int:
         """Of a step."""
-        forward = 6 * self.num_tokens * self.top_k * self.hidden_size * self.intermediate_size
-        return 3 * forward if self.has_backward else forward
+        return self.forward_operations * (3 if self.has_backward else 1)
 
     @property
     def has_backward(self) -> bool:
@@ -46,10 +49,12 @@ WIDE_SHAPES = GPU_SHAPES[:2]
 CPU_SHAPES = (
     MoeShape("cpu", 1024, 512, 256, 32, 4),
     MoeShape("granite-1b", 256, 1024, 512, 32, 8),
+    MoeShape("granite-1b-2048", 2048, 1024, 512, 32, 8),
+    MoeShape("few-wide", 640, 1024, 384, 12, 4),
     MoeShape("decode-1", 1, 1024, 512, 32, 8),
     MoeShape("decode-8", 8, 1024, 512, 32, 8),
 )
-DECODE_SHAPES = CPU_SHAPES[2:]
+DECODE_SHAPES = CPU_SHAPES[-2:]
 """Granite 1B's experts while it generates. Their step is a forward alone."""
 SHAPES = {shape.name: shape for shape in (*GPU_SHAPES, *CPU_SHAPES)}
 SHAPE_OF_KIND = {
@@ -163,8 +168,8 @@ def expected_results(problem: MoeProblem, num_pieces: int = 1) -> list[Tensor]:
 
 
 def largest_error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The weights' gradients may come as one matrix for each expert, gate and up first."""
-    if not torch.is_grad_enabled():
+    """Of y alone, or with the gradients. The weights' may come as a matrix for each expert."""
+    if len(results) == 1:
         expected = expected[:1]
     elif results[-1].dim() == 2:
         middle = 3 + len(expected[-1])

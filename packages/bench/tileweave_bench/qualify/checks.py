@@ -11,6 +11,7 @@ import torch
 
 import tileweave
 from tileweave.backends import select_backend
+from tileweave_bench.harness.precision import use_ieee_fp32
 from tileweave_bench.mhc import peers
 from tileweave_bench.mhc.problems import MhcCheck
 from tileweave_bench.moe.problems import LAUNCHES, MoeProblem, expected_results, largest_error
@@ -75,6 +76,7 @@ def main(argv: list[str]) -> int:
     recipe.add_argument("folder", type=Path)
     recipe.add_argument("overrides", nargs="*")
     args = parser.parse_args(argv)
+    use_ieee_fp32()
     if args.check == "kernels":
         return int(not check_kernels(args.problems, args.device))
     return int(not check_recipe(args.folder, args.overrides))

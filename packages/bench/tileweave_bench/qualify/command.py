@@ -107,7 +107,7 @@ def _work(runner: Runner, items: Sequence[Item], rehearsal: bool) -> int:
     began, outcomes = time.monotonic(), []
     with closing(runner.run(items, rehearsal)) as records:
         for record in records:
-            if not rehearsal:
+            if not rehearsal and record.outcome != "skipped":
                 results.add(record)
                 shutil.copy(results.FILE, runner.folder)
             outcomes.append(record.outcome)
@@ -118,9 +118,9 @@ def _work(runner: Runner, items: Sequence[Item], rehearsal: bool) -> int:
     if left := [item.name for item in items[len(outcomes) :]]:
         print(f"Left for the next call: {', '.join(left)}")
     print(f"The log is in {runner.folder}.")
-    if outcomes and not rehearsal:
+    if {*outcomes} - {"skipped"} and not rehearsal:
         print(f"The results are in {results.FILE}. `make tables` puts them in the manual.")
-    return len(outcomes) - outcomes.count("passed")
+    return sum(outcome not in ("passed", "skipped") for outcome in outcomes)
 
 
 def _say(name: str, state: str, detail: str = "") -> None:

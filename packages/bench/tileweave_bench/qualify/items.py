@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tileweave_bench.mhc.problems import FORMS, SHAPES
+from tileweave_bench.model import GRANITE
+from tileweave_bench.moe import external
 from tileweave_bench.moe.problems import LAUNCHES
 
 
@@ -25,6 +27,10 @@ class Item(NamedTuple):
     """Whose kernels it runs. It runs again when their fingerprint changes."""
     needs: Sequence[str] = ()
     """Packages or programs without which it is skipped."""
+    min_arch: int = 80
+    """The least compute capability of a GPU that runs it."""
+    probe: str = ""
+    """A command that shows whether this machine can run it. If that fails, it is skipped."""
     peers: Sequence[str] = ()
     """Packages that it uses if they are installed. It runs again when one more is."""
     precompile: Sequence[str] = ()
@@ -33,13 +39,20 @@ class Item(NamedTuple):
 
 _TILEWEAVE = "{python} -m tileweave_recipes"
 _CHECK = "{python} -m tileweave_bench.qualify.checks"
-_PYTEST = "{python} -m pytest -v --full"
+_PYTEST = "{python} -m pytest -v --full --junitxml {out}/tests.xml"
 _TINY_MOE = "--shapes 16,32,16,4,2 --rounds 1"
 _CPU, _BOTH, _ALL = ("cpu",), ("cuda", "cpu"), ("cuda", "cpu", "npu")
 _TESTED_WITH = ("liger-kernel", "transformers", "peft", "torchao")
 _FRAMEWORKS = ("megatron-core", "deepspeed")
 _LINES = "integration_tests/test_megatron_launch_lines.py"
 _TE = "transformer-engine"
+_FIRST_WITH_FP8 = 89
+_SANITIZER = "compute-sanitizer --error-exitcode 1 --report-api-errors no"
+_DEVICE_TESTS = (
+    "kernels packages/core packages/adapters packages/megatron packages/deepspeed"
+    " packages/transformers packages/bench/tests/test_bench_peers.py"
+)
+"""The other tests without the mark `gpu` use no GPU, and some need a developer's machine."""
 
 
 def _kernels(device: str, moe_shapes: Sequence[str]) -> Item:
@@ -86,7 +99,7 @@ def _gpu_moe(shape: str, tiny: str | None = None) -> Item:
 
 
 def _cpu_moe(name: str, options: str) -> Item:
-    return _bench(name, "moe", options, devices=_CPU)
+    return _bench(name, "moe", options, devices=_CPU, peers=external.PEERS)
 
 
 def _mhc(shape: str, form: str, device: str = "cuda", tiny: str | None = None) -> Item:
@@ -104,7 +117,7 @@ def _mhc(shape: str, form: str, device: str = "cuda", tiny: str | None = None) -
 
 
 def _fp8(shape: str, tiny: str | None = None) -> Item:
-    fields = {"tiny": tiny, "blocks": ["moe", "fp8"], "peers": [_TE]}
+    fields = {"tiny": tiny, "blocks": ["moe", "fp8"], "min_arch": _FIRST_WITH_FP8, "peers": [_TE]}
     return _bench(f"fp8-{shape}", "fp8", f"--shapes {shape}", **fields)
 
 
@@ -130,6 +143,13 @@ def _step(name: str, framework: str, mhc: str, tiny: str | None = None) -> Item:
     )
 
 
+def _granite(name: str, words: str, options: str, *needs: str) -> Item:
+    """It is skipped where the weights are neither in Hugging Face's cache nor to be had."""
+    fetch = f'import huggingface_hub as h; h.hf_hub_download("{GRANITE}", "model.safetensors")'
+    probe = f"{{python}} -c '{fetch}'"
+    return _bench(name, words, options, devices=_CPU, needs=["transformers", *needs], probe=probe)
+
+
 def _tests(name: str, title: str, selection: str, num_parts: int) -> list[Item]:
     return [
         Item(
@@ -153,6 +173,7 @@ def _megatron(name: str, tests: str, num_devices: int) -> Item:
         f"Megatron's {kind} against stock",
         f"{_PYTEST} -m gpu {_LINES} -k 'on_{num_devices}_gpu and ({tests})'",
         num_devices=num_devices,
+        min_arch=_FIRST_WITH_FP8 if tests == "fp8" else 80,
         blocks=["moe"],
         needs=["pytest", "megatron-core", _TE, *["deep-ep"] * (name in ("qwen3", "fp8-lines"))],
     )
@@ -172,6 +193,10 @@ ITEMS = [
     *(_mhc("4096x7168", form) for form in FORMS),
     _cpu_moe("moe-cpu", "--shapes cpu"),
     _cpu_moe("moe-granite-1b", "--shapes granite-1b"),
+    _cpu_moe("moe-granite-1b-2048", "--shapes granite-1b-2048 --scale 1"),
+    _cpu_moe("moe-few-wide", "--shapes few-wide --scale 1"),
+    _cpu_moe("one-thread", "--shapes cpu granite-1b --scale 1 --threads 1 --peers kt-kernel"),
+    _cpu_moe("moe-other-dtype", "--shapes cpu --routings even --scale 1 --dtype {other_dtype}"),
     _cpu_moe("decode", "--shapes decode-1 decode-8 --dtype bfloat16"),
     *(_mhc(f"{t}x{h}", form, "cpu") for t, h in SHAPES["cpu"] for form in FORMS),
     Item(
@@ -180,6 +205,7 @@ ITEMS = [
         f"{_PYTEST} packages/core/tests/test_moe_fp8.py",
         tiny="-k refusals",
         blocks=["fp8"],
+        min_arch=_FIRST_WITH_FP8,
         needs=["pytest"],
     ),
     _fp8("dsv3-ep32", _TINY_MOE),
@@ -195,13 +221,19 @@ ITEMS = [
     _GPU_KERNELS._replace(
         name="sanitizer",
         title="The kernels under compute-sanitizer",
-        command="env PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 "
-        + _GPU_KERNELS.command,
+        command=f"env PYTORCH_NO_CUDA_MEMORY_CACHING=1 {_SANITIZER} {_GPU_KERNELS.command}",
+        # Some sandboxes do not let it attach to the GPU.
+        probe=f"{_SANITIZER} {{python}} -c 'import torch; print(torch.ones(8).cuda().sum())'",
         tiny=None,
         needs=["compute-sanitizer"],
     ),
     *_tests("gpu-tests", "The tests marked `gpu`", "-m gpu", 3),
-    *_tests("tests", "The unit tests, with compiled kernels", "-m 'not gpu and not full'", 4),
+    *_tests(
+        "tests",
+        "The unit tests, with compiled kernels",
+        f"-m 'not gpu and not full' {_DEVICE_TESTS}",
+        4,
+    ),
     _megatron("graphs", "graph", 1),
     _megatron("settings", "not graph", 1),
     _megatron("mixtral", "mixtral", 2),
@@ -217,8 +249,16 @@ ITEMS = [
         devices=_CPU,
         needs=["hydra-core", "megatron-core"],
     ),
-    _bench("model", "model", "", devices=_CPU, needs=["transformers"]),
+    _granite("model", "model", "--only fine-tuning"),
+    _granite("generate", "model", "--only generating --dtype bfloat16"),
     _other_experts("--shapes qwen3-30b dsv3-ep32", tiny=f"--other-experts {_TINY_MOE}"),
     _other_experts("--rounds 31", devices=_CPU),
-    _bench("lora", "model --lora-rank", "--lora-rank 16", devices=_BOTH, needs=["peft"]),
+    _granite("lora", "model --lora-rank", "--lora-rank 16", "peft"),
+    _bench(
+        "lora",
+        "model --lora-rank",
+        "--lora-rank 16 --random-weights",
+        tiny="--lora-rank 2 --random-weights --layers 1 --tokens 4 --rounds 1",
+        needs=["transformers", "peft"],
+    ),
 ]

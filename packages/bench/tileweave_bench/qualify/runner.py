@@ -13,11 +13,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import torch
 
+from tileweave_bench.harness.precision import training_dtype
 from tileweave_bench.harness.report import describe_machine
 from tileweave_bench.harness.results import Result, Verdict
+from tileweave_bench.moe import external
 from tileweave_bench.qualify import process, results
 from tileweave_bench.qualify.fingerprint import fingerprint
 from tileweave_bench.qualify.items import Item
@@ -43,14 +46,16 @@ class Runner:
     def skip_reason(self, item: Item) -> str | None:
         if self.device != "cpu" and count_devices(self.device) < item.num_devices:
             return f"needs {item.num_devices} devices"
+        if self.arch and int(self.arch) < item.min_arch:
+            return f"needs sm_{item.min_arch} or newer"
         missing = [n for n in item.needs if not (installed_version(n) or shutil.which(n))]
         return f"needs {', '.join(missing)}" if missing else None
 
     def is_up_to_date(self, record: Record, item: Item) -> bool:
         """Whether running the item here would add nothing to `record` but its hardware."""
         alike = (record.item, record.backend, record.arch) == (item.name, self.backend, self.arch)
-        peers = {peer for peer in item.peers if installed_version(peer)}
-        return alike and peers <= record.versions.keys() and record.is_current
+        has_peers = _versions(item.peers).keys() <= record.versions.keys()
+        return alike and has_peers and record.is_current
 
     def run(self, items: Sequence[Item], rehearsal: bool = False) -> Generator[Record, None, None]:
         """Yields the result of each item that ends in time."""
@@ -60,11 +65,11 @@ class Runner:
                 kernels = fingerprint(self.backend, self.arch, item.blocks)
                 compiling = [jobs[job] for job in item.precompile if job in jobs]
                 wait(compiling, max(min(timeout, self._deadline - time.monotonic()), 0))
-                record = self._run_item(item, item.tiny if rehearsal else item.size, timeout)
+                record = self._run_item(item, rehearsal, timeout)
                 if record.outcome == "stopped":
                     return
                 yield replace(record, fingerprint=kernels)
-                if record.outcome != "passed" and not self._device_works():
+                if record.outcome not in ("passed", "skipped") and not self._device_works():
                     return
 
     def _must_stop(self) -> bool:
@@ -87,14 +92,26 @@ class Runner:
             self._closed.set()
             pool.shutdown(cancel_futures=True)
 
-    def _run_item(self, item: Item, size: str | None, timeout: float) -> Record:
-        packages = {name: installed_version(name) for name in (*item.needs, *item.peers)}
+    def _run_item(self, item: Item, rehearsal: bool, timeout: float) -> Record:
+        """Its outcome is "skipped" if it checked nothing, and "stopped" if time ran out."""
         with tempfile.TemporaryDirectory() as out:
             values = {"python": sys.executable, "device": self.device, "out": out}
-            command = [word.format(**values) for word in shlex.split(f"{item.command} {size}")]
-            with self._log.open("a") as log:
-                print(f"\n=== {item.name}: {shlex.join(command)}", file=log)
-            outcome, detail = process.run(command, self._log, self._must_stop, timeout)
+            has_bf16 = training_dtype(torch.device(self.device)) == torch.bfloat16
+            values["other_dtype"] = "float32" if has_bf16 else "bfloat16"
+
+            def run(line: str) -> process.ExitStatus:
+                command = [word.format(**values) for word in shlex.split(line)]
+                with self._log.open("a") as log:
+                    print(f"\n=== {item.name}: {shlex.join(command)}", file=log)
+                return process.run(command, self._log, self._must_stop, timeout)
+
+            outcome, detail = run(item.probe) if item.probe else ("passed", "")
+            if outcome == "passed":
+                outcome, detail = run(f"{item.command} {item.tiny if rehearsal else item.size}")
+            elif outcome != "stopped":
+                outcome = "skipped"
+            if reason := _why_no_test_ran(Path(out, "tests.xml")):
+                outcome, detail = "skipped", reason
             record = Record(
                 item.name,
                 self.device,
@@ -105,7 +122,7 @@ class Runner:
                 backend=self.backend,
                 arch=self.arch,
                 blocks=item.blocks,
-                versions=self._machine | {name: found for name, found in packages.items() if found},
+                versions=self._machine | _versions([*item.needs, *item.peers]),
             )
             report = next(Path(out).glob("*.json"), None)
             return _with_report(record, report) if report else record
@@ -123,12 +140,28 @@ class Runner:
         return probe.outcome == "passed"
 
 
+def _versions(packages: Sequence[str]) -> dict[str, str]:
+    found = {name: installed_version(name) or external.versions().get(name) for name in packages}
+    return {name: version for name, version in found.items() if version}
+
+
+def _why_no_test_ran(junit_xml: Path) -> str:
+    """Empty unless pytest chose tests and skipped all of them."""
+    tests = [*ElementTree.parse(junit_xml).iter("testcase")] if junit_xml.exists() else []
+    skips = [skip for test in tests if (skip := test.find("skipped")) is not None]
+    return skips[0].get("message", "?") if tests and len(skips) == len(tests) else ""
+
+
 def _with_report(record: Record, path: Path) -> Record:
     report = json.loads(path.read_text(), parse_float=lambda text: float(f"{float(text):.4g}"))
     rows = [Result(**row) for row in report["results"]]
     return replace(
         record,
         dtype=report["machine"]["dtype"],
+        versions={
+            **record.versions,
+            **{k: v for k, v in report["machine"].items() if k == "threads"},
+        },
         rows=[row for row in rows if row.figures or "needs a CUDA device" not in row.note],
         targets=[Verdict(**target) for target in report["targets"]],
     )

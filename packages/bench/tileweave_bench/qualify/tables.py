@@ -83,7 +83,6 @@ def _figures(patterns: str, figure: str, second: str, records: Sequence[Record])
         # Every row gets every column, so that the speed-up stays last.
         columns = {name: "" for row in rows for name in row if name != "Speed-up"}
         versions = {name: value for each in group for name, value in each.versions.items()}
-        versions |= {"threads": max(each.versions.get("threads", "") for each in group)}
         facts = ", ".join(f"{name} {value}" for name, value in versions.items() if value)
         notes = {
             f"- {row.contender}: {row.note}": None
@@ -120,6 +119,7 @@ _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
     "gpu targets": partial(_targets, "cuda"),
     "moe": partial(_figures, "moe-*", "step_ms", ""),
     "moe forward": partial(_figures, "moe-* decode", "forward_ms", ""),
+    "one thread": partial(_figures, "one-thread", "step_ms", ""),
     "moe memory": partial(_figures, "moe-*", "kept_mib", "peak_mib"),
     "fp8": partial(_figures, "fp8-*", "step_ms", "forward_ms"),
     "mhc": partial(_figures, "mhc-*", "step_ms", "forward_ms"),
