@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from tileweave_testing.megatron_cases import case, names, run_ranks, run_selected
-from tileweave_testing.megatron_settings import PLAIN
+from tileweave_testing.megatron_settings import DEEPEP, PLAIN
 
 MEGATRONS, UNSTACKED = {"dispatch": "megatron"}, {"stack_experts": False}
 IN_MEMORY_ORDER = {"distrib_optim_sharding_type": "dp_reshardable"}
@@ -18,11 +18,11 @@ IN_MEMORY_ORDER = {"distrib_optim_sharding_type": "dp_reshardable"}
 # The stock job, the Tileweave job that takes over from it, and keywords of each save and load.
 TRIPS = {
     "ep2_to_ep4": (case(ep=2), case(ep=4), {}),
-    "ep2_to_tp2_ep2": (case(ep=2), case(ep=2, tp=2), {}),
     "ep2_weights_to_ep1": (case(ep=2), case(), {"with_optimizer": False}),
-    "plain_optimizer": (case(ep=2, ddp=PLAIN), case(ep=2, ddp=PLAIN), {}),
 }
 TRIPS_FULL = {
+    "plain_optimizer": (case(ep=2, ddp=PLAIN), case(ep=2, ddp=PLAIN), {}),
+    "ep2_to_tp2_ep2": (case(ep=2), case(ep=2, tp=2), {}),
     "megatrons_dispatch": (case(ep=2), case(ep=2, tp=2, options=MEGATRONS), {}),
     "unstacked": (case(ep=2), case(ep=4, options=UNSTACKED), {}),
     "bf16": (case(ep=2, bf16=True), case(ep=2, bf16=True), {}),
@@ -145,19 +145,52 @@ def test_optimizer_state_in_memory_order_loads_or_is_refused(tmp_path):
 
 def resume_stored_stacks(rank, folder):
     from tileweave_testing.megatron_job import Job
+    from tileweave_testing.megatron_stand_ins import engine_layers
 
-    sizes = {"hidden_size": 8, "moe_ffn_hidden_size": 4, "moe_shared_expert_intermediate_size": 4}
-    small = case(num_layers=1, mhc=False, **sizes)
-    ours = Job(small, swapped=True, seed=1).load(folder, **IN_MEMORY_ORDER)
-    return ours.train(range(1, 4))["losses"], Job(small, swapped=False).train(range(4))["losses"]
+    def small(**settings):
+        sizes = {"hidden_size": 8, "moe_ffn_hidden_size": 4}
+        return case(
+            num_layers=1, mhc=False, moe_shared_expert_intermediate_size=4, **sizes, **settings
+        )
+
+    def resume(strict="assume_ok_unexpected", **settings):
+        job = Job(small(**settings), swapped=True, seed=1)
+        return job.load(folder, strict=strict, **IN_MEMORY_ORDER).train(range(1, 4))["losses"]
+
+    found, mxfp8 = [resume()], {"fp8": "e4m3", "fp8_recipe": "mxfp8"}
+    for strict in ("assume_ok_unexpected", "log_all", "raise_all"):
+        with engine_layers(), pytest.raises(ValueError, match="Pass dispatch='tileweave'"):
+            resume(strict, unchecked=mxfp8)
+    for settings in (mxfp8, {"moe_token_dispatcher_type": "flex"}):
+        found.append(resume(unchecked=settings, options={"dispatch": "tileweave"}))
+    return found, Job(small(), swapped=False).train(range(4))["losses"]
 
 
 @pytest.mark.full
-def test_stored_optimizer_state_of_stacked_experts_resumes(tmp_path):
+def test_stored_optimizer_state_of_stacked_experts_resumes_or_its_keyword_is_named(tmp_path):
     """The file is that job's own, from seed 0 and after one step."""
     with tarfile.open(
         Path(__file__).parent / "formats/stacked-dp-reshardable-v1.tar.gz"
     ) as archive:
         archive.extractall(tmp_path, filter="data")
-    [(losses, expected)] = run_ranks(1, resume_stored_stacks, tmp_path)
-    assert losses == pytest.approx(expected[1:], rel=1e-5)
+    [(found, expected)] = run_ranks(1, resume_stored_stacks, tmp_path)
+    for losses in found:
+        assert losses == pytest.approx(expected[1:], rel=1e-5)
+
+
+def resume_beside_deepep(rank, folder):
+    from tileweave_testing.megatron_job import Job
+    from tileweave_testing.megatron_stand_ins import deep_ep
+
+    def job(**options):
+        return Job(case(**DEEPEP, num_layers=1, mhc=False, options=options), swapped=True)
+
+    (first := job(dispatch="tileweave")).step(0)
+    first.save(folder, **IN_MEMORY_ORDER)
+    with deep_ep(), pytest.raises(ValueError, match="Pass dispatch='tileweave'"):
+        job().load(folder, **IN_MEMORY_ORDER)
+
+
+@pytest.mark.full
+def test_stacks_that_replaced_deepep_name_their_keyword(tmp_path):
+    run_ranks(2, resume_beside_deepep, tmp_path)

@@ -31,7 +31,9 @@ from tileweave_testing.megatron_settings import (
 )
 
 OURS = {"options": {"dispatch": "megatron"}}
+UNQUANTISED = {"options": {"experts": "tileweave"}}
 MHC = {"mhc": True}
+SOME_DENSE = {"spec": "megatron", "moe_layer_freq": [0, 1]}
 RECOMPUTE = {
     "recompute_granularity": "full",
     "recompute_method": "uniform",
@@ -81,9 +83,9 @@ REAL_FULL = {
     "pp2": case(**OURS, pp=2, vpp=2, num_layers=4),
 }
 CONTRACTS = {
-    "deepep": case(**OURS, **DEEPEP),
+    "deepep": case(**DEEPEP),
     "hybridep_budget": case(
-        **HYBRIDEP, unchecked={"moe_expert_rank_capacity_factor": 8.0, "fp8": "e4m3"}
+        **HYBRIDEP, **UNQUANTISED, unchecked={"moe_expert_rank_capacity_factor": 8.0, "fp8": "e4m3"}
     ),
     "engine_delayed": case(**DELAYED | DEEPEP, **GROUPED, ddp=BUCKETS),
     "latent": case(ep=2, moe_latent_size=16),
@@ -92,7 +94,7 @@ CONTRACTS = {
     "graph_moe": case(**graphs("moe"), ep=2, mhc=False, **DROP_AND_PAD, ddp=BUCKETS),
 }
 CONTRACTS_FULL = {
-    "hybridep": case(**OURS, **HYBRIDEP, mhc=False),
+    "hybridep": case(**HYBRIDEP, mhc=False),
     "deepep_shared_overlap": case(**OURS, **DEEPEP, moe_shared_expert_overlap=True),
     "engine_recompute_act": case(**OURS, ep=2, **GROUPED, **selective("moe_act", "layernorm")),
     "own_dispatch_recompute_act": case(ep=2, **GROUPED, **selective("moe_act")),
@@ -104,14 +106,16 @@ CONTRACTS_FULL = {
         unchecked={"overlap_dispatch_backward_with_experts_wgrad": True},
     ),
     "fp8_router_padding": case(
-        **OURS,
+        options={"dispatch": "megatron", "experts": "tileweave"},
         ep=2,
         moe_router_topk=1,
         moe_router_pre_softmax=True,
         unchecked={"fp8": "e4m3", "moe_router_padding_for_quantization": True},
     ),
-    "own_dispatch_fp8": case(ep=2, unchecked={"fp8": "e4m3"}),
-    "hybridep_fp8_overlap": case(**DELAYED | HYBRIDEP, **GROUPED, unchecked={"fp8": "e4m3"}),
+    "own_dispatch_fp8": case(ep=2, **UNQUANTISED, unchecked={"fp8": "e4m3"}),
+    "hybridep_fp8_overlap": case(
+        **DELAYED | HYBRIDEP, **GROUPED, **UNQUANTISED, unchecked={"fp8": "e4m3"}
+    ),
     "shortcut": case(ep=2, pattern="*E", mhc=False, moe_shortcut_connection=True),
     "latent_without_mhc": case(ep=2, mhc=False, moe_latent_size=16),
     "offload_attention": case(ep=2, **offloads("qkv_linear", "core_attn", "attn_proj")),
@@ -122,6 +126,17 @@ CONTRACTS_FULL = {
     ),
     "offload_overlap_mhc": case(**OVERLAP | MHC, num_layers=3, **offloads("core_attn", "mlp_norm")),
     "graph_attention": case(**graphs("attn"), ep=2),
+    "graph_router_alone": case(**graphs("moe_router"), ep=2, **selective("layernorm")),
+    "graph_dense_among_moe": case(**graphs("attn", "mlp"), ep=2, **SOME_DENSE),
+    "graph_dense_alone": case(**graphs("mlp"), ep=2, **SOME_DENSE),
+    "graph_dropout": case(**graphs("attn", "moe_router"), ep=2, hidden_dropout=0.2),
+    "graph_split": case(
+        **graphs("attn"), **selective("mhc"), ep=2, mhc_recompute_attn_cuda_graph_split=True
+    ),
+    "graph_hybrid": case(
+        **graphs("attn", "mlp"), ep=2, pattern="*E-", num_layers=3, moe_layer_freq=[0, 1, 0]
+    ),
+    "graph_local": case(**graphs("attn", impl="local"), ep=2),
     "graph_layer": case(**graphs(), ep=2, mhc=False, **DROP_AND_PAD),
     "graph_overlap": case(**graphs("attn", "moe_router", "moe_preprocess"), **OVERLAP | HYBRIDEP),
 }
@@ -136,13 +151,13 @@ def two_ranks(request):
 @pytest.mark.parametrize("name", names(REAL | CONTRACTS, REAL_FULL | CONTRACTS_FULL))
 def test_training_matches_stock(two_ranks, name):
     has_mhc = ON_CPU[name].config.get("enable_mhc_connections", True)
-    is_left = name.startswith("graph") or name == "offload_norms"
+    is_left = name == "offload_norms"
     for stock, swapped, calls, log, moved in two_ranks(name):
         assert_same_training(stock, swapped)
         experts = "mega_moe" if name.startswith("own_dispatch") else "grouped_experts"
         assert calls & {"mega_moe", "grouped_experts"} == {experts}
         assert ("mega_mhc" in calls) == (has_mhc and not is_left)
-        assert any("stays Megatron's own" in line for line in log) == (has_mhc and is_left)
+        assert any("left mHC (" in line for line in log) == (has_mhc and is_left)
         assert not any("own experts run" in line for line in log)
         assert bool(moved) == name.startswith("offload")
         assert (2, 32, 16) not in moved, "the experts' weights were offloaded"

@@ -7,11 +7,8 @@ import torch
 import torch.nn.functional as F
 from megatron.core.activations import fast_gelu, squared_relu
 from megatron.core.fusions.fused_bias_geglu import quick_gelu
-from megatron.core.transformer.moe.experts import SequentialMLP, TEGroupedMLP
 
-from tileweave_megatron.activation import check_clamp
 from tileweave_testing.megatron_cases import assert_same_training, case, names, run_selected
-from tileweave_testing.megatron_job import transformer_config
 from tileweave_testing.megatron_settings import BUCKETS, GROUPED, PLAIN, train_on_stand_ins
 
 
@@ -71,10 +68,3 @@ def test_training_matches_stock(two_ranks, name):
         assert_same_training(stock, swapped)
         assert calls & {"mega_moe", "grouped_experts"}
         assert not any("own experts run" in line for line in log)
-
-
-def test_a_clamp_before_the_bias_is_refused():
-    config = transformer_config(**GPT_OSS, **BIASES, bias_activation_fusion=True)
-    check_clamp(config, TEGroupedMLP)
-    with pytest.raises(ValueError, match="set bias_activation_fusion=False"):
-        check_clamp(config, SequentialMLP)

@@ -93,6 +93,24 @@ def test_a_weight_that_changes_between_the_passes_is_an_error():
     run_ranks(1, change_a_weight_between_the_passes)
 
 
+def return_a_real_gradient(rank):
+    from tileweave_megatron.weights import stacked
+
+    _, layer = layer_of(True, **MEGATRONS)
+    first, _ = matrices = layer.experts.matrices()
+    with stacked(*matrices) as stacks:
+        assert stacks.main_grads
+        loss = stacks.weights[0].square().sum()
+    for weight, grad in zip(first, torch.autograd.grad(loss, first), strict=True):
+        torch.testing.assert_close(grad, 2 * weight)
+        assert not weight.grad_added_to_main_grad
+
+
+@pytest.mark.full
+def test_a_gradient_that_comes_through_autograd_reaches_its_own_expert():
+    run_ranks(1, return_a_real_gradient)
+
+
 class _Allocations(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -107,19 +107,21 @@ def test_a_line_is_accepted_unchanged(name, mhc):
     vars(config).update(settings := LINES[name])
     with watch_log() as log:
         with_tileweave(spec, config)
-    log, splits = "\n".join(log), {"cuda_graph_impl", *OVERLAP}.intersection(settings)
-    recipe = settings.get("fp8_recipe")
-    assert "MoE layer specs: 1; left nothing" in log
-    assert ("dispatch 'auto' chose 'megatron'" in log) == bool(splits)
-    assert all(f"{setting}={settings[setting]!r}" in log for setting in splits)
-    assert ("it stays Megatron's own" in log) == (mhc and "cuda_graph_impl" in settings)
-    assert ("WARNING Tileweave's kernels do not follow fp8" in log) == (recipe == "mxfp8")
-    assert ("the routed experts follow it" in log) == (recipe == "blockwise")
+    [message], recipe = log, settings.get("fp8_recipe")
+    swapped, _, left = message.partition("; left ")
+    keeps = {"cuda_graph_impl", "moe_token_dispatcher_type", *OVERLAP}.intersection(settings)
+    assert ("the routed experts" in swapped) == (recipe != "mxfp8")
+    assert ("the token dispatcher" in swapped) == (not keeps)
+    assert ("fp8_recipe='mxfp8'" in left) == (recipe == "mxfp8")
+    assert recipe == "mxfp8" or all(f"{name}={settings[name]!r}" in left for name in keeps)
+    assert ("run in blockwise FP8" in left) == (recipe == "blockwise")
+    # Megatron refuses mHC beside these two itself.
+    assert ("mHC" in swapped) == (mhc and not {"cuda_graph_impl", *OVERLAP} <= keeps)
 
 
 @pytest.fixture(scope="module")
 def two_ranks(request):
-    keywords = {"options": {"dispatch": "megatron"}, "ddp": BUCKETS}
+    keywords = {"options": {"experts": "tileweave"}, "ddp": BUCKETS}
     cases = {name: on_cpu(settings, **keywords) for name, settings in LINES.items()}
     return run_selected(request, 2, train_on_stand_ins, cases)
 
@@ -129,7 +131,7 @@ def two_ranks(request):
 def test_a_line_trains_as_stock_over_stand_ins(two_ranks, name):
     for stock, swapped, calls, *_ in two_ranks(name):
         assert_same_training(stock, swapped)
-        assert calls == {"grouped_experts"}
+        assert calls == {"mega_moe" if name.startswith("mixtral") else "grouped_experts"}
 
 
 def test_megatron_knows_the_flags_of_the_gpu_tests(monkeypatch):
@@ -150,6 +152,17 @@ def test_pretrain_on_2_gpus(name):
 @pytest.mark.parametrize("name", OTHERS)
 def test_pretrain_on_1_gpu(name):
     compare_with_stock(OTHERS[name], 1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["graph_router", "local_graph_attention"])
+def test_mhc_in_partial_graphs_on_1_gpu(name):
+    """Stock's specs have no mHC, so the peer is ours without graphs."""
+    skip_unless_it_can_run(OTHERS[name], 1)
+    job = partial(pretrain, SPEC, "--enable-mhc-connections", device="cuda")
+    (expected, *_), (losses, _, calls, _) = (job(flags_of(each))[0] for each in ({}, OTHERS[name]))
+    assert "mega_mhc" in calls
+    assert losses == pytest.approx(expected, rel=1e-2)
 
 
 @pytest.mark.gpu
@@ -190,10 +203,9 @@ def compare_with_stock(settings, num_ranks):
     skip_unless_it_can_run(settings, num_ranks)
     flags = f"{flags_of(settings)} --expert-model-parallel-size {num_ranks} --global-batch-size 8"
     (expected, *_), *_ = pretrain(flags, num_ranks=num_ranks, device="cuda")
-    from tileweave_megatron.settings import MEGATRONS_DISPATCH
-
-    is_open = not MEGATRONS_DISPATCH.keys() & settings.keys()
-    for spec in (SPEC, f"{SPEC}_megatron_dispatch")[: 1 + is_open]:
+    is_lacking = "fp4" in settings or settings.get("fp8_recipe") == "mxfp8"
+    for spec in (SPEC, f"{SPEC}_tileweave_experts" if is_lacking else f"{SPEC}_megatron_dispatch"):
         (losses, _, calls, _), *_ = pretrain(spec, flags, num_ranks=num_ranks, device="cuda")
-        assert calls
-        assert losses == pytest.approx(expected, rel=5e-2 if {"fp8", "fp4"} & {*settings} else 1e-2)
+        assert bool(calls) == (not is_lacking or spec.endswith("experts"))
+        is_quantised = calls and {"fp8", "fp4"} & {*settings}
+        assert losses == pytest.approx(expected, rel=5e-2 if is_quantised else 1e-2)

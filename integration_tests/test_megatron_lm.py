@@ -146,3 +146,14 @@ def test_saved_activations_include_the_experts(tmp_path):
     assert any("local_experts.3.linear_fc1" in name for name in torch.load(saved)["model_chunk0"])
     assert calls == {"grouped_experts"}
     assert losses == pytest.approx(run()[0], rel=1e-5)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", [f"{SPEC}_megatron_experts", SPEC], ids=["named", "auto"])
+def test_mhc_alone_is_swapped_and_the_job_saves(flags, tmp_path):
+    layout = "--moe-mlp-glu-interleave-size 8 --bf16" * (flags == SPEC)
+    more = "--enable-mhc-connections --hidden-dropout 0 --logging-level 40 --save-interval 4 --save"
+    losses, experts, calls, [message] = run(flags, layout, SHARDED, more, tmp_path)
+    assert (experts, calls) == ({"SequentialMLP"}, {"mega_mhc", "mhc_post_mix"})
+    assert "swapped mHC; left the routed experts" in message
+    assert losses[-1] < losses[0] - 0.5

@@ -201,11 +201,11 @@ def train_flex_beside_alltoall(rank):
     """Stock's flex dispatcher needs DeepEP, so its alltoall one stands for it."""
     from tileweave_testing.megatron_job import Job
 
-    flex = case(ep=2, moe_token_dispatcher_type="flex")
+    flex = case(ep=2, moe_token_dispatcher_type="flex", options={"dispatch": "tileweave"})
     return Job(case(ep=2), swapped=False).train(), Job(flex, swapped=True).train()
 
 
-def test_a_config_that_names_the_flex_dispatcher():
+def test_our_dispatch_by_name_takes_the_place_of_the_flex_dispatcher():
     check(run_ranks(2, train_flex_beside_alltoall))
 
 

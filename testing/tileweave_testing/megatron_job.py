@@ -18,9 +18,10 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
-from megatron.core.transformer import TransformerConfig, multi_token_prediction
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
+from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
 import tileweave
 from tileweave_megatron import cpu, with_tileweave
@@ -70,7 +71,8 @@ def transformer_config(**changes):
     } | changes
     if not settings["num_moe_experts"]:
         settings = {name: value for name, value in settings.items() if "moe" not in name}
-    return TransformerConfig(**settings)
+    is_latent = settings.get("multi_latent_attention")
+    return (MLATransformerConfig if is_latent else TransformerConfig)(**settings)
 
 
 def arrange_ranks(config, device="cpu"):
@@ -99,6 +101,7 @@ class Job:
         vars(config).update(case.unchecked)
         arrange_ranks(config, case.device)
         destroy_moe_metrics_tracker()
+        MTPLossLoggingHelper.tracker.clear()
         torch.manual_seed(seed)
         model_parallel_cuda_manual_seed(seed, force_reset_rng=True)
         num_chunks = config.virtual_pipeline_model_parallel_size
@@ -143,8 +146,6 @@ class Job:
         if case.pattern:
             build = partial(HybridModel, hybrid_layer_pattern=case.pattern)
         elif config.mtp_num_layers:
-            # Without Transformer Engine, this check of Megatron's raises.
-            multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
             mtp = gpt_layer_specs.get_gpt_mtp_block_spec(config, spec, False)
             build = partial(GPTModel, mtp_block_spec=mtp)
         else:

@@ -109,7 +109,6 @@ def _no_data(*_, **__):
 
 
 def _stand_in_for_a_gpu(stack):
-    from megatron.core.transformer import multi_token_prediction
     from megatron.training import activation_logging, arguments, initialize, training
 
     from tileweave_megatron import cpu
@@ -132,10 +131,7 @@ def _stand_in_for_a_gpu(stack):
         fsdp_on_cpu(),
         patch.object(torch.cuda, "device_count", return_value=1),
         patch.object(arguments, "get_device_arch_version", return_value=10),
-        # Without Transformer Engine, these two checks of Megatron's raise.
-        patch.object(
-            multi_token_prediction, "is_inference_column_parallel_linear", lambda _: False
-        ),
+        # Without Transformer Engine, the rest of these are None.
         patch.object(activation_logging, "LINEAR_TYPES", activation_logging.LINEAR_TYPES[:5]),
         patch.object(training, "load_checkpoint", load_checkpoint),
         patch.object(initialize, "_compile_dependencies"),

@@ -13,6 +13,35 @@ DELAYED = {**OVERLAP, "delay_wgrad_compute": True}
 DROP_AND_PAD = {"moe_expert_capacity_factor": 1.0, "moe_pad_expert_input_to_capacity": True}
 DEEPEP = {"ep": 2, "moe_token_dispatcher_type": "flex", "moe_flex_dispatcher_backend": "deepep"}
 HYBRIDEP = DEEPEP | {"moe_flex_dispatcher_backend": "hybridep"}
+DSV4 = {
+    "pattern": "WECE/WE",
+    "num_layers": 4,
+    "mtp_num_layers": 1,
+    "transformer_impl": "transformer_engine",
+    "multi_latent_attention": True,
+    "experimental_attention_variant": "dsv4_hybrid",
+    "qk_layernorm": True,
+    "q_lora_rank": 16,
+    "v_head_dim": 16,
+    "qk_pos_emb_head_dim": 8,
+    "output_projection_groups": 2,
+    "output_projection_lora_rank": 8,
+    "csa_compress_ratios": [0, 0, 4, 0, 0],
+    "csa_window_size": 4,
+    "dsa_kernel_backend": "none",
+    "dsa_indexer_n_heads": 2,
+    "dsa_indexer_head_dim": 16,
+    "dsa_indexer_topk": 2,
+    "dsa_indexer_loss_coeff": 0.01,
+    "moe_router_score_function": "sqrtsoftplus",
+    "moe_router_enable_expert_bias": True,
+    "moe_num_hash_layers": 1,
+    "hash_moe_vocab_size": 64,
+    "activation_func_clamp_value": 10.0,
+    "mhc_norm_eps_inside_sqrt": True,
+    "mhc_keep_mappings_in_fp32": True,
+}
+"""DeepSeek-V4, shrunk."""
 
 
 def selective(*modules):

@@ -101,6 +101,10 @@ class GroupedLinear(torch.nn.Module):
             hook()
 
 
+for _name in ("TEColumnParallelGroupedLinear", "TERowParallelGroupedLinear"):
+    setattr(transformer_engine, _name, getattr(transformer_engine, _name) or GroupedLinear)
+
+
 class _Delay(torch.autograd.Function):
     @staticmethod
     def forward(ctx, out, rows, counts, linear):
@@ -292,22 +296,57 @@ def _capturing():
     return patch.object(cuda_graphs, "_IS_GRAPH_CAPTURING", True)
 
 
+def _visit(module, inputs, output):
+    """Transformer Engine hooks every module of a layer while it warms a graph up."""
+
+
+_visit.__module__ = "transformer_engine.pytorch.graph"
+
+
 def graph_layers(model):
     """Has each layer take Megatron's way through a replay of Transformer Engine's graphs."""
 
     def replay(layer, x, **keywords):
+        assert isinstance(x, torch.Tensor)
         parts = torch.nn.ModuleList(layer._get_submodules_under_cudagraphs())
         for module in parts.modules():  # Megatron's manual hooks.
             for hook in module._forward_pre_hooks.values():
                 hook(module)
-        capture = partial(layer._te_cuda_graph_capture, **keywords)
-        return _Graph.apply(capture, x, *parts.parameters())
+        given = {k: v for k, v in keywords.items() if v is not None or k == "attention_mask"}
+        capture = partial(layer._te_cuda_graph_capture, **given)
+        with ExitStack() as hooks:
+            for module in layer.modules():
+                hooks.enter_context(module.register_forward_hook(_visit))
+            return _Graph.apply(capture, x, *parts.parameters())
 
-    for layer in model.decoder.layers:
-        layer.te_cuda_graphs, layer._te_cuda_graph_replay_graph = [None], partial(replay, layer)
+    if model.config.cuda_graph_impl != "transformer_engine":
+        return
+    stacks = [model.decoder]
+    if model.config.enable_mhc_connections and hasattr(model, "mtp"):
+        stacks += [layer.mtp_model_layer for layer in model.mtp.layers]
+    for layer in (layer for stack in stacks for layer in stack.layers):
+        if layer.is_graphable_for_scope(model.config.cuda_graph_modules):
+            layer.te_cuda_graphs = [None]
+            layer._te_cuda_graph_replay_graph = partial(replay, layer)
+
+
+class _LocalGraphs(cuda_graphs.CudaGraphManager):
+    """Megatron's own CudaGraphManager: a layer's whole forward, from a tensor to a tensor."""
+
+    def __init__(self, config, *_, **__):
+        torch.nn.Module.__init__(self)
+
+    def __call__(self, layer, args, keywords):
+        x, *others = args or [keywords.pop("hidden_states")]
+        assert isinstance(x, torch.Tensor)
+        (y,) = _Graph.apply(
+            lambda x: layer.forward(x, *others, **keywords)[:1], x, *layer.parameters()
+        )
+        return y, None
 
 
 @contextmanager
 def all_stand_ins():
-    with engine_layers(), deep_ep(), offloading() as moved:
+    graphs = patch.object(cuda_graphs, "CudaGraphManager", _LocalGraphs)
+    with engine_layers(), deep_ep(), graphs, offloading() as moved:
         yield moved

@@ -14,24 +14,32 @@ class Report:
     def __init__(self, adapter: str) -> None:
         self.adapter = adapter
         self.swapped: Counter[str] = Counter()
+        """How many of each part. A part with the count 0 is named without one."""
         self._places: defaultdict[str, list[str]] = defaultdict(list)
+        self._notes: dict[str, bool] = {}
 
     def leave(self, place: str, reason: str) -> None:
         self._places[reason].append(place or "the model")
 
-    def log(self) -> None:
-        """One line. It is a warning if anything was left; otherwise only rank 0 shows it."""
-        swapped = ", ".join(f"{kind}: {count}" for kind, count in self.swapped.items())
+    def note(self, sentence: str, warns: bool = False) -> None:
+        self._notes[sentence] = warns
+
+    def log(self, once: bool = False, ranks_agree: bool = False) -> None:
+        """One line, a warning if anything was left. Rank 0 speaks for ranks that agree with it."""
+        swapped = ", ".join(f"{kind}: {n}" if n else kind for kind, n in self.swapped.items())
         left = ", ".join(
             f"{first}{f' and {len(others)} more' if others else ''} ({reason})"
             for reason, (first, *others) in self._places.items()
         )
         line = f"{self.adapter} swapped {swapped or 'nothing'}; left {left or 'nothing'}"
-        if left or not dist.is_initialized() or dist.get_rank() == 0:
-            _show(logging.WARNING if left else logging.INFO, line)
+        line, warns = ". ".join([line, *self._notes]), bool(left) or any(self._notes.values())
+        if once and line in _logged:
+            return
+        _logged.update([line, *self._places])
+        if not dist.is_initialized() or dist.get_rank() == 0 or (warns and not ranks_agree):
+            _show(logging.WARNING if warns else logging.INFO, line)
         else:
-            _logger.info(line)
-        _logged.update(self._places)
+            _logger.debug(line)
 
     def warn_of_left(self) -> None:
         for reason in self._places:
@@ -39,15 +47,11 @@ class Report:
 
 
 @torch.compiler.assume_constant_result  # So that it runs, once, while a model is compiled.
-def warn_once(
-    reason: str,
-    result: str = "it is called, outside Tileweave's kernels",
-    level: int = logging.WARNING,
-) -> bool:
-    """For what is found after the swap, or chosen in it. Each reason is logged once."""
+def warn_once(reason: str, result: str = "it is called, outside Tileweave's kernels") -> bool:
+    """For what is found after the swap. Each reason is logged once."""
     if reason not in _logged:
         _logged.add(reason)
-        (_show if level >= logging.WARNING else _logger.log)(level, f"{reason}, so {result}")
+        _show(logging.WARNING, f"{reason}, so {result}")
     return True
 
 

@@ -6,7 +6,6 @@ import pytest
 
 import tileweave
 from tileweave_megatron import with_tileweave
-from tileweave_testing.adapters import watch_log
 from tileweave_testing.megatron_cases import case, run_ranks
 from tileweave_testing.megatron_job import GLOBAL_BATCH, MICRO_BATCH, Job, transformer_config
 from tileweave_testing.megatron_specs import SPECS
@@ -50,28 +49,9 @@ def test_the_layers_that_run_in_fp8(value, expected):
     assert run_ranks(len(expected), recipes_in_a_step, value) == expected
 
 
-def swap(settings, **options):
+def test_a_backend_without_fp8_is_refused():
     config = transformer_config()
     spec = SPECS["layer"](config)
-    vars(config).update(settings)
-    with watch_log() as log:
-        with_tileweave(spec, config, **options)
-    return "\n".join(log)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        {"fp8": "hybrid"},
-        {"fp8_recipe": "tensorwise"},
-        {"fp8_recipe_attrs": {"x_block_scaling_dim": 2}},
-    ],
-)
-def test_another_recipe_is_not_taken_for_this_one(change):
-    assert "do not follow fp8" in swap(BLOCKWISE | change)
-    assert "do not follow" not in swap(BLOCKWISE)
-
-
-def test_a_backend_without_fp8_is_refused():
+    vars(config).update(BLOCKWISE)
     with pytest.raises(ValueError, match="not built for backend='native'"):
-        swap(BLOCKWISE, backend="native")
+        with_tileweave(spec, config, backend="native")

@@ -1,4 +1,4 @@
-"""What the adapter cannot honour is refused by name, before any layer is built."""
+"""What a keyword asks for by name and cannot have is refused, before any layer is built."""
 
 import copy
 import importlib
@@ -7,8 +7,8 @@ from functools import partial
 
 import megatron.core
 import pytest
-import torch
 import torch.nn.functional as F
+from megatron.core.tensor_parallel import RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
 from megatron.core.transformer.hyper_connection_transformer_layer import (
     HyperConnectionTransformerLayer,
@@ -22,9 +22,10 @@ from tileweave_testing.adapters import watch_log
 from tileweave_testing.megatron_job import transformer_config
 from tileweave_testing.megatron_specs import SPECS, stack_spec
 
-RULES = settings.REFUSED | settings.REFUSED_WITH_MOE
-KEPT = settings.MEGATRONS_DISPATCH | settings.MEGATRONS_MHC
+RULES = settings.MEGATRONS_BLOCKS | settings.MEGATRONS_EXPERTS
+KEPT = settings.MEGATRONS_DISPATCH | settings.MEGATRONS_MHC | settings.NAMED_DISPATCHER
 TABLES = (settings.HONOURED, settings.REPLACED, settings.DEPENDENT, RULES, KEPT)
+OURS = {"experts": "tileweave"}
 
 
 def swap(options=None, **changes):
@@ -45,27 +46,32 @@ def test_each_classified_name_is_a_field_and_has_one_class():
     assert set(names) <= {field.name for field in fields(TransformerConfig)}
 
 
-def test_a_field_newer_than_the_adapter_is_refused_once_it_is_set(monkeypatch):
+def test_a_field_newer_than_the_adapter_leaves_everything_once_it_is_set(monkeypatch):
     @dataclass
     class Newer(TransformerConfig):
         moe_novelty: bool = False
 
     monkeypatch.setattr(settings, "TransformerConfig", Newer)
     assert settings.unclassified_fields() == ["moe_novelty"]
-    swap(moe_novelty=False)
+    with watch_log() as log:
+        swap(moe_novelty=False), swap(moe_novelty=True)
+    assert log[0].endswith("left nothing")
+    assert "swapped nothing; left mHC and 1 more (moe_novelty=True: it is newer" in log[1]
     with pytest.raises(ValueError, match=r"moe_novelty=True: .*; set moe_novelty=False"):
-        swap(moe_novelty=True)
+        swap(OURS, moe_novelty=True)
 
 
 @pytest.mark.parametrize("name", RULES)
-def test_a_refused_setting_is_named_with_the_way_out(name):
-    with pytest.raises(ValueError, match=f"- {name}='other': .+; set {name}="):
-        swap(**{name: "other"})
+@pytest.mark.parametrize("options", [OURS, {"dispatch": "tileweave"}, {"fp8": "blockwise"}])
+def test_our_experts_do_not_give_way_when_they_are_named(name, options):
+    way_out = f"set {name}=.+, or leave {next(iter(options))}="
+    with pytest.raises(ValueError, match=f"- {name}='other': .+; {way_out}"):
+        swap(options, **{name: "other"})
 
 
 def test_all_refusals_come_at_once():
     with pytest.raises(ValueError, match=r"(?s)batch_invariant_mode.*activation_func=mish"):
-        swap(activation_func=F.mish, batch_invariant_mode=True)
+        swap(OURS, activation_func=F.mish, batch_invariant_mode=True)
 
 
 @pytest.mark.parametrize("name", settings.MEGATRONS_DISPATCH)
@@ -73,38 +79,23 @@ def test_all_refusals_come_at_once():
     "options", [{"dispatch": "tileweave"}, {"transport": "push"}, {"capacity": 9}]
 )
 def test_our_dispatch_does_not_give_way_when_it_is_named(name, options):
-    with pytest.raises(ValueError, match=f"- {name}='other' .+; leave {next(iter(options))}="):
+    with pytest.raises(ValueError, match=f"- {name}='other': .+; leave {next(iter(options))}="):
         swap(options, **{name: "other"})
-    with watch_log() as log:
-        swap(**{name: "other"})
-    assert log[0].startswith(f"INFO the job has {name}='other' (")
-    assert log[0].endswith("so dispatch 'auto' chose 'megatron'")
 
 
-@pytest.mark.parametrize("name", settings.MEGATRONS_MHC)
+@pytest.mark.parametrize("name", settings.MEGATRONS_MHC | settings.MEGATRONS_BLOCKS)
 def test_mhc_gives_way_to_megatrons_unless_it_is_shifted(name):
-    with watch_log() as log:
-        assert swap(**{name: "other"}).module is HyperConnectionTransformerLayer
-    assert any(line.startswith(f"WARNING mHC is set beside {name}='other'") for line in log)
-    with pytest.raises(ValueError, match=f"- {name}='other' .+ not shifted"):
+    assert swap(**{name: "other"}).module is HyperConnectionTransformerLayer
+    with pytest.raises(ValueError, match=f"- {name}='other': .+ not shifted"):
         swap({"shifted": True}, **{name: "other"})
 
 
-@pytest.mark.parametrize("name", ["mtp_num_layers", "fused_residual_rmsnorm"])
-def test_what_no_mhc_can_run_under_the_overlap_schedule_is_named(name):
-    with pytest.raises(ValueError, match=f"- {name}=1: .*overlap"):
-        swap(overlap_moe_expert_parallel_comm=True, **{name: 1})
-    swap(overlap_moe_expert_parallel_comm=True, enable_mhc_connections=False, **{name: 1})
-
-
-@pytest.mark.parametrize("name", ["fp8", "fp4", "quant_recipe", "use_kitchen"])
-def test_experts_that_are_not_quantised_are_named(name):
-    with watch_log() as log:
-        swap(params_dtype=torch.bfloat16, **{name: "other"})
-    assert log[0] == (
-        f"WARNING Tileweave's kernels do not follow {name}, so the routed experts, mlp.experts of "
-        "every MoE layer, stay in torch.bfloat16"
-    )
+@pytest.mark.parametrize(
+    "named", [{"dispatch": "tileweave"}, {"capacity": 9}, {"fp8": "blockwise"}]
+)
+def test_megatrons_experts_take_none_of_our_experts_keywords(named):
+    with pytest.raises(ValueError, match=f"{next(iter(named))}=.* is for Tileweave's experts"):
+        swap({"experts": "megatron"} | named)
 
 
 def test_megatrons_dispatch_has_no_transport():
@@ -122,12 +113,16 @@ def test_the_shifted_form_refuses_what_it_cannot_carry():
         swap({"shifted": True}, enable_mhc_connections=False)
     with pytest.raises(ValueError, match="set overlap_moe_expert_parallel_comm=False"):
         swap({"shifted": True}, overlap_moe_expert_parallel_comm=True)
+    with pytest.raises(ValueError, match="set cuda_graph_impl='none'"):
+        swap({"shifted": True}, cuda_graph_impl="local")
     config = transformer_config()
     with pytest.raises(ValueError, match="set mhc_learned_output_contract=False"):
         with_tileweave(stack_spec(config), config, shifted=True)
 
 
-@pytest.mark.parametrize("keyword", ["dispatch", "backend", "transport", "capacity", "timeout"])
+@pytest.mark.parametrize(
+    "keyword", ["experts", "dispatch", "backend", "transport", "capacity", "timeout"]
+)
 def test_a_wrong_keyword(keyword):
     with pytest.raises((ValueError, TypeError), match=f"{keyword}.*'warp'"):
         swap({keyword: "warp"})
@@ -146,7 +141,7 @@ def test_arguments_of_the_wrong_kind():
         swap(num_moe_experts=None, enable_mhc_connections=False)
 
 
-@pytest.mark.parametrize("parent", [TransformerLayer, MoELayer, SequentialMLP])
+@pytest.mark.parametrize("parent", [TransformerLayer, MoELayer, SequentialMLP, RowParallelLinear])
 def test_a_users_subclass_is_not_dropped(parent):
     config = transformer_config()
     spec = copy.deepcopy(SPECS["layer"](config))
@@ -155,10 +150,18 @@ def test_a_users_subclass_is_not_dropped(parent):
         spec.module = custom
     elif parent is MoELayer:
         spec.submodules.mlp = partial(custom, **mlp.keywords)
-    else:
+    elif parent is SequentialMLP:
         mlp.keywords["submodules"].experts = custom
-    with pytest.raises(ValueError, match="is Custom, whose own behaviour would be lost"):
-        with_tileweave(spec, config)
+    else:
+        mlp.keywords["submodules"].experts.keywords["submodules"].linear_fc2 = custom
+    lost = "is Custom, whose own behaviour would be lost"
+    with pytest.raises(ValueError, match=lost):
+        with_tileweave(spec, config, **OURS)
+    if parent is not TransformerLayer:
+        with watch_log() as log:
+            assert with_tileweave(spec, config).submodules.mlp is spec.submodules.mlp
+        assert log[0].startswith("WARNING tileweave_megatron swapped mHC; left a MoE layer")
+        assert lost in log[0]
 
 
 def test_another_version_of_megatron(monkeypatch):

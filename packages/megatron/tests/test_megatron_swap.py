@@ -20,7 +20,7 @@ from tileweave_testing import megatron_job
 from tileweave_testing.adapters import assert_a_skipped_layer_is_noticed, watch_calls, watch_log
 from tileweave_testing.megatron_cases import case, run_ranks
 from tileweave_testing.megatron_job import Job, transformer_config
-from tileweave_testing.megatron_settings import PLAIN
+from tileweave_testing.megatron_settings import DSV4, PLAIN
 from tileweave_testing.megatron_specs import SPECS
 
 
@@ -142,13 +142,14 @@ def build_on_hosts(rank):
         with patch("socket.gethostname", return_value=hosts[rank]), watch_log() as log:
             dispatch._multi_host.clear()
             mlp = Job(case(ep=2, options=options), swapped=True).models[0].decoder.layers[0].mlp
-        found.append((type(mlp).__name__, sum("group spans hosts" in line for line in log)))
+        found.append((type(mlp).__name__, sum("so Megatron's disp" in line for line in log)))
     return found
 
 
 def test_auto_keeps_megatrons_layer_on_all_ranks_if_an_expert_group_spans_hosts():
-    expected = [("TileweaveMoELayer", 0), ("MoELayer", 1), ("TileweaveMoELayer", 0)]
-    assert run_ranks(4, build_on_hosts) == [expected] * 4
+    for rank, found in enumerate(run_ranks(4, build_on_hosts)):
+        ours = ("TileweaveMoELayer", 0)
+        assert found == [ours, ("MoELayer", rank == 0), ours]
 
 
 def accumulate_with_idle_experts(rank):
@@ -235,25 +236,32 @@ def test_one_line_says_what_was_swapped_and_what_was_left():
             TransformerBlockSubmodules([]),
             transformer_config(enable_mhc_connections=False, mtp_num_layers=1),
         )
-    start = "tileweave_megatron swapped mHC layer specs: 3, MoE layer specs:"
-    assert log[0] == f"INFO {start} 2; left nothing"
+    start = "tileweave_megatron swapped mHC, the routed experts, the token dispatcher; left"
+    assert log[0] == f"INFO {start} nothing"
     assert log[1] == (
-        f"WARNING {start} 1; left layer spec 1 and 1 more (its mlp is built by <lambda>, not by "
-        "MoELayer)"
+        f"WARNING {start} a MoE layer and 1 more (the spec's MoE layer is <lambda>, whose own "
+        "behaviour would be lost in the swap)"
     )
-    assert "swapped nothing; left any multi-token prediction layers of this stage" in log[2]
+    assert "; left the multi-token prediction layers (on a stage with no decoder" in log[2]
 
 
 def build_stack(rank):
-    with watch_log() as log:
-        Job(case(num_layers=4, pattern="*E-E"), swapped=True)
-    return log
+    def without_config(spec, config, **keywords):
+        return with_tileweave(spec, **keywords)
+
+    found = []
+    for settings in ({}, {"unchecked": {"moe_mlp_glu_interleave_size": 8}}):
+        with watch_log() as log, patch.object(megatron_job, "with_tileweave", without_config):
+            model = Job(case(**DSV4, **settings), swapped=True).models[0]
+        found.append((*log, {type(m).__name__ for m in model.modules() if hasattr(m, "router")}))
+    return found
 
 
-def test_a_stack_logs_the_layers_that_it_built():
-    [(choice, line)] = run_ranks(1, build_stack)
-    assert choice.endswith("so dispatch 'auto' chose 'tileweave'")
-    assert line == "INFO tileweave_megatron swapped mHC layers: 4, MoE layers: 2; left nothing"
+def test_a_stack_without_a_config_chooses_and_logs_when_it_is_built():
+    [[(first, ours), (second, stock)]] = run_ranks(1, build_stack)
+    assert first.endswith("swapped mHC, the routed experts, the token dispatcher; left nothing")
+    assert "swapped mHC; left the routed experts" in second
+    assert (ours, stock) == ({"TileweaveMoELayer"}, {"MoELayer"})
 
 
 def exchange_plain_state(rank):

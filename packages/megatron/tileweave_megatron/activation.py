@@ -41,16 +41,12 @@ def activation_of(config: TransformerConfig) -> Activation:
     )
 
 
-def check_clamp(config: TransformerConfig, experts: type) -> None:
-    if (
+def clamps_before_bias(config: TransformerConfig, experts: type) -> bool:
+    """Megatron's fused quick_gelu does in SequentialMLP. The kernels clamp after the bias."""
+    return (
         experts is SequentialMLP
         and config.bias_activation_fusion
         and config.add_bias_linear
         and config.activation_func in _QUICK
         and config.activation_func_clamp_value is not None
-    ):
-        raise ValueError(
-            "bias_activation_fusion=True makes SequentialMLP's quick_gelu clamp before it adds the "
-            "bias, and Tileweave clamps after; set bias_activation_fusion=False, or "
-            "moe_grouped_gemm=True"
-        )
+    )

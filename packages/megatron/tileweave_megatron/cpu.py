@@ -1,7 +1,8 @@
 """Lets Megatron-Core train on a CPU over gloo, by standing in for the CUDA calls it makes.
 
 Nothing else in Tileweave imports this module, and importing it changes nothing. Call `enable`
-before initialising Megatron's model-parallel state.
+before initialising Megatron's model-parallel state. `dsv4_stack_spec` has what DeepSeek-V4's
+layers need of Transformer Engine.
 """
 
 import logging
@@ -16,9 +17,24 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import param_and_grad_buffer
+from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.backends import LocalSpecProvider
+from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
+from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
+from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.tensor_parallel import random as megatron_random
+from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
+from megatron.core.transformer import multi_token_prediction as mtp
+from megatron.core.transformer.experimental_attention_variant import (
+    csa,
+    deepseek_v4_hybrid_attention,
+)
+from megatron.core.transformer.experimental_attention_variant.deepseek_v4_hybrid_attention_module_specs import (  # noqa: E501
+    get_dsv4_hybrid_module_spec_for_backend,
+)
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
-__all__ = ["disable", "enable"]
+__all__ = ["disable", "dsv4_stack_spec", "enable"]
 
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 
@@ -48,6 +64,55 @@ def disable() -> None:
     """Undoes `enable`."""
     if _installed:
         _installed.pop().close()
+
+
+def dsv4_stack_spec(config: TransformerConfig) -> ModuleSpec:
+    """The stock stack for DeepSeek-V4's `HybridModel`, on torch's linear layers and norms.
+
+    It has the layers W, C, H and E and the prediction layers, and needs `enable`.
+    """
+    backend = _Backend()
+    norm = backend.layer_norm(rms_norm=True)
+
+    def layer(**parts: Any) -> ModuleSpec:
+        return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**parts))
+
+    attention = layer(
+        input_layernorm=norm,
+        self_attention=get_dsv4_hybrid_module_spec_for_backend(config, backend),
+        self_attn_bda=get_bias_dropout_add,
+    )
+    experts = get_moe_module_spec_for_backend(backend, config.num_moe_experts)
+    parts = dict.fromkeys(("enorm", "hnorm", "layer_norm"), norm)
+    parts |= dict.fromkeys(("eh_proj", "e_proj", "h_proj"), _Linear)
+    prediction = ModuleSpec(
+        mtp.MultiTokenPredictionLayer, submodules=mtp.MultiTokenPredictionLayerSubmodules(**parts)
+    )
+    layers = HybridStackSubmodules(
+        csa_layer=attention,
+        csa_qk_layernorm_layer=attention,
+        moe_layer=layer(pre_mlp_layernorm=norm, mlp=experts, mlp_bda=get_bias_dropout_add),
+        mtp_block_spec=mtp.MultiTokenPredictionBlockSubmodules([prediction]),
+        final_norm=norm,
+    )
+    return ModuleSpec(HybridStack, submodules=layers)
+
+
+class _Linear(ColumnParallelLinear):
+    """For `TELinear`. V4's attention has no tensor parallelism, so a shard is the whole matrix."""
+
+    def __init__(self, *args: Any, parallel_mode: str | None = None, **keywords: Any) -> None:
+        super().__init__(*args, **keywords)
+
+    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """A prediction layer's streams have a fourth axis, which Megatron's own layer refuses."""
+        y, bias = super().forward(x.reshape(-1, 1, x.shape[-1]))
+        return y.view(*x.shape[:-1], y.shape[-1]), bias
+
+
+class _Backend(LocalSpecProvider):
+    def linear(self) -> type:
+        return _Linear
 
 
 @contextmanager
@@ -104,12 +169,17 @@ def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
         (torch, {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
         (torch.Tensor, tensor),
         (dist, collectives),
+        (deepseek_v4_hybrid_attention, {"TELinear": _Linear}),
+        # The indexer rotates its queries and keys alike, which changes no score.
+        (csa, {"rotate_activation": lambda x: x}),
+        (mtp, {"is_inference_column_parallel_linear": lambda module: False}),
     ]
 
 
 def _current_device() -> str | int:
-    """Megatron passes this as a device, except where RoPE builds a cache key from its index."""
-    return 0 if sys._getframe(1).f_code.co_name == "_get_cached_emb" else "cpu"
+    """Megatron passes this as a device, except in the few places that want its index."""
+    caller = sys._getframe(1).f_code.co_qualname
+    return 0 if caller.endswith(("_get_cached_emb", "DSv4HybridAttention.__init__")) else "cpu"
 
 
 class _Stream:

@@ -1,6 +1,5 @@
-"""Builds a MoE layer: with whose dispatcher, and with whose parameters for the experts."""
+"""Builds a MoE layer: with whose experts, whose dispatcher and whose parameters."""
 
-import logging
 import socket
 from dataclasses import replace
 from functools import partial
@@ -8,25 +7,99 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch.distributed as dist
+from megatron.core.extensions import transformer_engine
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import ModuleSpec, TransformerConfig
+from megatron.core.transformer.identity_op import IdentityOp
+from megatron.core.transformer.mlp import MLP
 from megatron.core.transformer.moe.experts import TEGroupedMLP
 from megatron.core.transformer.moe.moe_layer import MoELayer, MoESubmodules
 from megatron.core.transformer.moe.moe_utils import get_default_pg_collection
 from megatron.core.transformer.spec_utils import get_module
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
 from tileweave_adapters.report import warn_once
-from tileweave_megatron.activation import check_clamp
+from tileweave_megatron.activation import clamps_before_bias
 from tileweave_megatron.experts import RoutedExperts
 from tileweave_megatron.fused import FusedMoe
 from tileweave_megatron.moe import TileweaveMoELayer
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import Precision, recipe_of
 from tileweave_megatron.run_config import why_not_stacked
-from tileweave_megatron.settings import check_settings, why_megatrons_dispatch
+from tileweave_megatron.settings import (
+    check_settings,
+    why_megatrons_dispatch,
+    why_megatrons_experts,
+)
 from tileweave_megatron.stock_experts import SUBCLASSES
 
+_ENGINE_LINEARS = (
+    "TEColumnParallelLinear",
+    "TERowParallelLinear",
+    "TEColumnParallelGroupedLinear",
+    "TERowParallelGroupedLinear",
+)
 _multi_host: WeakKeyDictionary[dist.ProcessGroup, bool] = WeakKeyDictionary()
+
+
+def swap_moe(layer: ModuleSpec, config: TransformerConfig, options: Options) -> ModuleSpec:
+    """The layer's spec, with `moe_layer` in its mlp slot if Tileweave's experts are to run."""
+    if not isinstance(layer.submodules, TransformerLayerSubmodules):
+        raise TypeError(
+            f"spec builds {get_module(layer).__name__}; pass a layer, block or stack spec"
+        )
+    if not has_experts(layer, config):
+        return layer
+    kind, keywords = parts_of(layer.submodules.mlp)
+    is_known = kind is moe_layer or (isinstance(kind, type) and issubclass(kind, MoELayer))
+    reason = why_parts_differ(layer, config)
+    if reason and is_known and options.own_experts:
+        raise ValueError(f"{reason}; use Megatron's own, or leave {options.own_experts} out")
+    if kind is not moe_layer and (reason or why_megatrons_experts(config, options)):
+        return layer
+    mlp = partial(moe_layer, **keywords | {"options": options})
+    return replace(layer, submodules=replace(layer.submodules, mlp=mlp))
+
+
+def has_experts(layer: ModuleSpec, config: TransformerConfig) -> bool:
+    """Whether the model has experts, and this layer's mlp is not a dense one."""
+    builder, _ = parts_of(layer.submodules.mlp)
+    kind = getattr(builder, "__self__", builder)  # Dense MLPs are built by a class method.
+    is_dense = isinstance(kind, type) and issubclass(kind, MLP | IdentityOp)
+    return bool(config.num_moe_experts) and not is_dense
+
+
+def why_parts_differ(layer: ModuleSpec, config: TransformerConfig) -> str | None:
+    """What the spec's experts do that the kernels, which read only their weights, would lose."""
+
+    def other(role: str, kind: Any) -> str:
+        name = getattr(kind, "__name__", type(kind).__name__)
+        return f"the spec's {role} is {name}, whose own behaviour would be lost in the swap"
+
+    kind, keywords = parts_of(layer.submodules.mlp)
+    if kind not in (MoELayer, moe_layer):
+        return other("MoE layer", kind)
+    kind, keywords = parts_of(keywords["submodules"].experts)
+    if kind not in SUBCLASSES:
+        return other("experts module", kind)
+    engines = [getattr(transformer_engine, name) for name in _ENGINE_LINEARS]
+    for slot in ("linear_fc1", "linear_fc2"):
+        linear, _ = parts_of(getattr(keywords["submodules"], slot))
+        if linear not in (ColumnParallelLinear, RowParallelLinear, *engines):
+            return other(f"experts.{slot}", linear)
+    if clamps_before_bias(config, kind):
+        return "bias_activation_fusion=True makes SequentialMLP clamp before it adds the bias"
+    return None
+
+
+def why_unstacked(config: TransformerConfig, options: Options) -> str | None:
+    """Why the experts keep Megatron's parameters under Tileweave's dispatch."""
+    if not options.stack_experts:
+        return "stack_experts=False was passed"
+    if config.add_bias_linear or not config.gated_linear_unit:
+        return "they have biases or no gate"
+    return why_not_stacked()
 
 
 def moe_layer(
@@ -38,20 +111,19 @@ def moe_layer(
     **keywords: Any,
 ) -> MoELayer:
     """Takes `MoELayer`'s place in a spec. `submodules` are stock's."""
-    check_settings(config, options)
-    precision = Precision(recipe_of(config, options))
+    check_settings(config, options)  # A layer may have a config of its own.
     groups = keywords["pg_collection"] = pg_collection or get_default_pg_collection()
+    if reasons := why_megatrons_experts(config, options):
+        warn_once("; ".join(reasons), "a layer keeps Megatron's experts")
+        return MoELayer(config, submodules, **keywords)
+    precision = Precision(recipe_of(config, options))
     kind, arguments = parts_of(submodules.experts)
-    check_clamp(config, kind)
     experts: Any = partial(SUBCLASSES[kind], options=options, precision=precision, **arguments)
     layer = MoELayer
     if not _keeps_dispatcher(config, options, groups):
         fused = FusedMoe(config, groups, options, precision)
         layer = partial(TileweaveMoELayer, fused=fused)
-        is_stackable = config.gated_linear_unit and not config.add_bias_linear
-        if reason := why_not_stacked() if is_stackable else "the experts have biases or no gate":
-            warn_once(reason, "the experts keep Megatron's parameters", logging.INFO)
-        elif options.stack_experts:
+        if not why_unstacked(config, options):
             experts = partial(RoutedExperts, fused=fused, grouped_names=kind is TEGroupedMLP)
     precision.layer = layer(config, replace(submodules, experts=experts), **keywords)
     return precision.layer
@@ -60,16 +132,14 @@ def moe_layer(
 def _keeps_dispatcher(
     config: TransformerConfig, options: Options, groups: ProcessGroupCollection
 ) -> bool:
-    if options.own_dispatch or options.dispatch == "megatron":
-        return not options.own_dispatch
-    if why_megatrons_dispatch(config):  # `check_settings` has logged it.
+    if reasons := why_megatrons_dispatch(config, options):
+        warn_once("; ".join(reasons), "a layer keeps Megatron's dispatcher")
         return True
-    if spans := _spans_hosts(groups):
-        warn_once("the expert group spans hosts", "dispatch 'auto' chose 'megatron'", logging.INFO)
-    else:
-        reason = "the expert group is on one host and no setting needs Megatron's layer"
-        warn_once(reason, "dispatch 'auto' chose 'tileweave'", logging.INFO)
-    return spans
+    if options.own_dispatch or not _spans_hosts(groups):
+        return False
+    if groups.ep.rank() == groups.expt_tp.rank() == groups.expt_dp.rank() == 0:
+        warn_once("an expert group spans hosts", "Megatron's dispatcher moves the tokens")
+    return True
 
 
 def _spans_hosts(groups: ProcessGroupCollection) -> bool:

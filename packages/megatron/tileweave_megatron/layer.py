@@ -4,18 +4,18 @@ from typing import Any
 
 import torch
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import CudaGraphModule
 from megatron.core.transformer.hyper_connection_transformer_layer import (
     HyperConnectionTransformerLayer,
 )
-from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
-from megatron.core.utils import ensure_params_ready, make_viewless_tensor
+from megatron.core.utils import make_viewless_tensor
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from tileweave_adapters.modules import why_not_plain
-from tileweave_adapters.report import warn_once
+from tileweave_megatron import norms
 from tileweave_megatron.mhc import (
     Checkpoint,
     FusedHyperConnection,
@@ -50,9 +50,23 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         FusedHyperConnection.adopt(self.self_attention_hyper_connection, options)
         FusedHyperConnection.adopt(self.mlp_hyper_connection, options)
         # A fused norm keeps one H-wide tensor for the backward, as a recomputed norm does.
-        self.recompute_input_layernorm &= not _is_rms_norm(self.input_layernorm)
+        self.recompute_input_layernorm &= not norms.is_rms_norm(self.input_layernorm)
         if not self._calls_mlp_norm():
-            self.recompute_pre_mlp_layernorm &= not _is_rms_norm(self.pre_mlp_layernorm)
+            self.recompute_pre_mlp_layernorm &= not norms.is_rms_norm(self.pre_mlp_layernorm)
+
+    def _graph_ends_inside(self) -> bool:
+        """Whether a CUDA graph holds only one of the two sublayers, so a tensor passes between."""
+        scopes = self.config.cuda_graph_modules
+        if self.config.cuda_graph_impl != "transformer_engine" or not scopes:
+            return False
+        mlp = CudaGraphModule.moe_router if self.is_moe_layer else CudaGraphModule.mlp
+        return (CudaGraphModule.attn in scopes) != (mlp in scopes)
+
+    def _pack_mlp_cuda_graph_state(
+        self, outputs: Any, residual: Tensor, state: Any
+    ) -> list[Tensor]:
+        state = self.mlp_hyper_connection.streams_of(state).as_stock()
+        return super()._pack_mlp_cuda_graph_state(outputs, residual, state)
 
     def __call__(self, *args: Any, **keywords: Any) -> Any:
         """Hooks, and checkpoints other than Megatron's, see tensors, as with the stock layer."""
@@ -97,11 +111,7 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
     def _read_and_norm(
         self, hyper_connection: FusedHyperConnection, hidden: Tensor | PendingWrite, norm: Any
     ) -> tuple[Tensor, Tensor, Streams]:
-        ensure_params_ready((norm.weight,))
-        weight = (
-            norm.weight.float() + 1 if getattr(norm, "zero_centered_gamma", False) else norm.weight
-        )
-        block_input, streams = hyper_connection.read(hidden, weight, norm.eps, self._checkpoint())
+        block_input, streams = hyper_connection.read(hidden, norm, self._checkpoint())
         return block_input, streams.residual, streams
 
     def _read_residual_connection(
@@ -116,11 +126,13 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         hidden = hidden if isinstance(hidden, Tensor) else hidden.finish()
         return super()._read_residual_connection(connection, hidden, is_mlp=is_mlp, **keywords)
 
-    def _apply_self_attn_bda_step(self, output: Any, residual: Tensor, state: Any) -> PendingWrite:
-        self.attn_norm_manager = None
-        return self.self_attention_hyper_connection.write(
-            output, state, self.hidden_dropout, self._checkpoint()
-        )
+    def _apply_self_attn_bda_step(
+        self, output: Any, residual: Tensor, state: Any
+    ) -> Tensor | PendingWrite:
+        self.attn_norm_manager, checkpoint = None, self._checkpoint()
+        hyper_connection = self.self_attention_hyper_connection
+        pending = hyper_connection.write(output, state, self.hidden_dropout, checkpoint)
+        return pending.finish(checkpoint) if self._graph_ends_inside() else pending
 
     def _apply_mlp_bda_step(
         self, output: Any, residual: Tensor, state: Any
@@ -133,9 +145,8 @@ class TileweaveLayer(HyperConnectionTransformerLayer):
         checkpoint = None if context is None or context.is_block_end else context.checkpoint
         hyper_connection = self.mlp_hyper_connection
         pending = hyper_connection.write(output, state, self.hidden_dropout, checkpoint)
-        hidden = hyper_connection.layer_output(
-            pending, self.position._replace(is_observed=self._is_observed())
-        )
+        position = self.position._replace(is_observed=self._is_observed())
+        hidden = hyper_connection.layer_output(pending, position, checkpoint)
         if isinstance(hidden, PendingWrite):
             return hidden
         return make_viewless_tensor(hidden, requires_grad=hidden.requires_grad, keep_graph=True)
@@ -154,21 +165,4 @@ def _in_reentrant_checkpoint() -> bool:
 
 
 def _can_fuse(hyper_connection: Any, norm: nn.Module) -> bool:
-    """Otherwise the norm is called, after the hyper-connection."""
-    if needs_stock_call(hyper_connection) or type(norm) is IdentityOp:
-        return False
-    name = "a norm after a hyper-connection"
-    if not _is_rms_norm(norm):
-        warn_once(f"{name} is a {type(norm).__name__}")
-        return False
-    if reason := why_not_plain(name, norm, type(norm)):
-        warn_once(reason)
-    return reason is None
-
-
-def _is_rms_norm(norm: nn.Module) -> bool:
-    """Torch's or Transformer Engine's own class. A subclass may compute something else."""
-    kind = type(norm)
-    from_engine = kind.__module__.startswith("transformer_engine.") and kind.__name__ == "RMSNorm"
-    is_known = kind is nn.RMSNorm or from_engine
-    return is_known and norm.weight is not None and norm.eps is not None
+    return not needs_stock_call(hyper_connection) and norms.can_fuse(norm)

@@ -2,7 +2,8 @@
 
 Megatron writes a sublayer's output into the streams, and the next sublayer reads them back. Here
 the write is put off: the sublayer hands on a `PendingWrite`, and one call does both. Wherever
-Megatron needs a tensor (pipeline messages, recompute checkpoints) the write is done alone.
+Megatron needs a tensor (pipeline messages, recompute checkpoints, the ends of a CUDA graph) the
+write is done alone.
 
 Activations are [s, b, ...]; n streams of H values.
 """
@@ -16,14 +17,17 @@ import torch
 from megatron.core.tensor_observation import is_observing_tensor
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.hyper_connection import HyperConnectionModule
-from megatron.core.transformer.residual_recompute import build_recompute_block_end_plan
+from megatron.core.transformer.residual_recompute import (
+    ResidualStreamRecomputeContext,
+    build_recompute_block_end_plan,
+)
 from megatron.core.utils import ensure_params_ready
-from torch import Tensor
+from torch import Tensor, nn
 
 import tileweave
 from tileweave_adapters.modules import why_not_plain
 from tileweave_adapters.report import warn_once
-from tileweave_megatron import packing, shifted
+from tileweave_megatron import norms, packing, shifted
 from tileweave_megatron.options import Options
 
 Checkpoint = Callable[..., Any]  # checkpoint(function, *arguments), of selective recompute
@@ -38,6 +42,10 @@ class Streams(NamedTuple):
     post_mix: Tensor | None  # [s, b, n]; None once the sublayer's output is in `residual`
     residual_mix: Tensor | None  # [s, b, n, n]; likewise
 
+    def as_stock(self) -> tuple[Any, ...]:
+        """As a `StockState`."""
+        return self.residual.flatten(-2), self.residual_mix, self.post_mix
+
 
 @dataclass(frozen=True)
 class PendingWrite:
@@ -47,38 +55,73 @@ class PendingWrite:
     streams: Streams
     backend: str
 
-    def finish(self) -> Tensor:
+    def finish(self, checkpoint: Checkpoint | None = None) -> Tensor:
         """The [s, b, n*H] tensor that Megatron's own layer returns."""
         residual, _, post_mix, residual_mix = self.streams
-        if self.output is not None:
-            assert post_mix is not None
-            assert residual_mix is not None
-            residual = tileweave.mhc_post_mix(
-                self.output, residual, post_mix, residual_mix, backend=self.backend
-            )
-        return residual.flatten(-2)
+        if self.output is None:
+            return residual.flatten(-2)
+        write = partial(_post_mix, backend=self.backend)
+        run = partial(checkpoint, write) if checkpoint else write
+        return run(residual_mix, residual, post_mix, self.output).flatten(-2)
+
+
+def _post_mix(
+    residual_mix: Any,
+    residual: Tensor,
+    post_mix: Any,
+    output: Tensor,
+    bias: Tensor | None = None,
+    *,
+    backend: str,
+) -> Tensor:
+    """With the arguments of Megatron's own kernel for the write."""
+    output = output if bias is None else output + bias
+    return tileweave.mhc_post_mix(output, residual, post_mix, residual_mix, backend=backend)
+
+
+def checkpoint_of(manager: Any) -> Checkpoint | None:
+    return manager and ResidualStreamRecomputeContext(manager, is_block_end=False).checkpoint
 
 
 class FusedHyperConnection(HyperConnectionModule):
     options: Options
+    fused_norm: nn.Module | None = None
+    """A norm that `forward` applies too. It stays its own layer's child."""
 
     @classmethod
     def adopt(cls, module: HyperConnectionModule, options: Options) -> Self:
         """Takes over a module that Megatron built, so that its initial weights stay Megatron's."""
         module.__class__ = cls
         module.options = options
+        module._h_post_bda_op = partial(_post_mix, backend=options.backend)
         if options.shifted:
             shifted.mark(module)
         return module
 
+    def forward(
+        self,
+        hidden: Tensor | PendingWrite,
+        mhc_recompute_manager: Any = None,
+        return_residual: bool = False,
+        *,
+        checkpoint_fn: Checkpoint | None = None,
+    ) -> tuple[Any, ...]:
+        """Megatron's call and results, for hooks, CUDA graphs and the layers of a HybridModel."""
+        checkpoint = checkpoint_fn or checkpoint_of(mhc_recompute_manager)
+        block_input, streams = self.read(hidden, self.fused_norm, checkpoint)
+        if self.options.shifted:  # Its caller hands the last result to the write, unread.
+            return block_input, None, None, streams
+        residual, *mixes = streams.as_stock()
+        return (block_input, *mixes, residual) if return_residual else (block_input, *mixes)
+
     def read(
         self,
         hidden: Tensor | PendingWrite,
-        norm_weight: Tensor | None = None,
-        norm_eps: float = 1e-6,
+        norm: Any = None,
         checkpoint: Checkpoint | None = None,
     ) -> tuple[Tensor, Streams]:
-        """The sublayer's input, normalised if there is a `norm_weight`, and the new streams."""
+        """The sublayer's input, normalised if there is a `norm`, and the new streams."""
+        norm_weight, norm_eps = (None, 1e-6) if norm is None else (norms.weight_of(norm), norm.eps)
         if isinstance(hidden, Tensor):
             output, previous = None, self._unpack(hidden)
         else:
@@ -167,17 +210,18 @@ class FusedHyperConnection(HyperConnectionModule):
         return PendingWrite(None, streams, self.options.backend)
 
     def layer_output(
-        self, pending: PendingWrite, position: "LayerPosition"
+        self, pending: PendingWrite, position: "LayerPosition", checkpoint: Checkpoint | None
     ) -> Tensor | PendingWrite:
         """What a layer returns: `pending` itself, unless something needs a tensor."""
-        if self.options.fuse_across_layers and not position.needs_tensor(
-            self.config, self.training
-        ):
+        needs_tensor = position.needs_tensor(self.config, self.training)
+        if self.options.fuse_across_layers and not needs_tensor:
             return pending
-        return self.as_tensor(pending, is_last=self.layer_number == self.config.num_layers)
+        return self.as_tensor(pending, self.layer_number == self.config.num_layers, checkpoint)
 
-    def as_tensor(self, pending: PendingWrite, is_last: bool = False) -> Tensor:
-        hidden, pre_mix = pending.finish(), pending.streams.pre_mix
+    def as_tensor(
+        self, pending: PendingWrite, is_last: bool = False, checkpoint: Checkpoint | None = None
+    ) -> Tensor:
+        hidden, pre_mix = pending.finish(checkpoint), pending.streams.pre_mix
         if not self.options.shifted or pre_mix is None:
             return hidden
         return shifted.close(hidden, pre_mix) if is_last else packing.pack(hidden, mix=pre_mix)
@@ -196,7 +240,7 @@ def needs_stock_call(
     if connection.options.shifted:
         warn_once(f"{reason} in the shifted form", "it does not get Megatron's call")
         return False
-    warn_once(reason)
+    warn_once(reason, "the write before it and the norm after it are separate calls")
     return True
 
 
@@ -210,7 +254,7 @@ class LayerPosition(NamedTuple):
     def needs_tensor(self, config: TransformerConfig, training: bool) -> bool:
         """Whether the stage or a recomputed span ends here, or something else reads the streams."""
         index = self.index_in_stage
-        if index + 1 >= self.num_layers:
+        if index + 1 >= self.num_layers or config.cuda_graph_impl in _LAYER_GRAPHS:
             return True
         if self.is_observed or config.cpu_offloading or any(map(is_observing_tensor, _OBSERVED)):
             return True
@@ -225,3 +269,4 @@ class LayerPosition(NamedTuple):
 
 
 _OBSERVED = ("residual_accumulator", "residual_contribution")
+_LAYER_GRAPHS = ("local", "transformer_engine")

@@ -23,12 +23,12 @@ def flags_that_call_experts() -> list[str]:
     if (job := _training_job()) is None:
         return []
     fsdp = [
-        f"--{flag.replace('_', '-')} (it gathers the experts around their stock call)"
+        f"--{flag.replace('_', '-')}: it gathers the experts around their stock call"
         for flag in ("use_megatron_fsdp", "use_torch_fsdp2")
         if getattr(job.ddp, flag, False) or getattr(job.dist, flag, False)
     ]
     return fsdp + [
-        f"--save-{what.replace('_', '-')}-interval (it hooks the experts' linear layers)"
+        f"--save-{what.replace('_', '-')}-interval: it hooks the experts' linear layers"
         for what in ("activations", "dgrads", "tokens_per_expert")
         if getattr(job.checkpoint, f"save_{what}_interval")
     ]

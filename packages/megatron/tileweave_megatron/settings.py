@@ -1,13 +1,12 @@
 """What becomes of each TransformerConfig setting that bears on the layers Tileweave replaces."""
 
-import logging
 import re
 from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
+import torch
 from megatron.core.transformer import TransformerConfig
 
-from tileweave_adapters.report import warn_once
 from tileweave_megatron.activation import FUNCTIONS
 from tileweave_megatron.options import Options
 from tileweave_megatron.precision import recipe_of, unfollowed
@@ -53,7 +52,7 @@ HONOURED = frozenset(
 
 REPLACED = frozenset(
     """
-    moe_token_dispatcher_type moe_flex_dispatcher_backend moe_flex_dispatcher_num_sms
+    moe_flex_dispatcher_backend moe_flex_dispatcher_num_sms
     moe_enable_deepep moe_deepep_num_sms moe_hybridep_num_sms moe_hybridep_num_blocks_permute
     moe_hybridep_num_blocks_unpermute moe_hybridep_num_sms_preprocessing
     moe_hybridep_routing_map_mode moe_hybridep_pad_uneven_dispatch_inputs moe_ncclep_zero_copy
@@ -74,7 +73,7 @@ DEPENDENT = frozenset(
     inference_moe_router_backend inference_moe_nvfp4_recipe inference_moe_token_dispatcher_type
     """.split()  # noqa: SIM905
 )
-"""Has no effect without another setting, which is refused."""
+"""Has no effect without another setting, which leaves the experts to Megatron."""
 
 
 class Rule(NamedTuple):
@@ -88,14 +87,16 @@ _SPLIT = "Megatron's schedule runs the layer's parts one by one"
 _GRAPHS = "Megatron's graphs capture parts of its own layers"
 _OFFLOAD = "Megatron offloads from its own layers"
 
-REFUSED = {
+MEGATRONS_BLOCKS = {
     "batch_invariant_mode": Rule((False,), _OWN_ORDER),
     "transformer_impl": Rule(("transformer_engine", "local"), "the layers are for training"),
     "gtp_weight_remat_size": Rule((1,), "weights are read in place"),
-    "expert_gtp_weight_remat_size": Rule((1,), "weights are read in place"),
+    "params_dtype": Rule((torch.bfloat16, torch.float16, torch.float32), _UNQUANTIZED),
 }
+"""Any other value needs both Megatron's experts and its hyper-connections."""
 
-REFUSED_WITH_MOE = {
+MEGATRONS_EXPERTS = {
+    "expert_gtp_weight_remat_size": Rule((1,), "weights are read in place"),
     "activation_func": Rule(
         tuple(FUNCTIONS),
         "the kernels have torch's silu, gelu and relu, and Megatron's squared_relu, quick_gelu "
@@ -107,10 +108,15 @@ REFUSED_WITH_MOE = {
     "moe_single_grouped_weight": Rule((False,), "the kernels read plain tensors"),
     "moe_single_grouped_bias": Rule((False,), "the kernels read plain tensors"),
     "moe_virtual_expert_load_balance": Rule((False,), "each expert stays on its rank"),
-    "moe_megakernel_backend": Rule((None,), "Tileweave takes its place"),
+    "moe_megakernel_backend": Rule((None,), "it names other kernels"),
     "moe_paged_stash": Rule((False,), "it stashes only Transformer Engine's activations"),
     "moe_ep_invariant_combine": Rule((False,), _OWN_ORDER),
     "moe_training_matches_inference": Rule((False,), _OWN_ORDER),
+}
+"""Any other value needs Megatron's experts."""
+
+_IN_MEGATRONS_DISPATCH = {
+    "moe_ncclep_zero_copy": Rule((False,), "the kernels do not write into the dispatcher's buffers")
 }
 
 MEGATRONS_DISPATCH = {
@@ -126,8 +132,12 @@ MEGATRONS_DISPATCH = {
 }
 """Any other value needs Megatron's MoE layer."""
 
+NAMED_DISPATCHER = {
+    "moe_token_dispatcher_type": Rule(("alltoall", "allgather"), "the config names that dispatcher")
+}
+"""Any other value keeps Megatron's dispatcher, unless Tileweave's is asked for by name."""
+
 MEGATRONS_MHC = {
-    "cuda_graph_impl": Rule(("none", "full_iteration"), _GRAPHS),
     "moe_shortcut_connection": Rule((False,), _SPLIT),
     "fp32_residual_connection": Rule((False,), "the fused streams have the activations' dtype"),
     "fused_residual_rmsnorm": Rule((False,), "the fused streams are the residual"),
@@ -135,16 +145,13 @@ MEGATRONS_MHC = {
 }
 """Any other value needs Megatron's hyper-connections."""
 
-_REFUSED_WHEN_SHIFTED = {
+_NO_LAYER_GRAPHS = {
+    "cuda_graph_impl": Rule(("none", "full_iteration"), "a layer's graph takes the streams alone")
+}
+_REFUSED_WHEN_SHIFTED = _NO_LAYER_GRAPHS | {
     "enable_mhc_connections": Rule((True,), "shifted=True is a form of mHC"),
     "mtp_num_layers": Rule((None, 0), "multi-token prediction layers have classic mHC"),
     "overlap_moe_expert_parallel_comm": Rule((False,), "its schedule carries no shifted mix"),
-}
-_REFUSED_WHEN_MHC_OVERLAPS = {
-    "mtp_num_layers": Rule((None, 0), "overlap_moe_expert_parallel_comm hands them no mHC streams"),
-    "fused_residual_rmsnorm": Rule(
-        (False,), "only Megatron's mHC takes it, and that cannot overlap"
-    ),
 }
 _SHIFTED_CLOSE = {
     "mhc_learned_output_contract": Rule((False,), "the shifted form closes with its last `pre`")
@@ -152,69 +159,94 @@ _SHIFTED_CLOSE = {
 
 
 def unclassified_fields() -> list[str]:
-    known = {*HONOURED, *REPLACED, *DEPENDENT, *REFUSED, *REFUSED_WITH_MOE}
-    known |= {*MEGATRONS_DISPATCH, *MEGATRONS_MHC}
+    known = {*HONOURED, *REPLACED, *DEPENDENT, *MEGATRONS_BLOCKS, *MEGATRONS_EXPERTS}
+    known |= {*MEGATRONS_DISPATCH, *NAMED_DISPATCHER, *MEGATRONS_MHC}
     names = (field.name for field in fields(TransformerConfig))
     return [name for name in names if RELEVANT.search(name) and name not in known]
 
 
-def why_megatrons_dispatch(config: TransformerConfig) -> list[str]:
-    return _reasons(config, MEGATRONS_DISPATCH) + flags_that_call_experts()
+def why_megatrons_experts(config: TransformerConfig, options: Options) -> list[str]:
+    """Empty if the settings let Tileweave's experts run. `check_settings` has the refusals."""
+    if options.experts == "megatron":
+        return ["experts='megatron' was passed"]
+    if options.own_experts:
+        return []
+    precisions = [
+        f"{each}: the kernels lack that precision" for each in unfollowed(config, options)
+    ]
+    return precisions + _reasons(config, _expert_rules(options))
 
 
-def why_megatrons_mhc(config: TransformerConfig) -> list[str]:
+def why_megatrons_dispatch(config: TransformerConfig, options: Options) -> list[str]:
+    """Empty if the settings let Tileweave's dispatch run. The ranks' hosts count too."""
+    if options.own_dispatch:
+        return []
+    asked = ["dispatch='megatron' was passed"] * (options.dispatch == "megatron")
+    return asked or _needs_megatrons_dispatch(config) + _reasons(config, NAMED_DISPATCHER)
+
+
+def why_megatrons_mhc(config: TransformerConfig, options: Options) -> list[str]:
+    overlaps = config.overlap_moe_expert_parallel_comm
+    rules = _block_rules() | MEGATRONS_MHC | (_NO_LAYER_GRAPHS if overlaps else {})
+    if runs_on_triton(options) and not options.shifted:
+        rules["mhc_num_residual_streams"] = Rule((*range(1, 9),), "the kernels take up to 8")
     norms = sorted({"attn_norm", "mlp_norm"}.intersection(config.offload_modules or ()))
-    offloads = bool(norms) and config.fine_grained_activation_offloading
-    offloads &= not config.overlap_moe_expert_parallel_comm  # Megatron's mHC fails under it.
-    return _reasons(config, MEGATRONS_MHC) + [f"offload_modules={norms} ({_OFFLOAD})"] * offloads
+    # Megatron's mHC fails under the overlap schedule.
+    offloads = bool(norms) and config.fine_grained_activation_offloading and not overlaps
+    return _reasons(config, rules) + [f"offload_modules={norms}: {_OFFLOAD}"] * offloads
+
+
+def runs_on_triton(options: Options) -> bool:
+    return options.backend in ("auto", "triton") and torch.cuda.is_available()
 
 
 def check_settings(config: TransformerConfig, options: Options, is_hybrid: bool = False) -> None:
-    """Raises one ValueError that names every setting that cannot be honoured, or logs how."""
+    """Raises one ValueError that names every setting that rules out what was asked for by name."""
     has_experts = bool(config.num_moe_experts)
-    rules = REFUSED | (REFUSED_WITH_MOE if has_experts else {})
+    rules = _expert_rules(options) if has_experts and options.own_experts else {}
     if options.shifted:
         rules |= _REFUSED_WHEN_SHIFTED | (_SHIFTED_CLOSE if is_hybrid else {})
-    if config.enable_mhc_connections and config.overlap_moe_expert_parallel_comm:
-        rules |= _REFUSED_WHEN_MHC_OVERLAPS
-    for name in unclassified_fields():
-        if hasattr(TransformerConfig, name):
-            rules[name] = Rule((getattr(TransformerConfig, name),), "it is newer than Tileweave")
     problems = [
         f"{name}={_show(getattr(config, name))}: {reason}; set {name}={_show(allowed[0])}"
+        + f", or leave {options.own_experts} out" * (name in _expert_rules(options))
         for name, (allowed, reason) in rules.items()
         if getattr(config, name) not in allowed
     ]
-    dispatch = why_megatrons_dispatch(config) if has_experts else []
-    mhc = why_megatrons_mhc(config) if config.enable_mhc_connections else []
-    if own := options.own_dispatch:
-        problems += [f"{reason} needs Megatron's dispatch; leave {own} out" for reason in dispatch]
-    if options.shifted:
-        problems += [f"{reason} needs Megatron's mHC, which is not shifted" for reason in mhc]
+    if has_experts and (own := options.own_dispatch):
+        needs = _needs_megatrons_dispatch(config)
+        problems += [f"{why}. That needs Megatron's dispatch; leave {own} out" for why in needs]
+    if options.shifted and config.enable_mhc_connections:
+        needs = why_megatrons_mhc(config, options)
+        problems += [f"{why}. That needs Megatron's mHC, which is not shifted" for why in needs]
     if problems:
         raise ValueError(
             "Tileweave cannot train this Megatron configuration. Change these settings, or keep "
             "the stock spec:\n" + "\n".join(f"- {problem}" for problem in problems)
         )
-    if dispatch and options.dispatch == "auto":
-        warn_once(
-            f"the job has {', '.join(dispatch)}", "dispatch 'auto' chose 'megatron'", logging.INFO
-        )
-    if mhc:
-        warn_once(f"mHC is set beside {', '.join(mhc)}", "it stays Megatron's own")
-    if has_experts and (recipe := recipe_of(config, options)) != options.fp8:
-        replace(options, fp8=recipe)  # Raises for a backend without FP8.
-        warn_once("the job has blockwise FP8", "the routed experts follow it", logging.INFO)
-    if has_experts and (names := unfollowed(config, options)):
-        warn_once(
-            f"Tileweave's kernels do not follow {' or '.join(names)}",
-            f"the routed experts, mlp.experts of every MoE layer, stay in {config.params_dtype}",
-        )
+    if has_experts and not why_megatrons_experts(config, options):
+        replace(options, fp8=recipe_of(config, options))  # Raises for a backend without FP8.
+
+
+def _block_rules() -> dict[str, Rule]:
+    return MEGATRONS_BLOCKS | {
+        name: Rule((getattr(TransformerConfig, name),), "it is newer than Tileweave")
+        for name in unclassified_fields()
+        if hasattr(TransformerConfig, name)
+    }
+
+
+def _expert_rules(options: Options) -> dict[str, Rule]:
+    rules = _block_rules() | MEGATRONS_EXPERTS
+    return rules if options.own_dispatch else rules | _IN_MEGATRONS_DISPATCH
+
+
+def _needs_megatrons_dispatch(config: TransformerConfig) -> list[str]:
+    return _reasons(config, MEGATRONS_DISPATCH) + flags_that_call_experts()
 
 
 def _reasons(config: TransformerConfig, rules: dict[str, Rule]) -> list[str]:
     return [
-        f"{name}={_show(getattr(config, name))} ({reason})"
+        f"{name}={_show(getattr(config, name))}: {reason}"
         for name, (allowed, reason) in rules.items()
         if getattr(config, name) not in allowed
     ]

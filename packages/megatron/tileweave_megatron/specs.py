@@ -1,5 +1,6 @@
 """Specs for Megatron-LM's command line: `--spec tileweave_megatron.specs gpt`, or another name."""
 
+from functools import partial
 from typing import Any
 
 from megatron.core.models.hybrid.hybrid_layer_specs import hybrid_stack_spec
@@ -7,45 +8,40 @@ from megatron.core.transformer.multi_token_prediction import get_mtp_num_layers_
 from megatron.training.models.gpt import GPTModelConfig, _te_or_local_layer_spec, default_layer_spec
 
 from tileweave_megatron.options import Options
-from tileweave_megatron.swap import layers_of, report_on, swap_spec, with_tileweave
-
-__all__ = ["gpt", "gpt_megatron_dispatch", "hybrid", "hybrid_megatron_dispatch"]
-
-_AUTO, _MEGATRON = Options(), Options(dispatch="megatron")
+from tileweave_megatron.summary import log_swap
+from tileweave_megatron.swap import layers_of, swap_spec, with_tileweave
 
 
-def gpt(config: GPTModelConfig, vp_stage: int | None = None) -> Any:
+def gpt(config: GPTModelConfig, vp_stage: int | None = None, **keywords: Any) -> Any:
     """The spec that Megatron would pick without `--spec`, swapped."""
-    return _gpt(config, vp_stage, _AUTO, _mtp_layer)
-
-
-def gpt_megatron_dispatch(config: GPTModelConfig, vp_stage: int | None = None) -> Any:
-    return _gpt(config, vp_stage, _MEGATRON, _mtp_layer_megatron_dispatch)
-
-
-def _gpt(config: GPTModelConfig, vp_stage: int | None, options: Options, mtp_layer: Any) -> Any:
-    settings = config.transformer
+    settings, options, why_mtp_stays = config.transformer, Options(**keywords), None
     spec = swap_spec(default_layer_spec(config, vp_stage), settings, options)
-    report = report_on(spec, settings)
     if settings.mtp_num_layers and get_mtp_num_layers_to_build(settings, vp_stage):
-        if config.mtp_layer_spec not in (None, mtp_layer) or config.transformations is not None:
-            report.leave("the multi-token prediction layers", "the job has a spec for them")
+        given = getattr(config.mtp_layer_spec, "func", config.mtp_layer_spec)
+        if given not in (None, _mtp_layer) or config.transformations is not None:
+            why_mtp_stays = "the job has a spec for them"
         elif not layers_of(spec):
-            config.mtp_layer_spec = mtp_layer
-            report.swapped["multi-token prediction layer specs"] += 1
-    report.log()
+            config.mtp_layer_spec = partial(_mtp_layer, **keywords)
+    log_swap(layers_of(spec), settings, options, why_mtp_stays)
     return spec
 
 
-# A checkpoint's run config records these by name.
-def _mtp_layer(config: GPTModelConfig) -> Any:
+def _mtp_layer(config: GPTModelConfig, **keywords: Any) -> Any:
     """Megatron copies a stage's last decoder layer. This is its choice where there is none."""
-    return swap_spec(_te_or_local_layer_spec(config, None), config.transformer, _AUTO)
+    spec = _te_or_local_layer_spec(config, None)
+    return swap_spec(spec, config.transformer, Options(**keywords))
 
 
-def _mtp_layer_megatron_dispatch(config: GPTModelConfig) -> Any:
-    return swap_spec(_te_or_local_layer_spec(config, None), config.transformer, _MEGATRON)
+# The run configs of stored checkpoints name this and `_mtp_layer`.
+_mtp_layer_megatron_dispatch = partial(_mtp_layer, dispatch="megatron")
 
+gpt_megatron_experts = partial(gpt, experts="megatron")
+gpt_tileweave_experts = partial(gpt, experts="tileweave")
+gpt_megatron_dispatch = partial(gpt, dispatch="megatron")
+gpt_tileweave_dispatch = partial(gpt, dispatch="tileweave")
 
 hybrid = with_tileweave(hybrid_stack_spec)
+hybrid_megatron_experts = with_tileweave(hybrid_stack_spec, experts="megatron")
+hybrid_tileweave_experts = with_tileweave(hybrid_stack_spec, experts="tileweave")
 hybrid_megatron_dispatch = with_tileweave(hybrid_stack_spec, dispatch="megatron")
+hybrid_tileweave_dispatch = with_tileweave(hybrid_stack_spec, dispatch="tileweave")

@@ -81,12 +81,12 @@ class StockExperts(nn.Module):
                     hook(module, None)
 
     def forward(
-        self, rows: Tensor, tokens_per_expert: Tensor, row_weights: Tensor, **buffers: Tensor
+        self, rows: Tensor, tokens_per_expert: Tensor, row_weights: Tensor
     ) -> tuple[Tensor, None]:
-        if reason := self.why_stock() or (buffers and "moe_ncclep_zero_copy is set"):
+        if reason := self.why_stock():
             warn_once(reason, "Megatron's own experts run")
             self._ran_stock = True
-            return super().forward(rows, tokens_per_expert, row_weights, **buffers)
+            return super().forward(rows, tokens_per_expert, row_weights)
         self.gather_weights()
         config, offloads = self.config, any(getattr(self, name, False) for name in _OFFLOADS)
         offloading = FineGrainedActivationOffloadingInterface(offloads, rows, "fused_group_mlp")
