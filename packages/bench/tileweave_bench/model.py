@@ -34,7 +34,7 @@ _GRANITE_SIZES = {
 }
 _STOCK = "transformers"
 _WORKS = ("generating", "fine-tuning")
-_PROMPT_TOKENS = 4
+_PROMPT_TOKENS, _CHECKED_TOKENS = 4, 32
 _MEMORY_SHARE = 0.6
 
 
@@ -84,7 +84,9 @@ def _case(work: str, config: Any, args: argparse.Namespace) -> Case:
     num_layers = min(total, args.layers or (total if args.lora_rank else _fitting(config, args)))
     text_config.num_hidden_layers = num_layers
     name = f"LoRA of rank {args.lora_rank}" if args.lora_rank else work
-    name += f" {num_layers} of {total} layers" * (num_layers < total) + f" on {num_tokens} tokens"
+    if num_layers < total:
+        name += f"{' in' if args.lora_rank else ''} {num_layers} of {total} layers"
+    name += f" on {num_tokens} tokens"
     targets = None if is_standard and args.dtype == training_dtype(args.device) else ()
     return Case(name, partial(_training, config, max(num_tokens, 2), args), targets)
 
@@ -140,11 +142,12 @@ def _load(config: Any, args: argparse.Namespace, trains: bool) -> dict[str, Any]
 def _generation(config: Any, args: argparse.Namespace, comparison: Comparison) -> None:
     lengths = {"min_new_tokens": args.new_tokens, "max_new_tokens": args.new_tokens}
 
-    def generate(model: Any, prompt: Tensor) -> Work:
+    def generate(model: Any, tokens: Tensor) -> Work:
+        prompt = tokens[:, :_PROMPT_TOKENS]
         mask = torch.ones_like(prompt)
         return partial(model.generate, prompt, attention_mask=mask, do_sample=False, **lengths)
 
-    _compare(_load(config, args, False), _PROMPT_TOKENS, generate, args.rounds, comparison)
+    _compare(_load(config, args, False), _CHECKED_TOKENS, generate, args.rounds, comparison)
 
 
 def _training(

@@ -36,7 +36,10 @@ def run_cases(
 
     The report's heading names the machine, the versions of `packages`, and other `facts`.
     """
-    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        sys.exit(f"--output-dir {folder} cannot be made ({error.strerror}); name another folder")
     machine = describe_machine(device, packages) | {"dtype": str(dtype).removeprefix("torch.")}
     report = Report(name, machine | facts)
     try:

@@ -7,9 +7,12 @@ import subprocess
 import time
 from collections.abc import Sequence
 from contextlib import chdir, closing, suppress
+from dataclasses import asdict
 from fnmatch import fnmatch
 from pathlib import Path
+from textwrap import indent
 
+from tileweave_bench.harness.report import markdown
 from tileweave_bench.qualify import headline, results, tables
 from tileweave_bench.qualify.items import ITEMS, Item
 from tileweave_bench.qualify.runner import Runner
@@ -113,8 +116,8 @@ def _work(runner: Runner, items: Sequence[Item], rehearsal: bool) -> int:
             outcomes.append(record.outcome)
             seconds = time.monotonic() - began
             _say(record.item, f"{record.outcome} at {seconds:.0f} s", record.detail)
-            for each in record.targets:
-                print(f"    {each.case}: {each.target}: {each.value}, {each.verdict} {each.note}")
+            if record.targets:
+                print(indent(markdown(map(asdict, record.targets)), "    "), flush=True)
     if left := [item.name for item in items[len(outcomes) :]]:
         print(f"Left for the next call: {', '.join(left)}")
     print(f"The log is in {runner.folder}.")

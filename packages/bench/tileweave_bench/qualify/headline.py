@@ -77,8 +77,10 @@ def section(records: Sequence[Record]) -> str:
         parts += [f"![Each row's speed-up as a bar]({CHART})", markdown(cells)]
     sentences = []
     if cpu := on.get("cpu"):
-        sentences.append(f"The CPU is {cpu.versions['threads']} cores of an {cpu.hardware}.")
-    sentences.append(f"The GPU is an {on['cuda'].hardware}." if "cuda" in on else _gpu(records))
+        sentences.append(f"CPU rows are of {cpu.versions['threads']} threads on an {cpu.hardware}.")
+    sentences.append(
+        f"GPU rows are of an {on['cuda'].hardware}." if "cuda" in on else _gpu(records)
+    )
     return "\n\n".join([*parts, "\n".join(sentences)])
 
 
@@ -112,6 +114,6 @@ def draw(records: Sequence[Record], path: Path) -> None:
     axes.set_xlabel("Speed, with the fastest peer as 1")
     axes.spines[["top", "right"]].set_visible(False)
     axes.tick_params(left=False)
-    axes.margins(x=0.1)
+    axes.margins(x=0.14)
     with rc_context({"svg.hashsalt": CHART, "svg.fonttype": "path"}):
         figure.savefig(path, metadata={"Date": None})
