@@ -1,6 +1,6 @@
 """Measures tile sizes on this Hopper GPU and writes a tile table.
 
-    python tools/sweep_tiles.py --output kernels/tileweave_kernels/triton/moe/tiles.json
+    python tools/sweep_tiles.py --output kernels/tileweave_kernels/triton/tiles.json
 
 The first round times each op with each candidate tile. The second takes each op's best tile and
 times whole passes, in both launch modes and in several task orders. The last times whole steps:
@@ -26,9 +26,9 @@ from tile_trials import Times, Trial, join, run_trial
 import tileweave
 from tileweave_bench.harness.timing import median_ms
 from tileweave_bench.moe.problems import SHAPE_OF_KIND, SHAPES, make_problem
-from tileweave_kernels.moe_interface import Launch
+from tileweave_kernels.common.moe import Launch
 from tileweave_kernels.triton.moe.lean import lean_tiling
-from tileweave_kernels.triton.moe.tiling import (
+from tileweave_kernels.triton.tile_table import (
     COPIES,
     MATMULS,
     OpTile,

@@ -13,12 +13,12 @@ from triton import knobs
 from triton.runtime import OutOfResources
 
 from tileweave_bench.moe.problems import SHAPES, MoeProblem, make_problem
-from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
-from tileweave_kernels.status import check
+from tileweave_kernels.common.moe import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
+from tileweave_kernels.common.status import check
 from tileweave_kernels.torch.moe import TorchMoe
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
-from tileweave_kernels.triton.moe.tiling import Tiling
 from tileweave_kernels.triton.offline import compile_only
+from tileweave_kernels.triton.tile_table import Tiling
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.table import launch_order

@@ -11,11 +11,11 @@ import torch
 from triton.runtime import JITFunction
 
 from tileweave.mhc.compile import precompile_mhc
-from tileweave_kernels.ep_interface import Place
-from tileweave_kernels.moe_interface import WeightGrads
+from tileweave_kernels.common.link import Place
+from tileweave_kernels.common.moe import WeightGrads
 from tileweave_kernels.triton.moe.precompile import rehearse
-from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_kernels.triton.offline import compile_only
+from tileweave_kernels.triton.tile_table import tiling_for
 from tileweave_plan.moe import MoeSpec
 from tileweave_testing.mhc_cases import mhc_case
 from tileweave_testing.moe_cases import meta_experts, moe_case

@@ -11,18 +11,15 @@ import pytest
 import torch
 
 from tileweave.mhc.compile import precompile_mhc
-from tileweave_kernels.triton.moe.lean import LEAN_MHC
-from tileweave_kernels.triton.moe.tiling import using
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 
 PRODUCTS = ("streams_kernel", "parameter_grad_kernel", "streams_grad_kernel")
-LEAN_PRODUCTS = ("rows_kernel", "columns_grad_kernel")
 
 
-def compile_chains(arch, hidden_size, num_streams, dtype, shifted, lean=False):
+def compile_chains(arch, hidden_size, num_streams, dtype, shifted):
     """Runs in a process of its own. Describes the kernels that each token count adds."""
     added = []
-    with compile_only(arch) as kernels, using(LEAN_MHC if lean else None):
+    with compile_only(arch) as kernels:
         for tokens in (1000, 1, 16, 17, 4097):
             known = len(kernels)
             precompile_mhc(
@@ -36,23 +33,6 @@ def refills_during_a_product(ptx):
     """Whether a load into shared memory starts while the last `wgmma` may still be reading it."""
     steps = re.findall(r"wgmma\.mma_async|wgmma\.wait_group\S* 0|cp\.async\.c[ag]", ptx)
     return any("mma_async" in step and "cp." in after for step, after in pairwise(steps))
-
-
-def compiled_once(arch, *settings):
-    """A chain's kernels, which fit the GPU and serve every token count."""
-    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
-    command = [sys.executable, __file__, json.dumps([arch, *settings])]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
-    kernels, *later = json.loads(done.stdout)
-    assert not any(later)
-    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY[arch]
-    if arch == 90:
-        assert not [kernel["name"] for kernel in kernels if kernel["spilled_bytes"]]
-    for kernel in kernels:
-        if kernel["name"] in ("parameter_grad_kernel", *LEAN_PRODUCTS):
-            assert not refills_during_a_product(kernel["ptx"])
-    return kernels
 
 
 def full(*values):
@@ -71,17 +51,23 @@ def full(*values):
     ],
 )
 def test_a_chain_compiles_once(arch, hidden_size, num_streams, dtype, shifted, instruction):
-    kernels = compiled_once(arch, hidden_size, num_streams, dtype, shifted)
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    command = [
+        sys.executable,
+        __file__,
+        json.dumps([arch, hidden_size, num_streams, dtype, shifted]),
+    ]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr[-3000:]
+    kernels, *later = json.loads(done.stdout)
+    assert not any(later)
+    assert max(kernel["shared_bytes"] for kernel in kernels) <= SHARED_MEMORY[arch]
     assert {kernel["name"] for kernel in kernels if instruction in kernel["ptx"]} >= {*PRODUCTS}
-
-
-@pytest.mark.parametrize(
-    ("hidden_size", "shifted"), [(4096, False), full(2048, True), full(7168, True)]
-)
-def test_a_lean_chain_compiles_once(hidden_size, shifted):
-    kernels = compiled_once(90, hidden_size, 4, "bfloat16", shifted, True)
-    pipelined = {k["name"] for k in kernels if "wgmma" in k["ptx"] and "cp.async" in k["ptx"]}
-    assert pipelined >= {*LEAN_PRODUCTS}
+    if arch == 90:
+        assert not [kernel["name"] for kernel in kernels if kernel["spilled_bytes"]]
+    for kernel in kernels:
+        if kernel["name"] == "parameter_grad_kernel":
+            assert not refills_during_a_product(kernel["ptx"])
 
 
 def test_precompiling_never_launches():

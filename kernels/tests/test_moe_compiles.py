@@ -9,8 +9,8 @@ import sys
 import pytest
 import torch
 
-from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
-from tileweave_kernels.sorted_rows import SortedRows
+from tileweave_kernels.common.moe import Experts, MoeInputs, WeightGrads
+from tileweave_kernels.common.sorted_rows import SortedRows
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 from tileweave_plan import token_bucket

@@ -6,12 +6,11 @@ from pathlib import Path
 import pytest
 
 import tileweave
-from tileweave_kernels.triton.moe.tiling import (
+from tileweave_kernels.triton.tile_table import (
     KINDS,
     OpTile,
     built_in_table,
     kind_of,
-    mhc_lean,
     mhc_run,
     read_table,
     tiling_for,
@@ -48,15 +47,11 @@ def test_the_built_in_table_is_whole_and_survives_a_round_trip(tmp_path):
     assert read_table(tmp_path / "tiles.json") == built_in_table()
 
 
-@pytest.mark.parametrize(
-    ("version", "run", "lean"), [(1, 64, [0, 0]), (2, 128, [0, 0]), (3, 64, [2048, 7168])]
-)
-def test_a_stored_table_replaces_only_its_own_kinds(version, run, lean):
+@pytest.mark.parametrize(("version", "run"), [(1, 64), (2, 128), (3, 64)])
+def test_a_stored_table_replaces_only_its_own_kinds(version, run):
     tileweave.use_tile_table(VERSION_1.with_name(f"tiles-v{version}.json"))
     try:
         assert (mhc_run(90), mhc_run(80)) == (run, 64)
-        assert [mhc_lean(90, "forward"), mhc_lean(90, "backward")] == lean
-        assert mhc_lean(80, "backward") == 0
         assert tiling_for(NARROW, 90).up_proj == OpTile(128, 64, 3, 4, 1, 64, False)
         assert tiling_for(NARROW, 90).lag == 24
         assert tiling_for(NARROW, 90).hoist == (version < 3)
@@ -70,8 +65,6 @@ def test_a_stored_table_replaces_only_its_own_kinds(version, run, lean):
     ("old", "new", "message"),
     [
         ('"version": 1', '"version": 4', "its version is 4"),
-        ('"version": 1', '"version": 3, "mhc_lean_forward": true', "mhc_lean_forward is True"),
-        ('"version": 1', '"version": 3, "mhc_lean_backward": 9000', "mhc_lean_backward is 9000"),
         ('"version": 1', '"version": 2, "mhc_run": 96', "mhc_run is 96"),
         ('"narrow"', '"thin"', "the kind 'thin'"),
         ('"narrow"', '"fp8"', "fp8.up_proj.columns is 128"),

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import tileweave
+from tileweave_kernels.triton import tile_table as tiling_module
 from tileweave_kernels.triton.moe import launch as launcher
 from tileweave_kernels.triton.moe import stages
-from tileweave_kernels.triton.moe import tiling as tiling_module
 from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.routing import build_routing
-from tileweave_kernels.triton.moe.tiling import COPIES, MATMULS, OpTile, built_in_table
+from tileweave_kernels.triton.tile_table import COPIES, MATMULS, OpTile, built_in_table
 from tileweave_plan.table import TASK
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.memory import empty_is_nan

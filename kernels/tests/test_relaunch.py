@@ -14,8 +14,6 @@ import torch
 from triton import knobs
 from triton.runtime import JITFunction
 
-from tileweave_kernels.triton.moe.lean import LEAN_MHC
-from tileweave_kernels.triton.moe.tiling import using
 from tileweave_testing.mhc_cases import mhc_case
 from tileweave_testing.moe_cases import grouped_case, moe_case
 from tileweave_testing.null_cuda import STREAM, null_cuda
@@ -106,17 +104,6 @@ def compare_mhc(cuda, form):
     assert kernels(case.with_inputs(previous_output=output), direct=False) != usual
 
 
-def compare_lean_mhc(cuda, form):
-    def kernels(tokens):
-        case = mhc_case(tokens, 128, shifted=form == "shifted", dtype=torch.bfloat16, num_iters=1)
-        return compare(cuda, partial(case.run, backend="triton"))
-
-    plain = kernels(8)
-    with using(LEAN_MHC):
-        assert kernels(8) == kernels(300)
-        assert len(kernels(8)) == 8 < len(plain)
-
-
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a GPU every test repeats its launches")
 @pytest.mark.parametrize(
     ("block", "variant"),
@@ -127,7 +114,6 @@ def compare_lean_mhc(cuda, form):
         pytest.param("grouped", "staged", marks=pytest.mark.full),
         pytest.param("moe", "staged", marks=pytest.mark.full),
         pytest.param("mhc", "classic", marks=pytest.mark.full),
-        pytest.param("lean mhc", "shifted", marks=pytest.mark.full),
     ],
 )
 def test_a_repeated_step_makes_the_same_launches(block, variant):
@@ -138,5 +124,4 @@ def test_a_repeated_step_makes_the_same_launches(block, variant):
 if __name__ == "__main__":
     with null_cuda() as cuda:
         blocks = {"moe": compare_moe, "grouped": compare_grouped, "mhc": compare_mhc}
-        blocks["lean mhc"] = compare_lean_mhc
         blocks[sys.argv[1]](cuda, sys.argv[2])

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from tileweave_kernels import moe_program, workspace
+from tileweave_kernels.common.workspace import allocate, allocate_for_launches
 from tileweave_kernels.torch.moe import launch as torch_moe
 from tileweave_kernels.triton.moe.stages import fit_tiling, split_of
-from tileweave_kernels.triton.moe.tiling import KINDS, built_in_table
-from tileweave_kernels.workspace import allocate, allocate_for_launches
+from tileweave_kernels.triton.tile_table import KINDS, built_in_table
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
 from tileweave_plan.moe import MoeSpec, ParallelMoe, plan_moe, plan_parallel_moe
 from tileweave_plan.table import launch_order

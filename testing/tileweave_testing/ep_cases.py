@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tileweave.transports.shared_memory import Address
-from tileweave_kernels.moe_program import Program
+from tileweave_kernels.common.moe_executable import Program
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.moe_cases import assert_same_bits, moe_case

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tileweave import mega_mhc
-from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
+from tileweave_kernels.common.mhc import MhcInputs, MhcOutputs
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.reference.mhc import mhc_reference
 from tileweave_testing.accuracy import assert_matches

@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from tileweave import Activation, DelayedGrads, Lora, grouped_experts, mega_moe
-from tileweave_kernels.moe_interface import Experts, Stacks
+from tileweave_kernels.common.moe import Experts, Stacks
 from tileweave_kernels.reference.fp8 import fp8_reference
 from tileweave_kernels.reference.moe import moe_reference
 from tileweave_plan.moe.activation import activation_of

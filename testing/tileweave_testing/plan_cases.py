@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_mhc
 from tileweave_plan.mhc import plan_mhc
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 from tileweave_plan.moe import (
     Activation,
     Addition,
@@ -50,9 +50,6 @@ def every_kind(direction):
         for transport in ("push", "pull"):
             spec = ParallelMoe(SHAPE, split, 2, 40, transport)
             kinds[f"{target} {transport}"] = [plan_parallel_moe(spec, direction, r) for r in (0, 1)]
-    for form in ("classic", "shifted"):
-        spec = MhcSpec(256, 256, shifted=form == "shifted")
-        kinds[f"lean {form} mhc"] = [plan_mhc(spec, direction, "sm90_lean")]
     kinds["sm90 lora"] = [plan_moe(LORA, BLOCKS, direction)]
     kinds["sm90 fp8"] = [plan_moe(FP8, BLOCKS, direction)]
     return kinds

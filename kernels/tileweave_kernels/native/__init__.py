@@ -4,7 +4,7 @@ from importlib import import_module
 
 import torch
 
-from tileweave_kernels.backend import lazily
+from tileweave_kernels.common.backend import lazily
 
 
 class NativeBackend:

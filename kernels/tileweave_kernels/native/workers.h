@@ -31,7 +31,7 @@ using TaskFunctions =
 
 // The queue is in topological order, so what a task waits for has been drawn by a running worker.
 //
-// A wait for another rank that outlasts `kPatience` ends the call. Python, which knows the timeout,
+// A wait for another rank that outlasts `kLongestWait` ends the call. Python, which knows the timeout,
 // the peers' health and of Ctrl-C, waits it out and calls again for the tasks that are not `done`.
 class Workers {
  public:
@@ -84,7 +84,7 @@ class Workers {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::microseconds kYielding{200}, kLongestNap{500}, kPatience{100'000};
+  static constexpr std::chrono::microseconds kYielding{200}, kLongestNap{500}, kLongestWait{100'000};
 
   void work(Index worker) noexcept {
     std::exception_ptr error;
@@ -141,7 +141,7 @@ class Workers {
     }
     for (const auto began = Clock::now(); !has_fired();) {
       const auto waited = Clock::now() - began;
-      if (stopped_ || (is_remote_[wait.counter] && waited > kPatience)) {
+      if (stopped_ || (is_remote_[wait.counter] && waited > kLongestWait)) {
         stopped_ = true;
         return false;
       }

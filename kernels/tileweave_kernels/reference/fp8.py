@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts
+from tileweave_kernels.common.moe import Experts
 from tileweave_kernels.reference.moe import activation_reference
 from tileweave_plan.moe.activation import Activation, activation_of
 from tileweave_plan.moe.spec import FP8_BLOCK

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Experts
+from tileweave_kernels.common.moe import Experts
 from tileweave_plan.moe.activation import Activation, activation_of
 
 _FUNCTIONS: dict[str, Any] = {

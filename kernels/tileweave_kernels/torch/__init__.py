@@ -2,7 +2,7 @@
 
 import torch
 
-from tileweave_kernels.backend import lazily
+from tileweave_kernels.common.backend import lazily
 
 
 class TorchBackend:

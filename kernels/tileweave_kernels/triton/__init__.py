@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from tileweave_kernels.backend import lazily
+from tileweave_kernels.common.backend import lazily
 
 
 def interpreting() -> bool:

@@ -28,18 +28,18 @@ from tileweave_bench.moe.problems import (
     parse_shape,
     seeded,
 )
-from tileweave_kernels.ep_interface import Place
-from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, WeightGrads
+from tileweave_kernels.common.link import Place
+from tileweave_kernels.common.moe import Experts, Launch, MoeInputs, WeightGrads
 from tileweave_kernels.triton import interpreting
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
 from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.moe.precompile import rehearse
-from tileweave_kernels.triton.moe.tiling import Tiling, kind_of, tiling_for
 from tileweave_kernels.triton.offline import compile_only, describe
+from tileweave_kernels.triton.tile_table import Tiling, kind_of, tiling_for
 from tileweave_plan import token_bucket
 from tileweave_plan.mhc.footprints import stream_traffic
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 from tileweave_plan.moe import MoeSpec
 
 _ARCH, _DTYPE = 90, torch.bfloat16

@@ -18,7 +18,7 @@ from tileweave.moe.run import Operands
 from tileweave.transports import over_group
 from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
-from tileweave_kernels.moe_interface import Grads
+from tileweave_kernels.common.moe import Grads
 from tileweave_kernels.torch import TorchBackend
 from tileweave_plan.moe import Activation, CollectiveMoe
 from tileweave_testing.ep_cases import SplitCase, pretend_separate_hosts

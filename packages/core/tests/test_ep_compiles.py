@@ -9,12 +9,12 @@ import sys
 import pytest
 import torch
 
-from tileweave_kernels.ep_interface import Place
-from tileweave_kernels.moe_interface import WeightGrads
+from tileweave_kernels.common.link import Place
+from tileweave_kernels.common.moe import WeightGrads
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
-from tileweave_kernels.triton.moe.tiling import tiling_for
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
+from tileweave_kernels.triton.tile_table import tiling_for
 from tileweave_plan.moe import Activation, Addition, MoeSpec
 from tileweave_testing.moe_cases import meta_experts
 

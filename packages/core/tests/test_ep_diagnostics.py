@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 import tileweave
-from tileweave_kernels import observe
+from tileweave_kernels.common import observe
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.ep_cases import SplitCase
 from tileweave_testing.moe_cases import assert_same_bits, moe_case

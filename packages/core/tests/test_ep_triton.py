@@ -19,7 +19,7 @@ def start_rank(**tiling):
     """Lets ranks share a GPU, and makes the tiles so small that a block mixes sources."""
     os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
     os.environ["TILEWEAVE_TIMEOUT"] = "100"
-    from tileweave_kernels.triton.moe import tiling as tiles
+    from tileweave_kernels.triton import tile_table as tiles
 
     small = {"block_rows": 16, "group": 2, "lag": 1} | tiling
     kinds = tiles.built_in_table().items()

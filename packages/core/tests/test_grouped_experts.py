@@ -11,7 +11,7 @@ import torch
 import tileweave
 from tileweave import DelayedGrads, backends, grouped_experts, mega_moe
 from tileweave.moe.ops import moe_forward
-from tileweave_kernels.sorted_rows import SortedRows
+from tileweave_kernels.common.sorted_rows import SortedRows
 from tileweave_kernels.torch import TorchBackend
 from tileweave_kernels.torch.moe import TorchMoe, TorchMoeProgram
 from tileweave_plan.moe import MoeSpec, cpu_split

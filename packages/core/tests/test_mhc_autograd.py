@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from tileweave import MegaMhcGrad, mega_mhc, mhc_post_mix
 from tileweave.mhc import run
 from tileweave.mhc.autograd import backward_op, forward_op
-from tileweave_kernels.mhc_interface import MhcInputs, MhcOptions
+from tileweave_kernels.common.mhc import MhcInputs, MhcOptions
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.mhc_cases import assert_same_bits, mhc_case
 

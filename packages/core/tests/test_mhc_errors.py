@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tileweave import MegaMhc, MegaMhcGrad, mega_mhc, mhc_post_mix
-from tileweave_kernels.mhc_interface import MhcInputs
+from tileweave_kernels.common.mhc import MhcInputs
 from tileweave_testing.accuracy import DEVICE
 from tileweave_testing.mhc_cases import mhc_case
 

@@ -8,21 +8,19 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 import tileweave
-from tileweave_kernels.mhc_interface import MhcOptions
+from tileweave_kernels.common.mhc import MhcOptions
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.torch.mhc import TorchMhc
 from tileweave_kernels.triton.mhc import launch
 from tileweave_kernels.triton.mhc.binding import bind
 from tileweave_kernels.triton.mhc.launch import TritonMhc
-from tileweave_kernels.triton.moe.tiling import write_table
+from tileweave_kernels.triton.tile_table import write_table
 from tileweave_plan import Plan, Queue
 from tileweave_plan.mhc import plan_mhc, schedule_mhc
 from tileweave_plan.mhc.footprints import side_traffic, stream_traffic
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 from tileweave_testing.accuracy import DEVICE
 from tileweave_testing.mhc_cases import mhc_case
-
-GPU_TARGETS = ("sm90", "sm90_lean")
 
 
 def use_plans(monkeypatch, backend, make):
@@ -30,17 +28,10 @@ def use_plans(monkeypatch, backend, make):
 
 
 @pytest.mark.parametrize("shifted", [False, True])
-@pytest.mark.parametrize(
-    ("target", "hidden", "dtype"),
-    [
-        ("sm90", 600, torch.float32),
-        ("sm90", 600, torch.bfloat16),
-        ("sm90_lean", 384, torch.bfloat16),
-    ],
-)
-def test_the_torch_backend_runs_a_gpu_plan(monkeypatch, shifted, target, hidden, dtype):
-    use_plans(monkeypatch, TorchMhc, lambda *key: plan_mhc(*key, target))
-    case = mhc_case(70, hidden, shifted=shifted, dtype=dtype, num_iters=2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_torch_backend_runs_a_gpu_plan(monkeypatch, shifted, dtype):
+    use_plans(monkeypatch, TorchMhc, lambda *key: plan_mhc(*key, "sm90"))
+    case = mhc_case(70, 600, shifted=shifted, dtype=dtype, num_iters=2)
     case.check(case.run(backend="torch"))
 
 
@@ -82,9 +73,8 @@ def test_the_triton_backend_follows_another_split(monkeypatch):
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
 @pytest.mark.parametrize("num_tokens", [513, 1024])
-@pytest.mark.parametrize("target", GPU_TARGETS)
-def test_triton_launches_a_program_for_each_task_that_has_tokens(direction, num_tokens, target):
-    plan = plan_mhc(MhcSpec(1024, 1536), direction, target)
+def test_triton_launches_a_program_for_each_task_that_has_tokens(direction, num_tokens):
+    plan = plan_mhc(MhcSpec(1024, 1536), direction, "sm90")
     rows = {op.name: op.rows or num_tokens for op in plan.ops}
     tasks = [task.op for task in plan.tasks if task.tile.row * rows[task.op] < num_tokens]
     launches = bind(plan, MhcOptions(), num_tokens, 90, 64).launches
@@ -93,8 +83,7 @@ def test_triton_launches_a_program_for_each_task_that_has_tokens(direction, num_
 
 @pytest.mark.skipif(str(DEVICE) != "cpu", reason="counts in Triton's interpreter")
 @pytest.mark.parametrize("shifted", [False, True])
-@pytest.mark.parametrize("target", GPU_TARGETS)
-def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shifted, target):
+def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shifted):
     buffers, moved, through_triton = {}, Counter(), launch.through_triton
 
     def naming(kernel, grid, *arguments, **keywords):
@@ -121,9 +110,9 @@ def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shi
         method = getattr(InterpreterBuilder, name)
         monkeypatch.setattr(InterpreterBuilder, name, counting(method, mask_at))
     spec = MhcSpec(32, 128, shifted=shifted)
-    use_plans(monkeypatch, TritonMhc, lambda _, direction: plan_mhc(spec, direction, target))
+    use_plans(monkeypatch, TritonMhc, lambda _, direction: plan_mhc(spec, direction, "sm90"))
     mhc_case(32, 128, shifted=shifted, dtype=torch.bfloat16, num_iters=1).run(backend="triton")
-    plans = [plan_mhc(spec, direction, target) for direction in ("forward", "backward")]
+    plans = [plan_mhc(spec, direction, "sm90") for direction in ("forward", "backward")]
     side = sum(map(side_traffic, plans), Counter())
     assert moved["streams"] == 32 * 128 * sum(map(stream_traffic, plans))
     assert moved["packed_phi"] == side["phi"] + 2 * moved["phi"]  # Packing writes two halves.

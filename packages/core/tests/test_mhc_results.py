@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tileweave import mega_mhc, mhc_post_mix
-from tileweave_kernels.mhc_interface import MhcOutputs
+from tileweave_kernels.common.mhc import MhcOutputs
 from tileweave_kernels.reference.mhc import post_mix_reference
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.mhc_cases import assert_same_bits, mhc_case

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from tileweave import backends
-from tileweave_kernels.moe_interface import Experts, MoeInputs, WeightGrads
+from tileweave_kernels.common.moe import Experts, MoeInputs, WeightGrads
 from tileweave_kernels.torch import TorchBackend
 from tileweave_kernels.torch.moe import TorchMoe, TorchMoeProgram
 from tileweave_plan.moe import MoeSpec, cpu_split

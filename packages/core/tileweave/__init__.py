@@ -9,9 +9,9 @@ from tileweave.moe.grouped import grouped_experts
 from tileweave.moe.module import MegaMoe
 from tileweave.moe.parameters import Lora
 from tileweave.transports.session import close
-from tileweave_kernels.peer_error import PeerError
-from tileweave_kernels.status import check
-from tileweave_kernels.triton.moe.tiling import use_tile_table
+from tileweave_kernels.common.peer_error import PeerError
+from tileweave_kernels.common.status import check
+from tileweave_kernels.triton.tile_table import use_tile_table
 from tileweave_plan.moe import Activation
 
 __all__ = [

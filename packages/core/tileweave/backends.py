@@ -6,7 +6,7 @@ from importlib.metadata import EntryPoint, entry_points
 
 import torch
 
-from tileweave_kernels.backend import Backend
+from tileweave_kernels.common.backend import Backend
 
 _GROUP = "tileweave.backends"
 # Ours are no entry points, since a checkout that was never installed has none.

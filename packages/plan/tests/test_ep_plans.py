@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from tileweave_kernels.ep_interface import window_fields
+from tileweave_kernels.common.link import window_fields
 from tileweave_plan.moe import (
     Activation,
     Addition,

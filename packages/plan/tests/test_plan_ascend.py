@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_mhc, plan_ascend_moe
 from tileweave_plan.ascend.launches import launches_of
 from tileweave_plan.mhc import plan_mhc
-from tileweave_plan.mhc_graph import MhcSpec, mhc_graph
+from tileweave_plan.mhc.graph import MhcSpec, mhc_graph
 from tileweave_plan.verify import verify
 from tileweave_testing.plan_cases import DIRECTIONS
 

@@ -55,6 +55,13 @@ def test_a_version_1_file_still_loads():
     assert contents(load_plan(Path(__file__).parent / "formats/plan_v1.bin")) == contents(PLAN)
 
 
+def test_an_mhc_plan_for_a_target_that_is_gone_still_loads():
+    plan = load_plan(Path(__file__).parent / "formats/lean_mhc_v1.bin")
+    verify(plan)
+    assert plan.target == "sm90_lean"
+    assert simulate(plan, HARDWARE).seconds > 0
+
+
 def test_a_plan_with_an_activation_of_its_own_needs_version_2():
     stored = Path(__file__).parent / "formats"
     assert dump_plan(PLAN) == (stored / "plan_v1.bin").read_bytes()

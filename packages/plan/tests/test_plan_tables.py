@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tileweave_plan.mhc import plan_mhc
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 from tileweave_plan.moe import ParallelMoe, plan_moe, plan_parallel_moe
 from tileweave_plan.moe.empty_blocks import skipping_empty_blocks
 from tileweave_plan.moe.launches import GATE, staged_launches

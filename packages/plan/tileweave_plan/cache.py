@@ -9,7 +9,3 @@ _SMALLEST_BUCKET = 16
 def token_bucket(num_tokens: int) -> int:
     """The power of two whose plan serves `num_tokens` tokens."""
     return max(_SMALLEST_BUCKET, 1 << max(num_tokens - 1, 0).bit_length())
-
-
-def ceil_div(dividend: int, divisor: int) -> int:
-    return (dividend + divisor - 1) // divisor

@@ -7,7 +7,7 @@ from tileweave_plan.ascend.footprints import AscendGeometry
 from tileweave_plan.ascend.moe import AscendMoe
 from tileweave_plan.footprints import Geometry
 from tileweave_plan.mhc.footprints import MhcGeometry
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 from tileweave_plan.model import Plan
 from tileweave_plan.moe import ParallelMoe, SplitMoe
 from tileweave_plan.moe.chunks import ChunkedGeometry, ChunkedMoe, CollectiveGeometry, CollectiveMoe

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.model import Plan
+from tileweave_plan.sizes import ceil_div
 from tileweave_plan.table import launch_order
 
 _ALIGNMENT = 128

@@ -19,7 +19,7 @@ from typing import Any, Literal, NamedTuple
 
 from tileweave_plan.codec import decode, encode, version_of
 from tileweave_plan.geometry import GEOMETRIES, geometry_of
-from tileweave_plan.mhc_graph import MhcOp
+from tileweave_plan.mhc.graph import MhcOp
 from tileweave_plan.model import Direction, Event, Op, Plan, Queue, Task, Tile
 from tileweave_plan.verify import malformed_parts
 

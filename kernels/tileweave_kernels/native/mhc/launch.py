@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from tileweave_kernels.mhc_interface import (
+from tileweave_kernels.common.mhc import (
     MhcInputs,
     MhcOptions,
     MhcOutputs,
@@ -15,9 +15,9 @@ from tileweave_kernels.mhc_interface import (
 )
 from tileweave_kernels.native.workers import run_plan
 from tileweave_plan import Direction, Plan
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.mhc import plan_mhc
-from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+from tileweave_plan.mhc.graph import MhcOp, MhcSpec
+from tileweave_plan.sizes import ceil_div
 
 
 class NativeMhc:

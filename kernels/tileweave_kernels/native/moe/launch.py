@@ -7,19 +7,20 @@ from functools import cache, lru_cache
 import torch
 from torch import Tensor
 
-from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import Place
-from tileweave_kernels.host_signals import HostSignals
-from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
-from tileweave_kernels.moe_program import Pass, Program
+from tileweave_kernels.common import observe
+from tileweave_kernels.common.host_signals import HostSignals
+from tileweave_kernels.common.link import Place
+from tileweave_kernels.common.moe import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
+from tileweave_kernels.common.moe_executable import Pass, Program
+from tileweave_kernels.common.sorted_rows import SortedRows
 from tileweave_kernels.native.workers import run_plan
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
-from tileweave_kernels.sorted_rows import SortedRows
 from tileweave_kernels.torch.moe.routing import check_ids, routing_of_sorted, routing_size
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
 from tileweave_plan.moe.activation import GATED
 from tileweave_plan.moe.spec import RANK_TILE
+from tileweave_plan.sizes import ceil_div
 from tileweave_plan.table import task_table
 
 _COLUMNS = 256

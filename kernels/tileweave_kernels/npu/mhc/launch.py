@@ -11,7 +11,7 @@ from tileweave_kernels.torch.mhc import StepFunction, TorchMhc
 from tileweave_kernels.torch.mhc.state import State
 from tileweave_plan import Direction, Plan
 from tileweave_plan.ascend import plan_ascend_mhc
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 
 _TOKENS_A_CORE = 128
 """A launch occupies every core, so a task here stands for one tile on each cube core."""

@@ -5,7 +5,7 @@ import torch
 from tileweave_kernels.torch.mhc import TorchMhc
 from tileweave_plan import Direction, Plan
 from tileweave_plan.ascend import plan_ascend_mhc
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 
 
 class AscendMhc(TorchMhc):

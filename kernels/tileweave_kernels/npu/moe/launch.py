@@ -10,15 +10,15 @@ import torch.distributed as dist
 import torch_npu
 from torch import Tensor
 
-from tileweave_kernels.host_loop import run_tasks
+from tileweave_kernels.common.host_loop import run_tasks
 from tileweave_kernels.npu import operators
 from tileweave_kernels.npu.moe.matmuls import State
 from tileweave_kernels.npu.moe.plans import AscendKernels
 from tileweave_plan import Op, Task
 from tileweave_plan.ascend import AscendMoe
 from tileweave_plan.ascend.launches import launches_of
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe.graph import WEIGHT_GRADS
+from tileweave_plan.sizes import ceil_div
 
 _NUM_WAVES = 4
 """Between ranks, experts go in this many waves, so that one travels while another computes."""

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Grads, Stacks
+from tileweave_kernels.common.moe import Grads, Stacks
 from tileweave_kernels.npu.moe.routing import Traffic
 from tileweave_kernels.torch.moe.matmuls import weight_grad
 from tileweave_plan import Op, Plan

@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave_kernels.host_loop import run_tasks
+from tileweave_kernels.common.host_loop import run_tasks
 from tileweave_kernels.npu.moe.matmuls import State
 from tileweave_kernels.npu.moe.plans import AscendKernels
 from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up, joined
 from tileweave_plan import Op, Task, Tile
 from tileweave_plan.ascend import AscendMoe
-from tileweave_plan.cache import ceil_div
+from tileweave_plan.sizes import ceil_div
 
 
 class TileByTile(AscendKernels):

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import (
+from tileweave_kernels.common.moe import (
     Grads,
     Launch,
     MoeInputs,
@@ -16,11 +16,11 @@ from tileweave_kernels.moe_interface import (
     Stacks,
     WeightGrads,
 )
+from tileweave_kernels.common.workspace import allocate
 from tileweave_kernels.npu.moe.matmuls import State
 from tileweave_kernels.npu.moe.routing import Routes, Traffic, find_routes
 from tileweave_kernels.torch.moe.movement import sum_routes
 from tileweave_kernels.torch.moe.routing import check_ids
-from tileweave_kernels.workspace import allocate
 from tileweave_plan import Direction, Plan, token_bucket
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
 from tileweave_plan.moe import MoeSpec

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 import torch
 
-from tileweave_kernels.host_loop import run_tasks
-from tileweave_kernels.mhc_interface import (
+from tileweave_kernels.common.host_loop import run_tasks
+from tileweave_kernels.common.mhc import (
     MhcInputs,
     MhcOptions,
     MhcOutputs,
@@ -18,7 +18,7 @@ from tileweave_kernels.torch.mhc import forward, mapping, parameter_grad, stream
 from tileweave_kernels.torch.mhc.state import State
 from tileweave_plan import Direction, Plan, Task
 from tileweave_plan.mhc import plan_mhc
-from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+from tileweave_plan.mhc.graph import MhcOp, MhcSpec
 
 type StepFunction = Callable[[State, slice, slice], None]
 

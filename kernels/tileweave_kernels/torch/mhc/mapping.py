@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tileweave_kernels.mhc_interface import MhcOptions
+from tileweave_kernels.common.mhc import MhcOptions
 from tileweave_kernels.torch.mhc.state import State
 
 

@@ -1,27 +1,14 @@
 """The backward's steps toward the parameters. Each takes a tile's tokens and its columns."""
 
-from torch import Tensor
-
 from tileweave_kernels.torch.mhc.state import State
 from tileweave_kernels.torch.mhc.streams_grad import normalised_v
 
 
-def _products(state: State, rows: slice, columns: slice) -> Tensor:
-    return state.shared(normalised_v, rows, columns) * state.grad_block_input[rows, columns].float()
-
-
-def norm_weight_grad(state: State, rows: slice, columns: slice) -> None:
-    state.norm_weight_sums[columns] += state.shared(_products, rows, columns).sum(0)
-
-
-def overlap(state: State, rows: slice, columns: slice) -> None:
-    products = state.shared(_products, rows, columns)
-    state.overlap[rows] += products @ state.norm_weight[columns].float()
-
-
 def norm_grad(state: State, rows: slice, columns: slice) -> None:
-    norm_weight_grad(state, rows, columns)
-    overlap(state, rows, columns)
+    grad = state.grad_block_input[rows, columns].float()
+    products = state.shared(normalised_v, rows, columns) * grad
+    state.norm_weight_sums[columns] += products.sum(0)
+    state.overlap[rows] += products @ state.norm_weight[columns].float()
 
 
 def phi_grad(state: State, rows: slice, columns: slice) -> None:
@@ -39,6 +26,4 @@ def parameter_sum(state: State, rows: slice, columns: slice) -> None:
         state.grad_bias.copy_(state.bias_sums)
 
 
-STEPS = {
-    step.__name__: step for step in (norm_weight_grad, overlap, norm_grad, phi_grad, parameter_sum)
-}
+STEPS = {step.__name__: step for step in (norm_grad, phi_grad, parameter_sum)}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave_kernels.mhc_interface import MhcOptions
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_kernels.common.mhc import MhcOptions
+from tileweave_plan.mhc.graph import MhcSpec
 
 type TileFunction = Callable[[State, slice, slice], Tensor]
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import Stacks
+from tileweave_kernels.common.moe import Stacks
 from tileweave_plan.moe.spec import FP8_BLOCK
 
 _EXPONENT = 0x7F800000

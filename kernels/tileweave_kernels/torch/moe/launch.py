@@ -3,13 +3,13 @@
 import torch
 from torch import Tensor
 
-from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import Place
-from tileweave_kernels.host_loop import run_tasks
-from tileweave_kernels.host_signals import HostSignals
-from tileweave_kernels.moe_interface import Launch, MoeProgram
-from tileweave_kernels.moe_program import Pass, Program
-from tileweave_kernels.sorted_rows import SortedRows
+from tileweave_kernels.common import observe
+from tileweave_kernels.common.host_loop import run_tasks
+from tileweave_kernels.common.host_signals import HostSignals
+from tileweave_kernels.common.link import Place
+from tileweave_kernels.common.moe import Launch, MoeProgram
+from tileweave_kernels.common.moe_executable import Pass, Program
+from tileweave_kernels.common.sorted_rows import SortedRows
 from tileweave_kernels.torch.moe import links, matmuls, movement
 from tileweave_kernels.torch.moe.casts import cast_weights
 from tileweave_kernels.torch.moe.routing import build_routing, routing_of_sorted, routing_size

@@ -9,7 +9,6 @@ from tileweave_kernels.torch.moe.activation import activate, activation_grad, ga
 from tileweave_kernels.torch.moe.casts import cast
 from tileweave_kernels.torch.moe.state import State, TaskFunction, part
 from tileweave_plan import Op, Tile
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe.graph import (
     CASTS,
     ON_BLOCKS,
@@ -22,6 +21,7 @@ from tileweave_plan.moe.graph import (
     terms_of,
 )
 from tileweave_plan.moe.spec import FP8_BLOCK
+from tileweave_plan.sizes import ceil_div
 
 type Split = Callable[[Tensor], Sequence[Tensor]]
 

@@ -10,8 +10,8 @@ The table is int32, and the native backend's too:
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import bad_expert_id
-from tileweave_kernels.sorted_rows import SortedRows
+from tileweave_kernels.common.moe import bad_expert_id
+from tileweave_kernels.common.sorted_rows import SortedRows
 
 
 def routing_size(num_routes: int, num_experts: int) -> int:

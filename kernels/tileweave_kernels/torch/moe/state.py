@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor
 
-from tileweave_kernels.moe_program import Pass
+from tileweave_kernels.common.moe_executable import Pass
 from tileweave_plan import Op, Tile
 from tileweave_plan.moe.graph import AXES, layouts
 

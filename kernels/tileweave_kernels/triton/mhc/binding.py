@@ -15,21 +15,18 @@ import torch
 from torch import Tensor
 from triton import next_power_of_2
 
-from tileweave_kernels.mhc_interface import BUFFER_NAMES, MhcOptions
+from tileweave_kernels.common.mhc import BUFFER_NAMES, MhcOptions
 from tileweave_kernels.triton.mhc.configs import Config, config_of
 from tileweave_kernels.triton.offline import SHARED_MEMORY
 from tileweave_kernels.triton.relaunch import Launcher
 from tileweave_plan import Plan
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
-from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+from tileweave_plan.cache import PLANS_KEPT
+from tileweave_plan.mhc.graph import MhcOp, MhcSpec
+from tileweave_plan.sizes import ceil_div
 
 type Layout = tuple[tuple[int, ...], torch.dtype]
 
 _WORKSPACE_ALIGNMENT = 512
-_SPLIT_OPS = ("streams", "rows", "streams_grad", "columns_grad")
-"""A plan has one of them, whose column tiles each leave a share of a token's sums."""
-
-_NAMES = BUFFER_NAMES | {"backward": (*BUFFER_NAMES["backward"], "block_input")}
 
 
 class Launch(NamedTuple):
@@ -72,23 +69,21 @@ def bind(plan: Plan[MhcSpec], options: MhcOptions, num_tokens: int, arch: int, r
     down = Counter({op.name: ceil_div(num_tokens, op.rows or num_tokens) for op in ops})
     sizes = options._asdict() | {
         "num_tokens": num_tokens,
-        "num_splits": sum(across[name] for name in _SPLIT_OPS),
-        "num_ranges": down["parameter_grad"] + down["columns_grad"],
+        "num_splits": across["streams" if plan.direction == "forward" else "streams_grad"],
+        "num_ranges": down["parameter_grad"],
         "num_logit_sums": down["mapping_grad"],
         "N": spec.num_streams,
         "H": spec.hidden_size,
         "K": spec.num_logits,
         "K_BLOCK": max(next_power_of_2(spec.num_logits), 16),
         "SHIFTED": spec.shifted,
-        "LEAN": plan.target == "sm90_lean",
-        "HELD": 0,
         "NUM_OVERLAPS": across["parameter_grad"],
         "NUM_ITERS": options.num_iters,
         "EPS_INSIDE_SQRT": options.eps_inside_sqrt,
     }
     shared_bytes = SHARED_MEMORY.get(arch, min(SHARED_MEMORY.values()))
     layouts = _layouts(spec, {step for op in ops for step in op.steps}, sizes)
-    names = (*_NAMES[plan.direction], *layouts)
+    names = (*BUFFER_NAMES[plan.direction], *layouts)
     places = {name: index for index, name in enumerate(names)}
     if layouts["packed_phi"] is None:
         places["packed_phi"] = places["phi"]
@@ -112,7 +107,6 @@ def _launch(
         "RUN": rows * config.block // (32 * config.warps),
         "split_blocks": op.columns // config.block,
         "range_blocks": rows // config.block,
-        "range_rows": rows,
     }
     names = config.kernel.arg_names
     buffers = [places[name] for name in names if name not in sizes]
@@ -127,13 +121,13 @@ def _pack(layouts: list[Layout | None]) -> Workspaces:
 
 
 def _layouts(spec: MhcSpec, steps: set[str], sizes: dict[str, Any]) -> dict[str, Layout | None]:
-    """Each workspace's layout, or None where the plan lacks the steps that write it."""
+    """Each workspace's layout, or None where the plan lacks the step that needs it."""
     n, hidden, num_logits = spec.num_streams, spec.hidden_size, spec.num_logits
     num_tokens, num_splits = sizes["num_tokens"], sizes["num_splits"]
     halves, operand = (2, torch.bfloat16) if spec.dtype == "bfloat16" else (1, torch.float32)
 
-    def layout(writers: str, *shape: int, dtype: torch.dtype = torch.float32) -> Layout | None:
-        return None if steps.isdisjoint(writers.split()) else (shape, dtype)
+    def layout(step: str, *shape: int, dtype: torch.dtype = torch.float32) -> Layout | None:
+        return (shape, dtype) if step in steps else None
 
     return {
         "packed_phi": layout("pack_phi", halves, num_logits, n * hidden, dtype=operand),
@@ -145,8 +139,8 @@ def _layouts(spec: MhcSpec, steps: set[str], sizes: dict[str, Any]) -> dict[str,
         "stream_gain": layout("mapping_grad", num_tokens),
         "logit_sums": layout("mapping_grad", sizes["num_logit_sums"], 2, num_logits),
         "phi_sums": layout("phi_grad", sizes["num_ranges"], num_logits, n * hidden),
-        "norm_weight_sums": layout("norm_grad norm_weight_grad", sizes["num_ranges"], hidden),
+        "norm_weight_sums": layout("norm_grad", sizes["num_ranges"], hidden),
         "overlap_sums": layout("norm_grad", sizes["NUM_OVERLAPS"], num_tokens),
-        "overlap": layout("overlap_sum overlap", num_tokens),
+        "overlap": layout("overlap_sum", num_tokens),
         "mix_sums": layout("mix_sum", num_splits, num_logits, num_tokens),
     }

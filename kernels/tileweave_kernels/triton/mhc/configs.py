@@ -4,15 +4,8 @@ from typing import Any, NamedTuple
 
 from triton import next_power_of_2
 
-from tileweave_kernels.triton.mhc import (
-    forward,
-    lean_forward,
-    lean_grad,
-    mapping,
-    parameter_grad,
-    streams_grad,
-)
-from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+from tileweave_kernels.triton.mhc import forward, mapping, parameter_grad, streams_grad
+from tileweave_plan.mhc.graph import MhcOp, MhcSpec
 
 
 class Config(NamedTuple):
@@ -41,9 +34,6 @@ def config_of(op: MhcOp, spec: MhcSpec, shared_bytes: int, run: int) -> Config:
         "overlap_sum": Config(streams_grad.overlap_sum_kernel),
         "streams_grad": Config(streams_grad.streams_grad_kernel, 4, 32),
         "mix_sum": Config(streams_grad.mix_sum_kernel),
-        "rows": Config(lean_forward.rows_kernel, 8, *((64, 4) if op.rows == 32 else (128, 2))),
-        "overlap": Config(lean_grad.overlap_kernel, row_warps),
-        "columns_grad": Config(lean_grad.columns_grad_kernel, 8, 16, 3),
     }
     if spec.has_wide_tiles:
         warps, stages = 8 if op.rows == 64 else 4, 3 if shared_bytes > 200_000 else 1

@@ -9,9 +9,6 @@ from tileweave_kernels.triton.mhc.tiles import (
     load,
     load_each,
     narrow,
-    opaque,
-    paired,
-    pushed,
     side_by_side,
     store,
     store_halves,
@@ -60,13 +57,11 @@ def streams_kernel(
     BLOCK: tl.constexpr,
     STAGES: tl.constexpr,
     GROUP: tl.constexpr,
-    HELD: tl.constexpr,
-) -> tl.tuple:
+) -> None:
     """Post-mix, projection and the shifted form's input mix, from one read of the streams.
 
     Leaves this split's share of the projection and of the sum of squares in `projection_sums`,
-    which is [splits, T, K + 1]. `rows_kernel` has it return `HELD` tiles, `paired`: those of the
-    input mix, which it then does not store, or else of the first stream.
+    which is [splits, T, K + 1].
     """
     dtype: tl.constexpr = residual.dtype.element_ty
     row, split = task_tile(num_splits)
@@ -82,11 +77,8 @@ def streams_kernel(
     HALVES: tl.constexpr = 2 if dtype == tl.bfloat16 else 1
     stacked = tl.arange(0, HALVES * K_BLOCK)[:, None]
     phi_rows = (stacked // K_BLOCK * K + stacked % K_BLOCK) * (N * H)
-    projected = tl.zeros((HALVES * K_BLOCK, max(ROWS, 16)), tl.float32)
+    projected = tl.zeros((HALVES * K_BLOCK, ROWS), tl.float32)
     squares = tl.zeros((ROWS, BLOCK), tl.float32)
-    held: tl.tuple = ()
-    for _ in tl.static_range(HELD):
-        held += (tl.zeros((ROWS, BLOCK // 2), tl.uint32),)
 
     last = tl.minimum((split + 1) * split_blocks, tl.cdiv(H, BLOCK))
     for block in tl.range(split * split_blocks, last, num_stages=STAGES):
@@ -101,7 +93,7 @@ def streams_kernel(
             stream = sources[i]
             if previous_output is not None:
                 stream = combine(mix, i, N, sources) + post[i] * output
-            rounded += (opaque(narrow(stream, dtype)) if HELD > 0 else narrow(stream, dtype),)
+            rounded += (narrow(stream, dtype),)
             streams += (widen(rounded[i]),)
             squares += streams[i] * streams[i]
         if packed_phi is not None:
@@ -112,29 +104,20 @@ def streams_kernel(
             for first in tl.static_range(0, N, GROUP):
                 phi_offsets = phi_rows + (first + wide // BLOCK) * H + phi_columns
                 phi = tl.load(packed_phi + phi_offsets, phi_mask, 0.0)
-                flat = tl.trans(side_by_side(rounded, first, GROUP))
-                if ROWS == 8:  # Hopper's tensor cores want 16.
-                    flat = tl.interleave(flat, tl.zeros_like(flat))
-                projected = dot(phi, flat, projected, dtype)
+                flat = side_by_side(rounded, first, GROUP)
+                projected = dot(phi, tl.trans(flat), projected, dtype)
         if previous_output is not None:
             for i in tl.static_range(N):
                 tl.store(new_residual + tokens * (N * H) + columns + i * H, rounded[i], mask)
-        kept = rounded[0]
         if previous_pre_mix is not None:
-            kept = narrow(combine(pre, 0, 1, streams), dtype)
-        if HELD > 0:
-            held = pushed(held, paired(kept))
-        elif previous_pre_mix is not None:
-            tl.store(block_input + tokens * H + columns, kept, mask)
+            store(block_input + tokens * H + columns, combine(pre, 0, 1, streams), mask)
 
     if packed_phi is not None:
-        PARTS: tl.constexpr = projected.numel // (ROWS * K_BLOCK)
-        projected = tl.sum(tl.reshape(tl.trans(projected), (ROWS, PARTS, K_BLOCK)), 1)
+        projected = tl.sum(tl.reshape(tl.trans(projected), (ROWS, HALVES, K_BLOCK)), 1)
         sums = projection_sums + (split.to(tl.int64) * num_tokens + tokens) * (K + 1)
         logits = tl.arange(0, K_BLOCK)[None, :]
         tl.store(sums + logits, projected, live & (logits < K))
         tl.store(sums + K, tl.sum(squares, 1, keep_dims=True), live)
-    return held
 
 
 @triton.jit

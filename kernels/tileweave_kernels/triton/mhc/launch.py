@@ -1,4 +1,4 @@
-"""Runs an `sm90` or `sm90_lean` plan: one launch for each op, with a program for each task.
+"""Runs an `sm90` plan: one launch for each op, in the plan's order, with a program for each task.
 
 Stream order stands in for the plan's events, and tasks past the last token are not launched.
 """
@@ -10,16 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave_kernels.mhc_interface import (
-    MhcInputs,
-    MhcOptions,
-    MhcOutputs,
-    MhcSaved,
-    MhcSavedWithInput,
-    spec_of,
-)
+from tileweave_kernels.common.mhc import MhcInputs, MhcOptions, MhcOutputs, MhcSaved
 from tileweave_kernels.triton.mhc.binding import Bound, bind
-from tileweave_kernels.triton.moe.tiling import mhc_lean, mhc_run
 from tileweave_kernels.triton.offline import compiling_only, gpu_of
 from tileweave_kernels.triton.relaunch import (
     ALIGNMENT,
@@ -28,9 +20,10 @@ from tileweave_kernels.triton.relaunch import (
     on_device,
     through_triton,
 )
+from tileweave_kernels.triton.tile_table import mhc_run
 from tileweave_plan import Direction, Plan
-from tileweave_plan.mhc import has_lean_plan, plan_mhc
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc import plan_mhc
+from tileweave_plan.mhc.graph import MhcSpec
 
 _MOST_STREAMS = 8
 _PARAMETERS = range(MhcInputs._fields.index("phi"), len(MhcInputs._fields))
@@ -43,14 +36,9 @@ class TritonMhc:
                 f"residual has {spec.num_streams} streams, and backend 'triton' takes at most "
                 f"{_MOST_STREAMS}; pass backend='torch'"
             )
-        arch = gpu_of(device).arch
-        if mhc_run(arch) > 64:  # A tile holds as many values.
+        if mhc_run(gpu_of(device).arch) > 64:  # A tile holds as many values.
             spec = replace(spec, token_tile=min(spec.token_tile or 32, 32))
-        lean = spec.hidden_size <= mhc_lean(arch, direction) and has_lean_plan(spec)
-        return plan_mhc(spec, direction, "sm90_lean" if lean else "sm90")
-
-    def wants_block_input(self, inputs: MhcInputs) -> bool:
-        return _reads_block_input(self.plan(spec_of(inputs, 1), "backward", inputs.residual.device))
+        return plan_mhc(spec, direction, "sm90")
 
     def forward(
         self,
@@ -71,14 +59,7 @@ class TritonMhc:
         grad_outputs: MhcOutputs,
         grad_inputs: MhcInputs,
     ) -> None:
-        block_input = saved.block_input if isinstance(saved, MhcSavedWithInput) else None
-        if block_input is None and _reads_block_input(plan):
-            plan = plan_mhc(plan.spec, "backward", "sm90")
-        _run(plan, options, inputs, (*saved, *grad_outputs, *grad_inputs, block_input))
-
-
-def _reads_block_input(plan: Plan[MhcSpec]) -> bool:
-    return plan.target == "sm90_lean" and any("block_input" in op.reads for op in plan.ops)
+        _run(plan, options, inputs, (*saved, *grad_outputs, *grad_inputs))
 
 
 def _run(

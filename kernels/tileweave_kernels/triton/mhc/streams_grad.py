@@ -28,12 +28,10 @@ def pre_grad_kernel(
     norm_weight: tl.tensor,
     statistics: tl.tensor,
     pre_sums: tl.tensor,
-    overlap: tl.tensor,
     N: tl.constexpr,
     H: tl.constexpr,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
-    LEAN: tl.constexpr,
 ) -> None:
     """The gradient that the classic form's input mix sends to one token's pre mix."""
     token = tl.program_id(0).to(tl.int64)
@@ -51,10 +49,7 @@ def pre_grad_kernel(
 
     if norm_weight is not None:
         scale = tl.load(statistics + token * (K + 2) + K + 1)
-        shared = tl.sum(combine(weights, 0, 1, with_grad)) * scale
-        along = shared * scale / H
-        if LEAN:
-            tl.store(overlap + token, shared)
+        along = tl.sum(combine(weights, 0, 1, with_grad)) * scale * scale / H
     for i in tl.static_range(N):
         if norm_weight is not None:
             total = scale * tl.sum(with_grad[i] - along * with_v[i])
@@ -77,31 +72,6 @@ def overlap_sum_kernel(
     mask = (tokens < num_tokens) & (shares < NUM_OVERLAPS)
     total = tl.sum(tl.load(overlap_sums + shares * num_tokens + tokens, mask, 0.0), 0)
     tl.store(overlap + tokens, total, tokens < num_tokens)
-
-
-@triton.jit
-def post_mixed(mix: tl.tuple, post: tl.tuple, sources: tl.tuple, output: tl.tensor) -> tl.tuple:
-    """The streams, not rounded."""
-    streams: tl.tuple = ()
-    for i in tl.static_range(len(sources)):
-        streams += (combine(mix, i, len(sources), sources) + post[i] * output,)
-    return streams
-
-
-@triton.jit
-def store_source_grads(
-    targets: tl.tuple,
-    mix: tl.tuple,
-    post: tl.tuple,
-    grads: tl.tuple,
-    H: tl.constexpr,
-    mask: tl.tensor,
-) -> None:
-    """Takes the streams' gradients back through `post_mixed`, to the residual and the output."""
-    grad_residual, grad_output = targets
-    for j in tl.static_range(len(grads)):
-        store(grad_residual + j * H, combine(mix, j * len(grads), 1, grads), mask)
-    store(grad_output, combine(post, 0, 1, grads), mask)
 
 
 @triton.jit
@@ -175,7 +145,9 @@ def streams_grad_kernel(
         sources = load_each(residual + several, N, H, mask)
         if previous_output is not None:
             output = load(previous_output + single, mask)
-            streams = post_mixed(mix, post, sources, output)
+            streams: tl.tuple = ()
+            for i in tl.static_range(N):
+                streams += (combine(mix, i, N, sources) + post[i] * output,)
         else:
             streams = sources
 
@@ -203,8 +175,9 @@ def streams_grad_kernel(
             # Adding zero gives these sums the gradients' layout, so the streams are built once.
             pre_sums = add_products(pre_sums, (grad_v + 0 * grads[0],), streams)
         if previous_output is not None:
-            targets = (grad_residual + several, grad_previous_output + single)
-            store_source_grads(targets, mix, post, grads, H, mask)
+            for j in tl.static_range(N):
+                store(grad_residual + several + j * H, combine(mix, j * N, 1, grads), mask)
+            store(grad_previous_output + single, combine(post, 0, 1, grads), mask)
             post_sums = add_products(post_sums, (output,), grads)
             residual_mix_sums = add_products(residual_mix_sums, sources, grads)
         else:

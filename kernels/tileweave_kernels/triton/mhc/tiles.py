@@ -38,34 +38,6 @@ def widen(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def opaque(tile: tl.tensor) -> tl.tensor:
-    """The same values, whose origin the compiler forgets.
-
-    It can then neither compute them again in another layout nor keep what they were made from.
-    """
-    if INTERPRETED:
-        return tile
-    else:
-        count: tl.constexpr = 32 // tile.dtype.primitive_bitwidth
-        code: tl.constexpr = "mov.b32 $0, $1;"
-        return tl.inline_asm_elementwise(code, "=r,r", [tile], tile.dtype, False, count)
-
-
-@triton.jit
-def paired(tile: tl.tensor) -> tl.tensor:
-    """A BF16 tile with two columns in each register, where a loop would carry one."""
-    bits = tile.to(tl.uint16, bitcast=True).to(tl.uint32)
-    even, odd = tl.split(tl.reshape(bits, (tile.shape[0], tile.shape[1] // 2, 2)))
-    return even | odd << 16
-
-
-@triton.jit
-def unpaired(pairs: tl.tensor) -> tl.tensor:
-    """In FP32."""
-    return tl.interleave(pairs << 16, pairs >> 16 << 16).to(tl.float32, bitcast=True)
-
-
-@triton.jit
 def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
 
@@ -108,17 +80,6 @@ def side_by_side(tiles: tl.tuple, FIRST: tl.constexpr, COUNT: tl.constexpr) -> t
         right = side_by_side(tiles, FIRST + COUNT // 2, COUNT // 2)
         pair = tl.permute(tl.join(left, right), (0, 2, 1))
         return tl.reshape(pair, (left.shape[0], 2 * left.shape[1]))
-
-
-@triton.jit
-def apart(tile: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
-    """The inverse of `side_by_side`."""
-    if COUNT == 1:
-        return (tile,)
-    else:
-        pair = tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2))
-        left, right = tl.split(tl.permute(pair, (0, 2, 1)))
-        return apart(left, COUNT // 2) + apart(right, COUNT // 2)
 
 
 @triton.jit
@@ -183,17 +144,6 @@ def zeros_each(COUNT: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -
     for _ in tl.static_range(COUNT):
         tiles += (tl.zeros((ROWS, COLUMNS), tl.float32),)
     return tiles
-
-
-@triton.jit
-def pushed(tiles: tl.tuple, last: tl.tensor) -> tl.tuple:
-    """All but the first of `tiles`, then `last`: a loop cannot index registers, so they move up."""
-    moved: tl.tuple = ()
-    for index in tl.static_range(1, len(tiles)):
-        # Triton does not pipeline a loop that hands a value on untouched.
-        moved += (opaque(tiles[index]),)
-    moved += (last,)
-    return moved
 
 
 @triton.jit

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileweave_kernels.moe_program import Pass
+from tileweave_kernels.common.moe_executable import Pass
 from tileweave_kernels.triton.moe.fp8.tiles import Tiles, bind_tiles, decoded
 from tileweave_kernels.triton.moe.operands import View, bind, is_aligned
 from tileweave_kernels.triton.moe.stages import Casts, Stage, Storage, Variant

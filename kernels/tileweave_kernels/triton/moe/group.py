@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tileweave_kernels.ep_interface import Link
-from tileweave_kernels.status import RECORD_SIZE
+from tileweave_kernels.common.link import Link
+from tileweave_kernels.common.status import RECORD_SIZE
 from tileweave_kernels.triton.constants import as_constants
 from tileweave_kernels.triton.moe import barrier, failures, segments
 from tileweave_kernels.triton.moe.routing import build_routing, new_table
 from tileweave_kernels.triton.relaunch import launch, signature
 from tileweave_plan import Plan, codec
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import MoeSplit
+from tileweave_plan.sizes import ceil_div
 
 _LONGEST_TIMEOUT_MS = 2**31 - 1
 
@@ -48,7 +49,7 @@ class Peers(NamedTuple):
     segments: Tensor
     timed_out: Tensor
     refused: Tensor
-    alarm: Tensor
+    watchdog: Tensor
 
 
 class Tables(NamedTuple):
@@ -76,7 +77,7 @@ def peers_of(link: Link, rank: int, tables: Tables) -> Peers:
     home, device = link.windows[rank], link.addresses.device
     return Peers(
         addresses=link.addresses,
-        alarm=link.alarm,
+        watchdog=link.watchdog,
         agreed_counts=tables.agreed_counts,
         segments=tables.segments,
         timed_out=failures.TIMED_OUT.record(device),

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import Link, Place
-from tileweave_kernels.moe_interface import Launch, MoeProgram
-from tileweave_kernels.moe_program import Pass, Program
-from tileweave_kernels.sorted_rows import SortedRows
-from tileweave_kernels.status import raise_deferred
+from tileweave_kernels.common import observe
+from tileweave_kernels.common.link import Link, Place
+from tileweave_kernels.common.moe import Launch, MoeProgram
+from tileweave_kernels.common.moe_executable import Pass, Program
+from tileweave_kernels.common.sorted_rows import SortedRows
+from tileweave_kernels.common.status import raise_deferred
 from tileweave_kernels.triton.constants import as_constants
 from tileweave_kernels.triton.moe import binding, failures, group, routing, workers
 from tileweave_kernels.triton.moe.binding import Buffers, Call
@@ -29,7 +29,6 @@ from tileweave_kernels.triton.moe.stages import (
     stages_of,
 )
 from tileweave_kernels.triton.moe.task_table import build_task_table
-from tileweave_kernels.triton.moe.tiling import COPIES, Tiling, tiling_for
 from tileweave_kernels.triton.offline import gpu_of
 from tileweave_kernels.triton.relaunch import (
     back_to_back,
@@ -38,10 +37,12 @@ from tileweave_kernels.triton.relaunch import (
     signature,
     through_triton,
 )
+from tileweave_kernels.triton.tile_table import COPIES, Tiling, tiling_for
 from tileweave_plan import Direction, Plan
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import MoeSpec, max_blocks
 from tileweave_plan.moe.graph import FP8, ON_EXPERTS, Layout
+from tileweave_plan.sizes import ceil_div
 
 WORKERS_AN_SM = 4  # Those that do not fit start late, find no ticket and leave.
 MAX_POLLS = 2**25

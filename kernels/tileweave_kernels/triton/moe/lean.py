@@ -2,13 +2,7 @@
 
 from dataclasses import replace
 
-from tileweave_kernels.triton.moe.tiling import Table, Tiling, built_in_table
-from tileweave_plan.mhc.schedule import MOST_LEAN_HIDDEN_SIZE
-
-LEAN_MHC = Table(
-    {}, mhc_lean_forward=MOST_LEAN_HIDDEN_SIZE, mhc_lean_backward=MOST_LEAN_HIDDEN_SIZE
-)
-"""Both passes of mHC on their lean plans, wherever they have one."""
+from tileweave_kernels.triton.tile_table import Tiling, built_in_table
 
 
 def lean_tiling(kind: str) -> Tiling:

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import torch
 
-from tileweave_kernels.ep_interface import Link, Place, window_fields
-from tileweave_kernels.moe_interface import Experts, Launch, MoeInputs, WeightGrads
+from tileweave_kernels.common.link import Link, Place, window_fields
+from tileweave_kernels.common.moe import Experts, Launch, MoeInputs, WeightGrads
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
-from tileweave_kernels.triton.moe.tiling import Tiling
+from tileweave_kernels.triton.tile_table import Tiling
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import MoeSpec
 

@@ -20,13 +20,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tileweave_kernels.moe_interface import bad_expert_id
-from tileweave_kernels.sorted_rows import SortedRows, bad_counts
-from tileweave_kernels.status import DeferredError
+from tileweave_kernels.common.moe import bad_expert_id
+from tileweave_kernels.common.sorted_rows import SortedRows, bad_counts
+from tileweave_kernels.common.status import DeferredError
 from tileweave_kernels.triton.device import report
-from tileweave_kernels.triton.moe.tiling import BLOCK_ROWS
 from tileweave_kernels.triton.relaunch import launch, signature
-from tileweave_plan.cache import ceil_div
+from tileweave_kernels.triton.tile_table import BLOCK_ROWS
+from tileweave_plan.sizes import ceil_div
 
 _MOST_ROWS = tl.constexpr(max(BLOCK_ROWS))
 _CHUNK = tl.constexpr(128)

@@ -81,7 +81,7 @@ def poll(
             nap()
             short = target - tl.atomic_add(word, 0, sem="acquire", scope="sys")
             polls += 1
-            alarm = tl.load(peers.alarm, polls % _POLLS_A_LOOK == 0, 0, volatile=True)
+            alarm = tl.load(peers.watchdog, polls % _POLLS_A_LOOK == 0, 0, volatile=True)
             # Each thread reads its own time. One thread runs the atomic, and all get its answer.
             expired = ((now() > deadline) | (alarm != 0)) & (short > 0)
             stop = tl.atomic_or(_health(peers, G), expired.to(tl.int32), sem="relaxed")
@@ -91,7 +91,7 @@ def poll(
 @triton.jit
 def why_ended(peers: tl.tuple, timeout_ms: tl.tensor) -> tl.tensor:
     """For a failed wait's report: its limit, or minus the alarm."""
-    alarm = tl.load(peers.alarm, volatile=True)
+    alarm = tl.load(peers.watchdog, volatile=True)
     return tl.where(alarm != 0, -alarm, timeout_ms)
 
 

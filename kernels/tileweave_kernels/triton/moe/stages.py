@@ -8,9 +8,8 @@ from triton import next_power_of_2
 from tileweave_kernels.triton.moe.fp8.tiles import Tiles, count_tiles
 from tileweave_kernels.triton.moe.fp8.weights import tiles_of_weights
 from tileweave_kernels.triton.moe.operands import View, fits_tma
-from tileweave_kernels.triton.moe.tiling import OpTile, Tiling
+from tileweave_kernels.triton.tile_table import OpTile, Tiling
 from tileweave_plan import Op, Plan
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
 from tileweave_plan.moe.graph import (
     CASTS,
@@ -26,6 +25,7 @@ from tileweave_plan.moe.graph import (
     terms_of,
 )
 from tileweave_plan.moe.spec import FP8_BLOCK, RANK_TILE, Problem
+from tileweave_plan.sizes import ceil_div
 
 _COMBINE_TOKENS = 8
 _MOVED_COLUMNS = 512

@@ -157,7 +157,7 @@ def work(
     sizes: tl.tuple,
     num_tasks: tl.tensor,
     tail: tl.tensor,
-    patience: tl.tensor,
+    timeout: tl.tensor,
     label: tl.tensor,
     operands: tl.tuple,
     P: tl.constexpr,
@@ -165,7 +165,7 @@ def work(
 ) -> None:
     """The megakernel's loop. Workers draw tickets from `queue.counters[0]`. The tasks are in
     topological order, so what one waits for has been drawn by a worker that is running, however
-    few of them there are. A wait ends after `patience` polls, or in a group milliseconds.
+    few of them there are. A wait ends after `timeout` polls, or in a group milliseconds.
 
     In a group, a task whose wait fails neither runs nor signals, so no rank takes wrong rows for
     right ones. Where that leaves tokens without a result, they get NaN.
@@ -189,13 +189,13 @@ def work(
             if peers is None:
                 ready: tl.constexpr = True
                 if counter > 0:
-                    count = wait_here(queue.counters + counter, threshold, patience)
+                    count = wait_here(queue.counters + counter, threshold, timeout)
                     if count < threshold:
                         report(queue.record, (_TIMED_OUT, index, counter - 1, count, threshold))
                         tl.atomic_max(queue.counters, num_tickets, sem="relaxed")
                     _before_reading(P)
             else:
-                ready = wait_for_peers(peers, task, num_tasks - index, running, patience, G)
+                ready = wait_for_peers(peers, task, num_tasks - index, running, timeout, G)
                 _before_reading(P)
             if ready:
                 stamp(queue.times, index, STARTED)
@@ -221,7 +221,7 @@ def work(
                 task = task_at(queue.tasks, failed // 2)
                 expert = _expert_of(task, call, sizes, P, G)
                 named = label.to(tl.int64) << 32 | failed
-                report_wait(peers, task, failed % 2, named, expert, sizes.rank, patience, G)
+                report_wait(peers, task, failed % 2, named, expert, sizes.rank, timeout, G)
 
 
 @triton.jit
@@ -278,13 +278,13 @@ def _spoil(out: tl.tensor, num_tokens: tl.tensor, run: tl.tensor, S: tl.constexp
     fill_rows(out, run * S.rows, tl.minimum(run * S.rows + S.rows, num_tokens), float("nan"), S)
 
 
-_COUNTS = "num_tokens, num_rows, rank, num_tasks, tail, patience, label"
+_COUNTS = "num_tokens, num_rows, rank, num_tasks, tail, timeout, label"
 _ENTRY = """
 def megakernel(
     call, source, peers, queue, {counts}, {parameters}, P: tl.constexpr, G: tl.constexpr
 ):
     sizes, operands = Sizes(num_tokens, num_rows, rank), ({operands},)
-    work(call, source, peers, queue, sizes, num_tasks, tail, patience, label, operands, P, G)
+    work(call, source, peers, queue, sizes, num_tasks, tail, timeout, label, operands, P, G)
 """
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave_kernels.observe import PassRecord, global_rank, watching
+from tileweave_kernels.common.observe import PassRecord, global_rank, watching
 from tileweave_plan import Op
 from tileweave_plan.moe.graph import AXES, ON_BLOCKS, ON_EXPERTS, SENDS
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from tileweave_kernels.observe import PassRecord, global_rank, watching
+from tileweave_kernels.common.observe import PassRecord, global_rank, watching
 from tileweave_plan import Task
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe.graph import ON_BLOCKS, ON_EXPERTS
+from tileweave_plan.sizes import ceil_div
 from tileweave_plan.trace import Span, chrome_trace
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from tileweave.machinery import first_order, is_traced, no_grad, refuse_transforms
 from tileweave.mhc.ops import NUM_INPUTS, backward_op, computed_results, forward_op, settings_of
-from tileweave.mhc.run import Settings, run_backward, run_forward, wants_block_input
-from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
+from tileweave.mhc.run import Settings, run_backward, run_forward
+from tileweave_kernels.common.mhc import MhcInputs, MhcOutputs
 
 
 def boundary(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tensor | None]:
@@ -28,19 +28,13 @@ def boundary(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tensor 
 
 
 def gradients(
-    grads: MhcOutputs,
-    inputs: MhcInputs,
-    kept: Sequence[Any],
-    settings: Settings,
-    block_input: Tensor | None = None,
+    grads: MhcOutputs, inputs: MhcInputs, kept: Sequence[Any], settings: Settings
 ) -> Sequence[Tensor | None]:
     """Of the inputs. `kept` is new_residual, pre_mix and the statistics."""
     new_residual, pre_mix, statistics = kept
     with no_grad():
         if not is_traced(inputs.residual, *grads):
-            return run_backward(
-                grads, inputs, new_residual, pre_mix, statistics, settings, block_input
-            )
+            return run_backward(grads, inputs, new_residual, pre_mix, statistics, settings)
         results = backward_op(*inputs, *grads, *kept, *settings.flat())
     return [None if x is None else grad for x, grad in zip(inputs, results, strict=True)]
 
@@ -50,8 +44,7 @@ class _Boundary(torch.autograd.Function):
     def forward(ctx: Any, settings: Settings, *tensors: Any) -> tuple[Tensor | None, ...]:
         inputs = MhcInputs(*tensors)
         outputs, statistics = run_forward(inputs, settings)
-        watched = _watch(ctx, outputs.block_input) if wants_block_input(inputs, settings) else None
-        _save(ctx, settings, inputs, outputs, statistics, watched)
+        _save(ctx, settings, inputs, outputs, statistics)
         streams, *others = outputs
         return inputs.residual if streams is None else streams, *others, statistics
 
@@ -60,41 +53,20 @@ class _Boundary(torch.autograd.Function):
         return None, *_differentiate(ctx, grads)
 
 
-def _watch(ctx: Any, block_input: Any) -> Tensor | None:
-    """An alias to save. The backward can do without it, so a write in place must be no error."""
-    if block_input.is_inference():
-        return None
-    # This shares the result's count of writes, and not its memory, which a hook may want to free.
-    ctx.watcher, ctx.version = block_input.detach(), block_input._version
-    ctx.watcher.data = block_input.new_empty(0)
-    return block_input.data
-
-
-def _if_unchanged(ctx: Any, watched: Tensor | None) -> Tensor | None:
-    if watched is None or ctx.watcher._version != ctx.version:
-        return None
-    return watched if watched.untyped_storage().nbytes() else None
-
-
 def _save(
-    ctx: Any,
-    settings: Settings,
-    inputs: MhcInputs,
-    outputs: MhcOutputs,
-    statistics: Tensor | None,
-    watched: Tensor | None = None,
+    ctx: Any, settings: Settings, inputs: MhcInputs, outputs: MhcOutputs, statistics: Tensor | None
 ) -> None:
     ctx.settings = settings
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs, outputs.new_residual, outputs.pre_mix, statistics, watched)
+    ctx.save_for_backward(*inputs, outputs.new_residual, outputs.pre_mix, statistics)
     if statistics is not None:
         ctx.mark_non_differentiable(statistics)
 
 
 def _differentiate(ctx: Any, grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    saved, grad_outputs = ctx.saved_tensors, MhcOutputs(*grads[:-1])
-    inputs, (*kept, watched) = MhcInputs(*saved[:NUM_INPUTS]), saved[NUM_INPUTS:]
-    results = gradients(grad_outputs, inputs, kept, ctx.settings, _if_unchanged(ctx, watched))
+    (*inputs, new_residual, pre_mix, statistics), (*grad_outputs, _) = ctx.saved_tensors, grads
+    kept = (new_residual, pre_mix, statistics)
+    results = gradients(MhcOutputs(*grad_outputs), MhcInputs(*inputs), kept, ctx.settings)
     return first_order("mega_mhc", results, (*grad_outputs, *inputs))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tileweave.machinery import ACTIVATION_DTYPES, check_counts
 from tileweave.mhc.run import Settings
-from tileweave_kernels.mhc_interface import MhcInputs, MhcOptions, MhcOutputs
+from tileweave_kernels.common.mhc import MhcInputs, MhcOptions, MhcOutputs
 
 _PREVIOUS = ("previous_output", "previous_post_mix", "previous_residual_mix")
 

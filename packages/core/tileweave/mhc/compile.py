@@ -8,8 +8,8 @@ from torch import Tensor
 from tileweave.backends import load_backend
 from tileweave.machinery import check_counts
 from tileweave.mhc.checks import checked_inputs, checked_settings
-from tileweave.mhc.run import Settings, run_backward, run_forward, wants_block_input
-from tileweave_kernels.mhc_interface import MhcInputs
+from tileweave.mhc.run import Settings, run_backward, run_forward
+from tileweave_kernels.common.mhc import MhcInputs
 
 
 def precompile_mhc(
@@ -67,8 +67,6 @@ def _both_passes(inputs: MhcInputs, settings: Settings) -> None:
         pre_mix=outputs.pre_mix if shifted else None,
     )
     kept = (outputs.new_residual, outputs.pre_mix, statistics)
-    block_inputs = [None, outputs.block_input] if wants_block_input(inputs, settings) else [None]
-    for block_input in block_inputs:
-        run_backward(grads, inputs, *kept, settings, block_input)
-        if inputs.previous_output is None:  # Its caller may go on with the residual it passed in.
-            run_backward(grads._replace(new_residual=None), inputs, *kept, settings, block_input)
+    run_backward(grads, inputs, *kept, settings)
+    if inputs.previous_output is None:  # Its caller may go on with the residual that it passed in.
+        run_backward(grads._replace(new_residual=None), inputs, *kept, settings)

@@ -10,7 +10,7 @@ from torch import Tensor
 from tileweave.mhc.autograd import boundary, gradients
 from tileweave.mhc.checks import check_grads, checked_inputs, checked_settings
 from tileweave.mhc.run import Settings
-from tileweave_kernels.mhc_interface import MhcInputs, MhcOutputs
+from tileweave_kernels.common.mhc import MhcInputs, MhcOutputs
 
 _NUM_PER_TOKEN = 5
 """The first five inputs, like all five results, have the leading axes."""

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from tileweave.mhc.run import Settings, run_backward, run_forward
-from tileweave_kernels.mhc_interface import MhcInputs, MhcOptions, MhcOutputs, allocate_outputs
+from tileweave_kernels.common.mhc import MhcInputs, MhcOptions, MhcOutputs, allocate_outputs
 
 _INPUTS = ", ".join(
     f"Tensor{'' if name == 'residual' else '?'} {name}" for name in MhcInputs._fields

@@ -7,18 +7,17 @@ from torch import Tensor
 
 from tileweave.backends import select_backend
 from tileweave.machinery import dense
-from tileweave_kernels.mhc_interface import (
+from tileweave_kernels.common.mhc import (
     MhcInputs,
     MhcKernels,
     MhcOptions,
     MhcOutputs,
-    MhcSavedWithInput,
     allocate_outputs,
     saved_of,
     spec_of,
 )
 from tileweave_plan import Direction, Plan, token_bucket
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 
 
 class Settings(NamedTuple):
@@ -44,14 +43,6 @@ def run_forward(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tens
     return outputs, statistics
 
 
-def wants_block_input(inputs: MhcInputs, settings: Settings) -> bool:
-    """Whether the backward would read less if it were given that result."""
-    if inputs.previous_pre_mix is None:
-        return False
-    kernels = _kernels(inputs, settings)
-    return hasattr(kernels, "wants_block_input") and kernels.wants_block_input(inputs)
-
-
 def run_backward(
     grads: MhcOutputs,
     inputs: MhcInputs,
@@ -59,7 +50,6 @@ def run_backward(
     pre_mix: Tensor | None,
     statistics: Tensor | None,
     settings: Settings,
-    block_input: Tensor | None = None,
 ) -> MhcInputs:
     """A gradient for every input that is not None. A missing output gradient counts as zero."""
     if not inputs.residual.shape[0]:
@@ -71,23 +61,17 @@ def run_backward(
     kept = _contiguous(MhcOutputs(new_residual, pre_mix, None, None, None))
     grad_inputs = MhcInputs._make([None if x is None else torch.empty_like(x) for x in inputs])
     saved = saved_of(inputs, kept, dense(statistics, "the statistics"))
-    if block_input is not None:
-        saved = MhcSavedWithInput(*saved)
-        saved.block_input = block_input.contiguous()
     kernels.backward(plan, settings.options, inputs, saved, _contiguous(grads), grad_inputs)
     return grad_inputs
-
-
-def _kernels(inputs: MhcInputs, settings: Settings) -> MhcKernels:
-    return settings.kernels or select_backend(settings.backend, inputs.residual.device).mhc
 
 
 def _planned(
     inputs: MhcInputs, settings: Settings, direction: Direction
 ) -> tuple[MhcKernels, Plan[MhcSpec]]:
-    kernels = _kernels(inputs, settings)
+    device = inputs.residual.device
+    kernels = settings.kernels or select_backend(settings.backend, device).mhc
     spec = spec_of(inputs, token_bucket(inputs.residual.shape[0]), settings.token_tile)
-    return kernels, kernels.plan(spec, direction, inputs.residual.device)
+    return kernels, kernels.plan(spec, direction, device)
 
 
 def _contiguous[Tensors: (MhcInputs, MhcOutputs)](tensors: Tensors) -> Tensors:

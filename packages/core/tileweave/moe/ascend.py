@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tileweave.moe.run import Exchange, Operands
-from tileweave_kernels.moe_interface import Grads
+from tileweave_kernels.common.moe import Grads
 from tileweave_kernels.npu.moe.plans import AscendKernels, Kept, RoutedInputs
 from tileweave_kernels.npu.moe.routing import Routes
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from tileweave.backends import check_fp8_backend
 from tileweave.machinery import ACTIVATION_DTYPES
 from tileweave.moe.parameters import ADDED, check_shapes, checked_main_grads, name_parameters
-from tileweave_kernels.moe_interface import Stacks
+from tileweave_kernels.common.moe import Stacks
 from tileweave_plan.moe.activation import Activation, activation_of
 from tileweave_plan.moe.spec import FP8_RECIPES
 

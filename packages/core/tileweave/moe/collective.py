@@ -21,15 +21,15 @@ from tileweave.moe.run import ONE_RANK, Exchange, Operands
 from tileweave.transports.agreement import Disagreement
 from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
-from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import overflow
-from tileweave_kernels.host_loop import run_tasks
-from tileweave_kernels.moe_interface import Grads, Stacks, bad_expert_id
-from tileweave_kernels.moe_program import LinkedKernels
-from tileweave_kernels.peer_error import Wait, name_experts
+from tileweave_kernels.common import observe
+from tileweave_kernels.common.host_loop import run_tasks
+from tileweave_kernels.common.link import overflow
+from tileweave_kernels.common.moe import Grads, Stacks, bad_expert_id
+from tileweave_kernels.common.moe_executable import LinkedKernels
+from tileweave_kernels.common.peer_error import Wait, name_experts
 from tileweave_plan import Direction, Task
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe import CollectiveMoe, plan_collective_moe
+from tileweave_plan.sizes import ceil_div
 
 
 @dataclass

@@ -14,7 +14,7 @@ from tileweave.machinery import check_memory, unwatched
 from tileweave.moe.autograd import moe
 from tileweave.moe.checks import MoeCall
 from tileweave.moe.run import Exchange, Operands, new_grads
-from tileweave_kernels.moe_interface import Grads
+from tileweave_kernels.common.moe import Grads
 
 
 class DelayedGrads:

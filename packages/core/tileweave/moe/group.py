@@ -24,11 +24,11 @@ from tileweave.transports.agreement import Disagreement, Label
 from tileweave.transports.choice import choose
 from tileweave.transports.options import DEFAULT_TIMEOUT, GroupOptions, seconds_to_wait, spare_sms
 from tileweave.transports.session import Session, session_for
-from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import overflow
-from tileweave_kernels.moe_interface import Grads, bad_expert_id
+from tileweave_kernels.common import observe
+from tileweave_kernels.common.link import overflow
+from tileweave_kernels.common.moe import Grads, bad_expert_id
+from tileweave_kernels.common.status import raise_deferred
 from tileweave_kernels.npu.moe.plans import AscendKernels
-from tileweave_kernels.status import raise_deferred
 
 
 def parallel_moe(

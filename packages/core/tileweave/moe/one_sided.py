@@ -17,10 +17,10 @@ from tileweave.transports.mailbox import SharedMailbox
 from tileweave.transports.options import GroupOptions, spare_sms
 from tileweave.transports.session import session_for
 from tileweave.transports.symmetric import allocate_or_raise
-from tileweave_kernels.ep_interface import Link, Place, window_fields
-from tileweave_kernels.moe_interface import Grads, Launch
-from tileweave_kernels.moe_program import LinkedKernels
-from tileweave_kernels.status import raise_deferred
+from tileweave_kernels.common.link import Link, Place, window_fields
+from tileweave_kernels.common.moe import Grads, Launch
+from tileweave_kernels.common.moe_executable import LinkedKernels
+from tileweave_kernels.common.status import raise_deferred
 from tileweave_plan import token_bucket
 from tileweave_plan.moe.spec import OneSided
 
@@ -85,7 +85,7 @@ class OneSidedExchange(Exchange):
         allocate = partial(allocate_or_raise, session, group, device, timeout=self.timeout)
         buffers.reserve(spec.num_tokens, num_rows, allocate)
         assert isinstance(mailbox, SharedMailbox)
-        waiting = (self.timeout, mailbox.wait, session.alarm(device))
+        waiting = (self.timeout, mailbox.wait, session.watchdog(device))
         return Link(
             buffers.windows, buffers.addresses, *waiting, buffers.num_rows, spare_sms=spare_sms()
         )

@@ -12,7 +12,7 @@ from torch import Tensor
 from tileweave.backends import fp8_backend, is_built_in, select_backend
 from tileweave.machinery import check_memory, dense
 from tileweave.moe.checks import MoeOptions
-from tileweave_kernels.moe_interface import (
+from tileweave_kernels.common.moe import (
     Experts,
     Grads,
     Launch,
@@ -22,9 +22,9 @@ from tileweave_kernels.moe_interface import (
     Stacks,
     WeightGrads,
 )
-from tileweave_kernels.moe_program import Program
-from tileweave_kernels.sorted_rows import SortedRows
-from tileweave_kernels.status import raise_deferred
+from tileweave_kernels.common.moe_executable import Program
+from tileweave_kernels.common.sorted_rows import SortedRows
+from tileweave_kernels.common.status import raise_deferred
 from tileweave_kernels.torch.moe import TorchMoe
 from tileweave_plan import token_bucket
 from tileweave_plan.cache import PLANS_KEPT

@@ -12,11 +12,11 @@ from tileweave.moe.one_sided import OneSidedExchange
 from tileweave.moe.run import Exchange, Operands
 from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
-from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import Link
-from tileweave_kernels.moe_interface import Grads
+from tileweave_kernels.common import observe
+from tileweave_kernels.common.link import Link
+from tileweave_kernels.common.moe import Grads
+from tileweave_kernels.common.status import raise_deferred
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
-from tileweave_kernels.status import raise_deferred
 from tileweave_plan.moe import MoeSpec
 
 SPEC = MoeSpec(num_tokens=256, hidden_size=256, intermediate_size=128, num_experts=2, top_k=2)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tileweave.transports.mailbox import Mailbox
-from tileweave_kernels.peer_error import PeerError, name_ranks
+from tileweave_kernels.common.peer_error import PeerError, name_ranks
 
 
 class Label(NamedTuple):

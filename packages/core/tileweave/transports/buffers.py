@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor
 
-from tileweave_plan.cache import ceil_div
+from tileweave_plan.sizes import ceil_div
 
 GROWTH = 1.25
 _ALIGNMENT = 256

@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tileweave.transports.shared_memory import Address, attach
-from tileweave_kernels.fence import fence
-from tileweave_kernels.peer_error import Poll, Wait, name_ranks, peer_error, timed_out
+from tileweave_kernels.common.fence import fence
+from tileweave_kernels.common.peer_error import Poll, Wait, name_ranks, peer_error, timed_out
 
 SLOT_BYTES = 2048
 _LENGTH = struct.Struct("<I")

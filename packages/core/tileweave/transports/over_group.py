@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from tileweave.transports.heartbeat import HEARTBEAT_SECONDS, Heartbeat
 from tileweave.transports.mailbox import SLOT_BYTES, Mailbox, pause
-from tileweave.transports.roll_call import ROLL_CALL_SECONDS, RollCall
-from tileweave_kernels.peer_error import Wait, peer_error, timed_out
+from tileweave_kernels.common.peer_error import Wait, peer_error, timed_out
 
 _CONNECT_SECONDS = 30
 
@@ -47,7 +47,7 @@ class GroupMailbox(Mailbox):
                 f"x is on {device}, and ep_group only carries {sorted(self._backends)} tensors; "
                 "move x and the weights there, or use another group"
             )
-        self._roll_call = RollCall(group)
+        self._heartbeat = Heartbeat(group)
         self.has_gloo = self._backends.get("cpu") == "gloo"
         self.between_hosts: dist.ProcessGroupGloo | None = None
         """For the messages of a group without gloo, which would otherwise wait for its stream."""
@@ -58,7 +58,7 @@ class GroupMailbox(Mailbox):
         """A collective, for `between_hosts`. All ranks must be here."""
         if not dist.is_gloo_available():
             raise RuntimeError("this build of torch has no gloo")
-        store = dist.PrefixStore(f"hosts {self._roll_call.opening}", self._roll_call.store)
+        store = dist.PrefixStore(f"hosts {self._heartbeat.opening}", self._heartbeat.store)
         return dist.ProcessGroupGloo(
             store, self.rank, self.size, timedelta(seconds=_CONNECT_SECONDS)
         )
@@ -70,7 +70,7 @@ class GroupMailbox(Mailbox):
         options = dist.AllToAllOptions()
         channel: Any = self.between_hosts or self._group()
         if self.between_hosts:
-            options.timeout = timedelta(seconds=min(timeout, 1e9) + 2 * ROLL_CALL_SECONDS)
+            options.timeout = timedelta(seconds=min(timeout, 1e9) + 2 * HEARTBEAT_SECONDS)
         else:
             slots = slots.to(self._device)
         received = torch.empty_like(slots)
@@ -104,7 +104,7 @@ class GroupMailbox(Mailbox):
 
     def give_up(self, waited_for: Sequence[int]) -> None:
         if not waited_for:  # Otherwise the others are waiting for the same ranks.
-            self._roll_call.give_up()
+            self._heartbeat.give_up()
 
     def _way_to_wait(self, device: torch.device) -> Callable[[dist.Work, float], bool]:
         gloo = self._backends.get(device.type) == "gloo"
@@ -117,19 +117,19 @@ class GroupMailbox(Mailbox):
         timeout: float,
         completes: Callable[[dist.Work, float], bool],
     ) -> None:
-        self._roll_call.num_waits += 1
+        self._heartbeat.num_waits += 1
         deadline, reason, failed = time.monotonic() + timeout, None, None
         try:
             while reason is None:
-                if completes(work, min(timeout, ROLL_CALL_SECONDS) / 2):
+                if completes(work, min(timeout, HEARTBEAT_SECONDS) / 2):
                     return
-                if (failed := self._roll_call.answer()) is not None:
+                if (failed := self._heartbeat.answer()) is not None:
                     reason = f"Rank {failed} failed in a call"
                 elif time.monotonic() > deadline:
                     reason = timed_out(timeout)
         except RuntimeError as error:
             reason = f"The process group reported: {error}"
-        absent, store_answers = self._roll_call.absentees()
+        absent, store_answers = self._heartbeat.absentees()
         if not store_answers:
             reason += ". The group's store does not answer: its host or the network is down"
         elif failed is None:

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tileweave.transports.agreement import Disagreement, Label, agree, refuse
-from tileweave.transports.alarm import Alarm
 from tileweave.transports.buffers import Buffers
 from tileweave.transports.mailbox import Mailbox, SharedMailbox
 from tileweave.transports.over_group import GroupMailbox
 from tileweave.transports.shared_memory import Address, Segment
-from tileweave_kernels.peer_error import PeerError
+from tileweave.transports.watchdog import Watchdog
+from tileweave_kernels.common.peer_error import PeerError
 
 _logger = logging.getLogger("tileweave")
 
@@ -44,7 +44,7 @@ class Session:
         self.labels = WeakTensorKeyDictionary()
         """Of parameters whose layers have no other."""
         self._awaited = False
-        self._alarms: dict[str, Alarm] = {}
+        self._watchdogs: dict[str, Watchdog] = {}
         self.why_unshared = self._share_mailbox(timeout)
         if self.why_unshared and not self.over_group.has_gloo:
             self._connect_hosts(timeout)
@@ -112,19 +112,19 @@ class Session:
         self._awaited = False
         return agree(self.mailbox, step, terms, numbers, timeout, label)
 
-    def alarm(self, device: torch.device) -> Tensor:
-        """`Alarm.word`, for kernels on `device`. The ranks must share a host."""
-        if device.type not in self._alarms:
+    def watchdog(self, device: torch.device) -> Tensor:
+        """`Watchdog.word`, for kernels on `device`. The ranks must share a host."""
+        if device.type not in self._watchdogs:
             assert isinstance(self.mailbox, SharedMailbox)
-            self._alarms[device.type] = Alarm(self.mailbox, device)
-        return self._alarms[device.type].word
+            self._watchdogs[device.type] = Watchdog(self.mailbox, device)
+        return self._watchdogs[device.type].word
 
     def close(self) -> None:
         for buffers in self.buffers.values():
             buffers.free()
         self.buffers.clear()
-        while self._alarms:
-            self._alarms.popitem()[1].stop()
+        while self._watchdogs:
+            self._watchdogs.popitem()[1].stop()
         self.mailbox, self.segment = self.over_group, None
 
     def _share_mailbox(self, timeout: float) -> str | None:

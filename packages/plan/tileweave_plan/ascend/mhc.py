@@ -5,7 +5,7 @@ from functools import lru_cache
 from tileweave_plan.ascend.cores import DEFAULT_CUBE_CORES, DEFAULT_SPLIT, TARGET, core_queues
 from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.mhc import schedule_mhc
-from tileweave_plan.mhc_graph import Group, MhcOp, MhcSpec, fuse
+from tileweave_plan.mhc.graph import Group, MhcOp, MhcSpec, fuse
 from tileweave_plan.model import Direction, Op, Plan, Tile
 
 

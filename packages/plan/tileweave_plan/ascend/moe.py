@@ -16,11 +16,12 @@ from functools import cached_property, lru_cache
 from itertools import chain
 
 from tileweave_plan.ascend.cores import DEFAULT_CUBE_CORES, DEFAULT_SPLIT, TARGET, core_queues
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.model import Direction, Event, Op, Plan, Task, Tile, check_direction
 from tileweave_plan.moe.activation import Activation
 from tileweave_plan.moe.graph import AXES, Layout, fuse, layouts
 from tileweave_plan.moe.spec import MoeSpec
+from tileweave_plan.sizes import ceil_div
 
 MOST_TASKS = 2**22
 """In one plan, and in all the plans that `plan_ascend_group` builds."""

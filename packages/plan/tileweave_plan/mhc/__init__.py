@@ -1,5 +1,5 @@
-"""The mHC boundary's plans. Its graph is `tileweave_plan.mhc_graph`."""
+"""The mHC boundary: its graph, and its plans for the `sm90`, `native` and `cpu` targets."""
 
-from tileweave_plan.mhc.schedule import has_lean_plan, mhc_ops, plan_mhc, schedule_mhc
+from tileweave_plan.mhc.schedule import mhc_ops, plan_mhc, schedule_mhc
 
-__all__ = ["has_lean_plan", "mhc_ops", "plan_mhc", "schedule_mhc"]
+__all__ = ["mhc_ops", "plan_mhc", "schedule_mhc"]

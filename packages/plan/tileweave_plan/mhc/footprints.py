@@ -7,10 +7,10 @@ the partial sums that tasks leave for its reader.
 from collections import Counter
 from typing import cast
 
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.footprints import Buffer, Geometry, Region, Work, length, part
-from tileweave_plan.mhc_graph import MhcOp, MhcSpec
+from tileweave_plan.mhc.graph import MhcOp, MhcSpec
 from tileweave_plan.model import Plan, Task
+from tileweave_plan.sizes import ceil_div
 
 _STREAMS = ("residual", "new_residual", "grad_residual", "grad_new_residual")
 _ONE_STREAM = ("previous_output", "block_input", "grad_previous_output", "grad_block_input")
@@ -25,12 +25,10 @@ def stream_traffic(plan: Plan[MhcSpec]) -> int:
     def values(name: str) -> int:
         return n * (name in _STREAMS) + (name in _ONE_STREAM)
 
-    # An op that reads the streams' sources computes the streams again. To mix the classic form's
-    # input, "rows" reads back all but the one that it holds.
+    # An op that reads the streams' sources computes the streams again.
     return sum(
         sum(map(values, (*op.reads, *op.writes)))
         - n * ({"residual", "new_residual"} <= {*op.reads})
-        + (n - 1) * (op.name == "rows" and not plan.spec.shifted)
         for op in plan.ops
     )
 
@@ -67,8 +65,6 @@ class MhcGeometry(Geometry):
             "post_mix_grad": 4 * n * (n + 1),
             "input_mix": 2 * n,
             "rms_norm": 4,
-            "overlap": 2,
-            "norm_weight_grad": 3,
             **dict.fromkeys(("pre_grad", "norm_grad", "input_mix_grad"), 4 * n),
         }
         """For each token and column. Steps without a hidden axis cost next to nothing."""

@@ -7,9 +7,10 @@ from itertools import groupby
 import numpy as np
 
 from tileweave_plan.builder import PlanBuilder
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
-from tileweave_plan.mhc_graph import Group, MhcOp, MhcSpec, fuse, mhc_graph
+from tileweave_plan.cache import PLANS_KEPT
+from tileweave_plan.mhc.graph import Group, MhcOp, MhcSpec, fuse, mhc_graph
 from tileweave_plan.model import Direction, Plan, Tile
+from tileweave_plan.sizes import ceil_div
 from tileweave_plan.table import Run, TableBuilder
 
 _CPU_TILE_VALUES = 1 << 18
@@ -17,11 +18,6 @@ _CPU_TILE_VALUES = 1 << 18
 
 _CPU_MAPPING_ROWS = 8192
 _SM90_MULTIPROCESSORS = 132
-_SM90_HELD_VALUES = 1 << 16
-"""Half of a multiprocessor's registers, in BF16."""
-
-MOST_LEAN_HIDDEN_SIZE = _SM90_HELD_VALUES // 8
-_LEAN_COLUMNS = 128
 _MOST_NATIVE_SUMS = 64
 _NOT_BY_TOKEN = ("pack_phi", "parameter_sum")
 
@@ -75,42 +71,6 @@ def _sm90_groups(spec: MhcSpec) -> list[Group]:
     ]
 
 
-def has_lean_plan(spec: MhcSpec) -> bool:
-    fits = spec.hidden_size <= MOST_LEAN_HIDDEN_SIZE and spec.hidden_size % _LEAN_COLUMNS == 0
-    return fits and spec.dtype == "bfloat16" and spec.num_streams == 4 and not spec.closes
-
-
-def _sm90_lean_groups(spec: MhcSpec) -> list[Group]:
-    """Moves the streams less often than `sm90`, and phi and partial sums more.
-
-    A forward task owns whole rows, and holds one stream's worth of them until it has their sums.
-    A backward task owns a few columns, so that it can sum the parameters' gradients as it goes.
-    """
-    if not has_lean_plan(spec):
-        raise ValueError(
-            "target='sm90_lean' needs a boundary that prepares a sublayer, BF16, 4 streams, "
-            f"and a hidden size that is a multiple of {_LEAN_COLUMNS} up to {MOST_LEAN_HIDDEN_SIZE}"
-        )
-    hidden, groups = spec.hidden_size, {group.name: group for group in _sm90_groups(spec)}
-    rows = min(_SM90_HELD_VALUES >> (hidden - 1).bit_length(), groups["streams"].rows or 32, 32)
-    forward_steps = ("post_mix", "projection", "mapping", "input_mix", "rms_norm")
-    forward = [Group("rows", forward_steps, rows, hidden)]
-    if spec.shifted and not spec.norm:  # Nothing waits for a row's sums.
-        forward = [groups["streams"], groups["mapping"]]
-    num_ranges = max(_SM90_MULTIPROCESSORS // (hidden // _LEAN_COLUMNS), 1)
-    range_rows = max(ceil_div(spec.num_tokens, num_ranges * 16) * 16, 128)
-    steps = ("norm_weight_grad", "phi_grad", *groups["streams_grad"].steps)
-    return [
-        groups["pack_phi"],
-        *forward,
-        Group("overlap" if spec.shifted else "pre_grad", ("pre_grad", "overlap"), 1, hidden),
-        groups["mapping_grad"],
-        Group("columns_grad", steps, range_rows, _LEAN_COLUMNS),
-        groups["mix_sum"],
-        groups["parameter_sum"],
-    ]
-
-
 def _native_groups(spec: MhcSpec) -> list[Group]:
     """One op takes a task's tokens through a whole pass, a cached tile at a time."""
     hidden, rows = spec.hidden_size, spec.token_tile or 32
@@ -131,14 +91,13 @@ _TARGETS: dict[str, Callable[[MhcSpec], list[Group]]] = {
     "cpu": _cpu_groups,
     "native": _native_groups,
     "sm90": _sm90_groups,
-    "sm90_lean": _sm90_lean_groups,
 }
 
 
 def mhc_ops(spec: MhcSpec, direction: Direction, target: str) -> tuple[MhcOp, ...]:
     if target not in _TARGETS:
         raise ValueError(f"target={target!r} has no mHC plan; use one of {sorted(_TARGETS)}")
-    return fuse(spec, direction, _TARGETS[target](spec), lean=target == "sm90_lean")
+    return fuse(spec, direction, _TARGETS[target](spec))
 
 
 @lru_cache(PLANS_KEPT)
@@ -148,7 +107,7 @@ def plan_mhc(spec: MhcSpec, direction: Direction, target: str) -> Plan[MhcSpec]:
     if target == "native":
         return _as_table(spec, direction, ops)
     # A GPU finishes one kernel before the next. A CPU takes a tile as far as it can while cached.
-    schedule = cache(partial(schedule_mhc, spec, ops, tile_by_tile=target == "cpu"))
+    schedule = cache(partial(schedule_mhc, spec, ops, tile_by_tile=target != "sm90"))
     events, queues = lambda: schedule().events(), lambda: schedule().queues()
     return Plan("mhc", direction, target, spec, ops, events, queues)
 

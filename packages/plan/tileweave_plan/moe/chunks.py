@@ -17,11 +17,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tileweave_plan.builder import PlanBuilder
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.footprints import Buffer, Geometry, Region, Work
 from tileweave_plan.model import Direction, Op, Plan, Task, Tile, check_direction
 from tileweave_plan.moe.graph import PARAMETERS, STEPS, fuse, layouts
 from tileweave_plan.moe.spec import MoeSpec
+from tileweave_plan.sizes import ceil_div
 
 _MOST_CHUNKS = 4
 _RENAMED = {"dweight_parts": "dweight_rows"}

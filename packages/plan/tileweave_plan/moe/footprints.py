@@ -8,12 +8,12 @@ since no task parts them.
 import math
 from typing import Any
 
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.footprints import Buffer, Geometry, Interval, Region, Work, length, part
 from tileweave_plan.model import Plan, Task
 from tileweave_plan.moe.graph import CASTS, FP8, ON_BLOCKS, ON_EXPERTS, SENDS, layouts_of, terms_of
 from tileweave_plan.moe.schedule import plan_parallel_moe
 from tileweave_plan.moe.spec import Problem
+from tileweave_plan.sizes import ceil_div
 
 
 class MoeGeometry(Geometry):

@@ -15,9 +15,9 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.model import Direction, Op
 from tileweave_plan.moe.spec import FP8_BLOCK, MoeSpec, Problem
+from tileweave_plan.sizes import ceil_div
 
 STEPS: dict[Direction, tuple[Op, ...]] = {
     "forward": (

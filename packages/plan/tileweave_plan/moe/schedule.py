@@ -30,10 +30,11 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from tileweave_plan.cache import PLANS_KEPT, ceil_div
+from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.model import Direction, Op, Plan
 from tileweave_plan.moe.graph import ON_EXPERTS, SENDS, fuse, layouts_of, width_of
 from tileweave_plan.moe.spec import MoeSpec, MoeSplit, ParallelMoe, Problem, SplitMoe
+from tileweave_plan.sizes import ceil_div
 from tileweave_plan.table import Run, TableBuilder
 
 _FUSED: dict[str, tuple[str, ...]] = {

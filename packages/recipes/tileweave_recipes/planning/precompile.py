@@ -10,13 +10,13 @@ from torch import Tensor
 
 from tileweave.mhc.compile import precompile_mhc
 from tileweave.moe.self_test import SPEC
-from tileweave_kernels.ep_interface import Place
-from tileweave_kernels.moe_interface import Experts, Stacks, WeightGrads
-from tileweave_kernels.sorted_rows import SortedRows
+from tileweave_kernels.common.link import Place
+from tileweave_kernels.common.moe import Experts, Stacks, WeightGrads
+from tileweave_kernels.common.sorted_rows import SortedRows
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.moe.routing import routing_of_sorted
-from tileweave_kernels.triton.moe.tiling import tiling_for
+from tileweave_kernels.triton.tile_table import tiling_for
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Activation, MoeSpec
 from tileweave_plan.moe.graph import layouts

@@ -8,9 +8,8 @@ from tileweave_plan import Plan, token_bucket
 from tileweave_plan.ascend import TARGET, AscendMoe, plan_ascend_mhc, plan_ascend_moe
 from tileweave_plan.ascend.mhc import ascend_mhc_ops
 from tileweave_plan.ascend.moe import MOST_TASKS
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.mhc import mhc_ops, plan_mhc
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 from tileweave_plan.moe import (
     CollectiveMoe,
     MoeSpec,
@@ -22,6 +21,7 @@ from tileweave_plan.moe import (
     plan_moe,
     plan_parallel_moe,
 )
+from tileweave_plan.sizes import ceil_div
 
 MOST_TASKS_TIMES_EVENTS = 2**35
 """Happens-before keeps up to a bit for each pair of a task and an event."""
@@ -138,6 +138,6 @@ def _block_moe(options: Namespace, num_tokens: int) -> Problem:
 def _sm90_split(shape: MoeSpec) -> MoeSplit:
     """Imported here, since the kernels' tile table brings in torch."""
     from tileweave_kernels.triton.moe.stages import fit_tiling, split_of
-    from tileweave_kernels.triton.moe.tiling import tiling_for
+    from tileweave_kernels.triton.tile_table import tiling_for
 
     return split_of(fit_tiling(tiling_for(shape, 90), shape))

@@ -7,12 +7,12 @@ from typing import Any
 
 from tileweave_plan import Plan
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.codec import encode
 from tileweave_plan.hardware import Hardware
 from tileweave_plan.moe import CollectiveMoe, ParallelMoe, plan_collective_moe
 from tileweave_plan.reuse import StorageReuse
 from tileweave_plan.simulate import Prediction, simulate, simulate_op_by_op
+from tileweave_plan.sizes import ceil_div
 
 PLANNED = "as planned"
 

@@ -11,7 +11,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from tileweave.backends import backend_names, check_fp8_backend, fp8_backend, select_backend
-from tileweave_kernels.triton.moe.tiling import read_table
+from tileweave_kernels.triton.tile_table import read_table
 from tileweave_plan.moe.spec import FP8_RECIPES
 from tileweave_recipes.config import Config
 from tileweave_recipes.data import tokenizers

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from tileweave_kernels.triton.device import INTERPRETED, prefetch
 from tileweave_kernels.triton.moe.operands import Descriptor, Operand
-from tileweave_plan.cache import ceil_div
 from tileweave_plan.moe.graph import Layout
 from tileweave_plan.moe.spec import FP8_BLOCK
+from tileweave_plan.sizes import ceil_div
 
 DTYPE = torch.float8_e4m3fn
 SHAPE = (FP8_BLOCK + 2, FP8_BLOCK)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tileweave_kernels import observe
-from tileweave_kernels.ep_interface import Link, Place
-from tileweave_kernels.moe_interface import (
+from tileweave_kernels.common import observe
+from tileweave_kernels.common.link import Link, Place
+from tileweave_kernels.common.moe import (
     Grads,
     Launch,
     MoeInputs,
@@ -20,8 +20,8 @@ from tileweave_kernels.moe_interface import (
     Stacks,
     WeightGrads,
 )
-from tileweave_kernels.sorted_rows import SortedRows
-from tileweave_kernels.workspace import allocate, allocate_for_launches
+from tileweave_kernels.common.sorted_rows import SortedRows
+from tileweave_kernels.common.workspace import allocate, allocate_for_launches
 from tileweave_plan import Direction, Plan
 from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import Activation, MoeSpec, MoeSplit, ParallelMoe, SplitMoe

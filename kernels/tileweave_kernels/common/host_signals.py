@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from tileweave_kernels.ep_interface import Link
-from tileweave_kernels.fence import fence
-from tileweave_kernels.peer_error import Wait, name_experts
+from tileweave_kernels.common.fence import fence
+from tileweave_kernels.common.link import Link
+from tileweave_kernels.common.peer_error import Wait, name_experts
 from tileweave_plan import Plan, Task
 from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe.graph import ON_BLOCKS, ON_EXPERTS

@@ -6,8 +6,8 @@ from typing import Any, Protocol
 
 import torch
 
-from tileweave_kernels.mhc_interface import MhcKernels
-from tileweave_kernels.moe_interface import MoeKernels
+from tileweave_kernels.common.mhc import MhcKernels
+from tileweave_kernels.common.moe import MoeKernels
 
 
 class Backend(Protocol):

@@ -13,7 +13,7 @@ _GRACE_SECONDS = 2.0
 """For the others to end a pass that the rank finished before it left."""
 
 
-class Alarm:
+class Watchdog:
     def __init__(self, mailbox: SharedMailbox, device: torch.device) -> None:
         with torch.inference_mode(False):
             pinned = device.type == "cuda"

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from tileweave_kernels import observe
+from tileweave_kernels.common import observe
 from tileweave_plan import Plan
 from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.lodging import Lodging, lodgings

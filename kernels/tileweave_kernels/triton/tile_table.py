@@ -9,8 +9,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tileweave_plan import Direction
-from tileweave_plan.mhc.schedule import MOST_LEAN_HIDDEN_SIZE
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import MATMULS
 from tileweave_plan.moe.spec import BLOCK_ROWS, FP8_BLOCK
@@ -83,9 +81,6 @@ def kind_of(spec: MoeSpec, arch: int) -> str:
 class Table(NamedTuple):
     kinds: dict[str, Tiling]
     mhc_run: int = MHC_RUNS[0]
-    mhc_lean_forward: int = 0
-    mhc_lean_backward: int = 0
-    """The largest hidden size at which that pass of mHC runs its lean plan."""
 
 
 _in_use: Table | None = None
@@ -98,10 +93,6 @@ def tiling_for(spec: MoeSpec, arch: int) -> Tiling:
 
 def mhc_run(arch: int) -> int:
     return (_in_use or _built_in()).mhc_run if arch == 90 else MHC_RUNS[0]
-
-
-def mhc_lean(arch: int, direction: Direction) -> int:
-    return getattr(_in_use or _built_in(), f"mhc_lean_{direction}") if arch == 90 else 0
 
 
 def use_tile_table(path: str | os.PathLike[str] | None) -> None:
@@ -138,7 +129,7 @@ def built_in_table() -> dict[str, Tiling]:
 
 
 def write_table(
-    path: Path, table: dict[str, Tiling], measured_on: str, mhc_run: int = MHC_RUNS[0], **lean: int
+    path: Path, table: dict[str, Tiling], measured_on: str, mhc_run: int = MHC_RUNS[0]
 ) -> None:
     """Writes one line for each op, so that a new sweep reads well as a diff."""
     entries = []
@@ -146,8 +137,7 @@ def write_table(
         values = asdict(tiling) | {op: getattr(tiling, op)._asdict() for op in MATMULS}
         lines = ",\n".join(f'      "{key}": {json.dumps(value)}' for key, value in values.items())
         entries.append(f'    "{kind}": {{\n{lines}\n    }}')
-    _, *choices = Table(table, mhc_run, **lean)._asdict().items()
-    heading = [("version", FORMAT_VERSION), ("measured_on", measured_on), *choices]
+    heading = [("version", FORMAT_VERSION), ("measured_on", measured_on), ("mhc_run", mhc_run)]
     head = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in heading)
     path.write_text("{\n" + head + '  "kinds": {\n' + ",\n".join(entries) + "\n  }\n}\n")
 
@@ -157,7 +147,7 @@ def read_table(path: Path) -> dict[str, Tiling]:
 
 
 def _read(path: Path) -> Table:
-    """Earlier versions lack keys that have defaults."""
+    """Earlier versions lack keys that have defaults. Other keys at the top are ignored."""
     try:
         document = json.loads(path.read_bytes())
         _require(isinstance(document, dict), "it is not a JSON object")
@@ -168,12 +158,8 @@ def _read(path: Path) -> Table:
         )
         _require(isinstance(document.get("kinds"), dict), "it has no object 'kinds'")
         kinds = {kind: _read_tiling(kind, entry) for kind, entry in document["kinds"].items()}
-        table = Table(
-            kinds, **{key: document[key] for key in Table._field_defaults.keys() & document}
-        )
-        sizes = range(MOST_LEAN_HIDDEN_SIZE + 1)
+        table = Table(kinds, document.get("mhc_run", MHC_RUNS[0]))
         _check_choices("the table", table, mhc_run=MHC_RUNS)
-        _check_choices("the table", table, mhc_lean_forward=sizes, mhc_lean_backward=sizes)
         return table
     except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"the tile table {path} cannot be used: {error}") from error

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tileweave_plan import Direction, Plan
 from tileweave_plan.cache import PLANS_KEPT
-from tileweave_plan.mhc_graph import MhcSpec
+from tileweave_plan.mhc.graph import MhcSpec
 
 
 class MhcOptions(NamedTuple):
@@ -56,12 +56,6 @@ class MhcSaved(NamedTuple):
     streams: Tensor  # new_residual, which is `residual` itself where a chain opens
     pre: Tensor | None  # the weights of the input mix: pre_mix, or previous_pre_mix if shifted
     statistics: Tensor | None  # [T, K + 2] FP32: projected, square_sum, norm_scale
-
-
-class MhcSavedWithInput(MhcSaved):
-    """For kernels whose optional `wants_block_input(inputs)` is true, while that is unchanged."""
-
-    block_input: Tensor
 
 
 class MhcKernels(Protocol):

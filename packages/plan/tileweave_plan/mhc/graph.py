@@ -64,17 +64,13 @@ _CUBE_STEPS = frozenset({"projection", "phi_grad", "projection_grad"})
 _PREVIOUS = ("previous_output", "residual", "previous_post_mix", "previous_residual_mix")
 
 
-def mhc_graph(spec: MhcSpec, direction: Direction, lean: bool = False) -> dict[str, Step]:
-    """The steps that `spec` needs, by name, in a topological order.
-
-    A `lean` graph finds the norm's `overlap` apart from the gradient of the norm's weight.
-    """
+def mhc_graph(spec: MhcSpec, direction: Direction) -> dict[str, Step]:
+    """The steps that `spec` needs, by name, in a topological order."""
     check_direction(direction)
     streams = "residual" if spec.opens else "new_residual"
     pre = "previous_pre_mix" if spec.shifted else "pre_mix"
     steps = _forward(streams, pre) if direction == "forward" else _backward(spec, streams, pre)
-    norm_grads = [{"norm_grad", "overlap_sum"}, {"overlap", "norm_weight_grad"}]
-    unused = set(norm_grads[not lean])
+    unused = set()
     if spec.dtype != "bfloat16":
         unused |= {"pack_phi"}
     if spec.opens:
@@ -87,7 +83,7 @@ def mhc_graph(spec: MhcSpec, direction: Direction, lean: bool = False) -> dict[s
     if not spec.has_block_input:
         unused |= {"input_mix", "input_mix_grad"}
     if not spec.norm:
-        unused |= {"rms_norm", *norm_grads[lean]}
+        unused |= {"rms_norm", "norm_grad", "overlap_sum"}
     if spec.opens and not spec.shifted:
         unused |= {"mix_sum"}
     return {name: step for name, step in steps.items() if name not in unused}
@@ -119,9 +115,6 @@ def _backward(spec: MhcSpec, streams: str, pre: str) -> dict[str, Step]:
         ),
         "norm_grad": Step(block, ("overlap_sums", "norm_weight_sums")),
         "overlap_sum": Step(("overlap_sums",), ("overlap",)),
-        # The classic form reads the streams for `pre_grad` in any case.
-        "overlap": Step((block[0], "block_input") if spec.shifted else block, ("overlap",)),
-        "norm_weight_grad": Step(block, ("norm_weight_sums",)),
         "phi_grad": Step((streams, "grad_projected"), ("phi_sums",)),
         "projection_grad": Step(
             (streams, "grad_projected", "stream_gain", "phi", "packed_phi"), ("grad_streams",)
@@ -151,11 +144,9 @@ class Group(NamedTuple):
     columns: int
 
 
-def fuse(
-    spec: MhcSpec, direction: Direction, groups: list[Group], lean: bool = False
-) -> tuple[MhcOp, ...]:
+def fuse(spec: MhcSpec, direction: Direction, groups: list[Group]) -> tuple[MhcOp, ...]:
     """One op for each group, less the steps, and then the groups, that this pass does not have."""
-    graph = mhc_graph(spec, direction, lean)
+    graph = mhc_graph(spec, direction)
     ops = []
     for name, wanted, rows, columns in groups:
         steps = tuple(step for step in wanted if step in graph)

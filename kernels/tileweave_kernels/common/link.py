@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tileweave_kernels.peer_error import Poll, Wait
+from tileweave_kernels.common.peer_error import Poll, Wait
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import layouts
 from tileweave_plan.moe.spec import BLOCK_ROWS, OneSided
@@ -37,7 +37,7 @@ class Link(NamedTuple):
     timeout: float
     wait: Callable[[Poll, Wait, float], None]
     """Waits on the host. Raises `PeerError` when the time is up or a rank that owes has gone."""
-    alarm: Tensor
+    watchdog: Tensor
     """[1] int32, in host memory that kernels can read: 0, or one more than a rank that has gone."""
     num_rows: int = 0
     """The rows that this rank receives, or the most that it may if the host does not know."""

@@ -8,11 +8,11 @@ from threading import Thread
 
 import torch.distributed as dist
 
-ROLL_CALL_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 _LAST_QUESTION_SECONDS = 5.0
 
 
-class RollCall:
+class Heartbeat:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._rank, self._size = group.rank(), group.size()
         self.store = dist.PrefixStore("tileweave", group.get_group_store())
@@ -26,7 +26,7 @@ class RollCall:
     def answer(self) -> int | None:
         """Says that this rank is waiting. Returns a rank that has given up."""
         with suppress(TimeoutError):
-            return self._ask(self._answer, ROLL_CALL_SECONDS / 2)
+            return self._ask(self._answer, HEARTBEAT_SECONDS / 2)
         return None
 
     def give_up(self) -> None:
@@ -41,7 +41,7 @@ class RollCall:
             self._ask(self._answer)
             if known:
                 return known, True
-            time.sleep(ROLL_CALL_SECONDS)
+            time.sleep(HEARTBEAT_SECONDS)
             numbers = self._ask(lambda: [self.store.add(str(rank), 0) for rank in others])
         except (RuntimeError, TimeoutError):
             return known, False

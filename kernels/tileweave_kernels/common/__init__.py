@@ -1,0 +1,1 @@
+"""What all backends share: the interface, executables, the workspace and errors."""
