@@ -24,10 +24,17 @@ def pytest_configure(config):
     paths = [*map(str, config.getini("pythonpath")), os.environ.get("PYTHONPATH")]
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # Jobs whose other caches are temporary still share one build of the native kernels.
-    library = import_module("tileweave_kernels.native.build").library_path()
-    os.environ["TILEWEAVE_CACHE"] = str(library.parent)
+    os.environ["TILEWEAVE_CACHE"] = str(
+        import_module("tileweave_kernels.native.build").cache_folder()
+    )
     import_module("tileweave_testing.interpreter").speed_up_interpreter()
     import_module("tileweave_bench.harness.precision").use_ieee_fp32()
+
+
+@pytest.fixture(autouse=True)
+def unbound_signatures():
+    """A test that replaces a backend's part must not find executables made without it."""
+    import_module("tileweave_kernels.common.signatures").forget_signatures()
 
 
 @pytest.hookimpl(trylast=True)  # After -m and -k have chosen.

@@ -27,11 +27,12 @@ def moe_step() -> Step:
     shapes = ((1, hidden), (num_experts, 2 * width, hidden), (num_experts, hidden, width))
     x, w1, w2 = (torch.empty(shape, dtype=torch.bfloat16, requires_grad=True) for shape in shapes)
     ids, weights = torch.zeros(1, top_k, dtype=torch.int64), torch.rand(1, top_k).requires_grad_()
-    main_grads = [torch.empty(weight.shape) for weight in (w1, w2)]
+    main_grads, dy = [torch.empty(weight.shape) for weight in (w1, w2)], x.detach()
 
     def step() -> None:
         y = tileweave.mega_moe(x, ids, weights, w1, w2, backend="triton", main_grads=main_grads)
-        torch.autograd.grad(y, (x, weights), x)
+        y.backward(dy)
+        x.grad = weights.grad = None
 
     return step
 

@@ -101,9 +101,7 @@ def soak(device: torch.device, num_steps: int, seed: int, backend: str) -> tuple
     draw, own_draw = random.Random(seed), random.Random(seed + 1 + dist.get_rank())
     names = ("collective", "push", "pull")
     assert dist.group.WORLD is not None
-    transports = [
-        name for name in names if not unavailable(name, dist.group.WORLD, device, backend)
-    ]
+    transports = [name for name in names if not unavailable(name, dist.group.WORLD, device)]
 
     def dawdle() -> None:
         if own_draw.random() < 0.05:

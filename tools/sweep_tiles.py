@@ -26,7 +26,7 @@ from tile_trials import Times, Trial, join, run_trial
 import tileweave
 from tileweave_bench.harness.timing import median_ms
 from tileweave_bench.moe.problems import SHAPE_OF_KIND, SHAPES, make_problem
-from tileweave_kernels.common.moe import Launch
+from tileweave_kernels.common.moe import LaunchMode
 from tileweave_kernels.triton.moe.lean import lean_tiling
 from tileweave_kernels.triton.tile_table import (
     COPIES,
@@ -46,7 +46,7 @@ Measured = list[tuple[Trial, Times]]
 _GPU = torch.device("cuda")
 
 
-def trial_of(kind: str, tiling: Tiling, launch: Launch) -> Trial:
+def trial_of(kind: str, tiling: Tiling, launch: LaunchMode) -> Trial:
     return Trial(SHAPE_OF_KIND[kind], tiling, launch, "blockwise" if kind == "fp8" else None)
 
 

@@ -13,14 +13,16 @@ from triton import knobs
 from triton.runtime import OutOfResources
 
 from tileweave_bench.moe.problems import SHAPES, MoeProblem, make_problem
-from tileweave_kernels.common.moe import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
+from tileweave_kernels.common.moe import LaunchMode
+from tileweave_kernels.common.moe_program import MoeProgram
 from tileweave_kernels.common.status import check
 from tileweave_kernels.torch.moe import TorchMoe
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
+from tileweave_kernels.triton.moe.stages import split_of
 from tileweave_kernels.triton.offline import compile_only
 from tileweave_kernels.triton.tile_table import Tiling
 from tileweave_plan import token_bucket
-from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe import MoeSpec, plan_moe
 from tileweave_plan.table import launch_order
 
 Times = dict[str, float]
@@ -35,7 +37,7 @@ _turn: AbstractContextManager[object] = nullcontext()
 class Trial(NamedTuple):
     shape: str
     tiling: Tiling
-    launch: Launch
+    launch: LaunchMode
     fp8: str | None = None
 
 
@@ -50,7 +52,7 @@ def join(turn: AbstractContextManager[object]) -> None:
 def run_trial(trial: Trial) -> Times:
     _, tokens, *sizes = SHAPES[trial.shape]
     spec = MoeSpec(token_bucket(tokens), *sizes, fp8=trial.fp8)
-    program = TritonMoeProgram(spec, trial.tiling, _DEVICE, trial.launch)
+    program = TritonMoeProgram(spec, trial.tiling, trial.launch)
     try:
         with compile_only(90):
             for run in _passes(program, _meta_problem(trial.shape)).values():
@@ -78,17 +80,19 @@ def _problem(shape: str) -> MoeProblem:
 
 def _passes(program: MoeProgram, problem: MoeProblem) -> Passes:
     x, ids, weights, w1, w2, dy = problem
-    inputs = MoeInputs(x, weights, program.route(ids), Experts((w1,), w2), None)
-    z, dw1, dw2 = (
-        x.new_empty((ids.numel(), w1.shape[1])),
-        torch.empty_like(w1),
-        torch.empty_like(w2),
-    )
-    grads = WeightGrads(Experts((dw1,), dw2), False)
-    return {
-        "forward": lambda: (program.forward(inputs, z),),
-        "backward": lambda: (*program.backward(inputs, z, dy, grads), dw1, dw2),
-    }
+    inputs = {"x": x, "weights": weights, "w1": w1, "w2": w2}
+    y, grads = torch.empty_like(x), {f"d{name}": torch.empty_like(t) for name, t in inputs.items()}
+    kept: dict[str, Tensor] = {}
+
+    def forward() -> tuple[Tensor, ...]:
+        kept.update(program.run("forward", inputs | {"ids": ids, "y": y}))
+        return (y,)
+
+    def backward() -> tuple[Tensor, ...]:
+        program.run("backward", inputs | kept | grads | {"dy": dy})
+        return (*grads.values(),)
+
+    return {"forward": forward, "backward": backward}
 
 
 def _fingerprints(passes: Passes) -> list[Tensor]:
@@ -110,9 +114,12 @@ def _check_and_time(program: TritonMoeProgram, trial: Trial) -> Times:
             raise RuntimeError("its results differ from the torch backend's")
     times: Times = {}
     for direction, run in passes.items():
-        ops = launch_order(program.plan(direction)) if trial.launch == "staged" else []
+        split = split_of(program.tiling, program.spec.activation.arity)
+        plan = plan_moe(program.spec, split, direction)
+        ops = launch_order(plan) if trial.launch == "staged" else []
         samples = zip(*_launch_ms(run), strict=True)
-        medians = list(map(statistics.median, samples))
+        sorting = 3 * (direction == "forward")  # The routing's kernels do not depend on the tiles.
+        medians = list(map(statistics.median, samples))[sorting:]
         after_weights = medians[2:] if trial.fp8 else medians  # Each matrix's cast comes first.
         times |= dict(zip(ops, after_weights, strict=False)) | {direction: sum(medians)}
     check()

@@ -96,7 +96,7 @@ def test_the_backward_really_writes_dx_over_dy():
     class Watching(TileByTile):
         def run(self, state):
             if state.plan.direction == "backward":
-                shared.append(state.buffers["dx_rows"] is state.buffers["dy_rows"])
+                shared.append(state.buffers["dx_rows"].is_set_to(state.buffers["dy_rows"]))
             super().run(state)
 
     case = moe_case(hidden=48)

@@ -10,28 +10,24 @@ import pytest
 import torch
 from triton.runtime import JITFunction
 
-from tileweave.mhc.compile import precompile_mhc
+from tileweave.mhc.precompile import precompile_mhc
 from tileweave_kernels.common.link import Place
-from tileweave_kernels.common.moe import WeightGrads
 from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.offline import compile_only
 from tileweave_kernels.triton.tile_table import tiling_for
 from tileweave_plan.moe import MoeSpec
 from tileweave_testing.mhc_cases import mhc_case
-from tileweave_testing.moe_cases import meta_experts, moe_case
+from tileweave_testing.moe_cases import meta_stacks, moe_case
 from tileweave_testing.null_cuda import null_cuda
 
 
 def rehearsals():
     spec = MoeSpec(16, 64, 32, 2, 2)
-    experts = meta_experts(spec, torch.bfloat16)
-    weights = (experts, WeightGrads(experts, False))
+    stacks = meta_stacks(spec, torch.bfloat16)
     return {
-        "staged": lambda: rehearse(spec, tiling_for(spec, 90), *weights, launch="staged"),
-        "megakernel": lambda: rehearse(spec, tiling_for(spec, 90), *weights, launch="megakernel"),
-        "push": lambda: rehearse(
-            spec, tiling_for(spec, 90), *weights, place=Place(0, 2, 9, "push")
-        ),
+        "staged": lambda: rehearse(spec, tiling_for(spec, 90), stacks, launch="staged"),
+        "megakernel": lambda: rehearse(spec, tiling_for(spec, 90), stacks, launch="megakernel"),
+        "push": lambda: rehearse(spec, tiling_for(spec, 90), stacks, place=Place(0, 2, 9, "push")),
         "mhc": lambda: precompile_mhc(16, 64, dtype=torch.bfloat16, shifted=True),
     }
 

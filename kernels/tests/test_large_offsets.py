@@ -11,9 +11,8 @@ import pytest
 import torch
 from triton.runtime.interpreter import interpreter_builder
 
-from tileweave_kernels.triton import relaunch
+from tileweave_kernels.triton import launcher
 from tileweave_kernels.triton.mhc import launch as mhc_launch
-from tileweave_kernels.triton.mhc.binding import bind
 from tileweave_kernels.triton.moe import workers
 from tileweave_kernels.triton.moe.task_table import BLOCK, EXPERT, ROW
 from tileweave_testing.accuracy import assert_matches
@@ -30,7 +29,7 @@ LAST = 29
 
 def only(choose):
     """A `through_triton` that runs the programs that `choose` lists."""
-    launch, builder = relaunch.through_triton, interpreter_builder
+    launch, builder = launcher.through_triton, interpreter_builder
 
     def launch_some(kernel, grid, *arguments, **options):
         programs = choose(kernel, grid[0], arguments)
@@ -69,7 +68,7 @@ def test_moe(monkeypatch, tokens, hidden, width, experts):
             chosen = tasks[:, BLOCK.value] == call.routing[0] - 1
         return chosen.nonzero().flatten().tolist()
 
-    monkeypatch.setattr(relaunch, "through_triton", only(last_expert))
+    monkeypatch.setattr(launcher, "through_triton", only(last_expert))
     tail = moe_case(LAST, hidden, width, 1, 1, dtype=torch.bfloat16)
     ids = torch.zeros(tokens, 1, dtype=torch.int64)
     ids[-LAST:] = experts - 1
@@ -88,17 +87,19 @@ def test_moe(monkeypatch, tokens, hidden, width, experts):
 def test_mhc(monkeypatch, shifted):
     tokens, chosen = 2**17 + LAST, {}
 
-    def choose_and_bind(plan, *arguments):
-        bound = bind(plan, *arguments)
-        for op, launch in zip(plan.ops, bound.launches, strict=True):
-            rows = [task.tile.row for task in plan.tasks if task.op == op.name][: launch.grid[0]]
+    def choose_and_bind(plan, signature):
+        bound = bind(plan, signature)
+        for op, kernel in zip(plan.ops, bound.launches.kernels, strict=True):
+            rows = [task.tile.row for task in plan.tasks if task.op == op.name]
+            rows = rows[: bound.sizes(tokens)[kernel.num_programs.name]]
             first = (tokens - LAST) // (op.rows or tokens)
             programs = [index for index, row in enumerate(rows) if row >= first]
-            chosen[launch.config.kernel] = range(LAST) if op.name == "block_input" else programs
+            chosen[kernel.function] = range(LAST) if op.name == "block_input" else programs
         return bound
 
-    monkeypatch.setattr(mhc_launch, "bind", choose_and_bind)
-    monkeypatch.setattr(mhc_launch, "through_triton", only(lambda kernel, *_: chosen[kernel]))
+    bind = mhc_launch.TritonMhcExecutable
+    monkeypatch.setattr(mhc_launch, "TritonMhcExecutable", choose_and_bind)
+    monkeypatch.setattr(launcher, "through_triton", only(lambda kernel, *_: chosen[kernel]))
     # The workspace, where the other tokens' shares of the parameters' gradients would be.
     monkeypatch.setattr(torch, "empty", torch.zeros)
     tail = mhc_case(LAST, 4096, shifted=shifted, dtype=torch.bfloat16, num_iters=2)

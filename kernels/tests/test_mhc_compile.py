@@ -10,7 +10,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from tileweave.mhc.compile import precompile_mhc
+from tileweave.mhc.precompile import precompile_mhc
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 
 PRODUCTS = ("streams_kernel", "parameter_grad_kernel", "streams_grad_kernel")
@@ -71,7 +71,7 @@ def test_a_chain_compiles_once(arch, hidden_size, num_streams, dtype, shifted, i
 
 
 def test_precompiling_never_launches():
-    with pytest.raises(RuntimeError, match="compile_only"):
+    with pytest.raises(ValueError, match="the tensors are on meta"):
         precompile_mhc(8, 16, dtype=torch.float32)
 
 

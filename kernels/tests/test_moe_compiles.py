@@ -5,17 +5,18 @@ import os
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
-from tileweave_kernels.common.moe import Experts, MoeInputs, WeightGrads
-from tileweave_kernels.common.sorted_rows import SortedRows
+from tileweave_kernels.common.moe import STACKS
+from tileweave_kernels.common.step import random_step, run_step
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Activation, Addition, MoeSpec
-from tileweave_testing.moe_cases import meta_experts
+from tileweave_testing.moe_cases import meta_stacks
 
 SIZES = {
     "wide": (7168, 2048, 2, 8),
@@ -37,9 +38,11 @@ OTHERS = ("gpt-oss", "lora", "ungated")
 FORMS["fp8 gpt-oss"] = (*FORMS["gpt-oss"], "blockwise")
 
 
-def transposed_pair(experts):
-    tensors = [weight.mT.contiguous() for weight in (*experts.halves(), experts.down)]
-    return Experts.from_tensors(tensors, "EIO")
+def transposed_pair(stacks):
+    halves = {}
+    for prefix in ("", "d"):
+        halves[f"{prefix}w1"], halves[f"{prefix}up"] = stacks[f"{prefix}w1"].chunk(2, 1)
+    return {name: stack.mT.contiguous().mT for name, stack in (stacks | halves).items()}
 
 
 def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI", form="swiglu"):
@@ -48,20 +51,20 @@ def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI", form="
     with compile_only(arch) as kernels:
         for tokens in token_counts:
             spec, known = MoeSpec(token_bucket(tokens), *sizes, dtype, *FORMS[form]), len(kernels)
-            experts = meta_experts(spec, getattr(torch, dtype))
-            grads = meta_experts(spec, torch.float32)
-            if layout == "EIO pair":
-                experts, grads = map(transposed_pair, (experts, grads))
-            x = experts.down.new_empty((tokens, spec.hidden_size))
-            ids = x.new_empty((tokens, spec.top_k), dtype=torch.int64)
+            spec = replace(spec, activation=replace(spec.activation, limit=10.0))
+            step = random_step(replace(spec, num_tokens=tokens), torch.device("meta"))
+            stacks, x = meta_stacks(spec, torch.float32), step["x"]
             program = TritonMoe().program(spec, x.device, launch)
-            inputs = MoeInputs(x, ids.float(), program.route(ids), experts, 10.0)
-            z = x.new_empty((ids.numel(), spec.z_width))
-            program.forward(inputs, z if tokens % 2 else None)
-            program.backward(inputs, z, x, WeightGrads(grads, True))
+            inputs = {name: t for name, t in step.items() if name not in STACKS}
+            stacks = transposed_pair(stacks) if layout == "EIO pair" else stacks
+            run_step(program.run, inputs | stacks, accumulate=True)
             if layout == "EOI, overwritten":
-                program.backward(inputs, z, x, WeightGrads(experts, False))
-            program.route_sorted(SortedRows(ids.new_empty(sizes[2]), tokens, True, x.device))
+                run_step(program.run, step)
+            forward = {n: t for n, t in (inputs | stacks).items() if n[0] != "d"} | {"y": x}
+            program.run("forward", forward, keep=False)
+            program.run(
+                "forward", forward | {"ids": step["ids"].new_empty(sizes[2])}, rows="reversed"
+            )
             steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
     return steps
 

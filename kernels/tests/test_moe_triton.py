@@ -4,13 +4,17 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import tileweave
+from tileweave_kernels.common.moe import PassSignature
+from tileweave_kernels.common.signatures import forget_signatures
 from tileweave_kernels.triton import tile_table as tiling_module
+from tileweave_kernels.triton.launcher import Launches
 from tileweave_kernels.triton.moe import launch as launcher
 from tileweave_kernels.triton.moe import stages
 from tileweave_kernels.triton.moe.lean import lean_tiling
-from tileweave_kernels.triton.moe.routing import build_routing
+from tileweave_kernels.triton.moe.routing import routing_kernels, routing_size, sort_sizes
 from tileweave_kernels.triton.tile_table import COPIES, MATMULS, OpTile, built_in_table
 from tileweave_plan.table import TASK
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
@@ -33,9 +37,13 @@ TINY = replace(
 
 @pytest.fixture
 def use_tiling(monkeypatch):
+    def use(tiling):
+        monkeypatch.setattr(launcher, "tiling_for", lambda *_: tiling)
+        forget_signatures()
+
     launcher._program.cache_clear()
     with empty_is_nan():
-        yield lambda tiling: monkeypatch.setattr(launcher, "tiling_for", lambda *_: tiling)
+        yield use
     launcher._program.cache_clear()
 
 
@@ -48,7 +56,17 @@ def run(case, launch):
 @pytest.mark.parametrize(("num_routes", "num_experts"), [(1, 1), (700, 5), (260, 37)])
 def test_routing_is_a_stable_sort_into_padded_blocks(num_routes, num_experts):
     ids = torch.randint(-1, num_experts, (num_routes, 1), generator=torch.manual_seed(1))
-    table = build_routing(ids.to(DEVICE), num_experts, 16).tolist()
+    on_device = ids.to(DEVICE)
+    signature = PassSignature("forward", on_device.device, (), ids.dtype, None, None)
+    table, counts = (
+        on_device.new_zeros(routing_size(num_routes, num_experts)).int() for _ in range(2)
+    )
+    launches = Launches(routing_kernels(signature, num_experts, 16), on_device.device)
+    launches.start(
+        {"ids": on_device, "routing": table, "chunk_counts": counts},
+        sort_sizes(num_routes, num_experts),
+    )
+    table = table.tolist()
     expected = []
     for expert in range(num_experts):
         expected += (ids.flatten() == expert).nonzero().flatten().tolist()
@@ -192,11 +210,14 @@ def test_a_wait_that_cannot_end_times_out(use_tiling, monkeypatch):
 
 
 @pytest.mark.parametrize("launch", ["megakernel", "staged"])
-def test_a_backward_refuses_routing_that_was_built_for_other_tiles(use_tiling, launch):
+def test_a_backward_keeps_its_tiles_and_refuses_routing_for_others(use_tiling, launch):
     use_tiling(TINY)
     case = moe_case(12, 32, 16, 2, device=DEVICE)
-    y, _ = case.start(backend="triton", launch=launch)
+    started = case.start(backend="triton", launch=launch)
+    with FlopCounterMode(display=False):  # An operator's backward has only its tensors to go by.
+        y, _ = case.start(backend="triton", launch=launch)
     use_tiling(replace(TINY, block_rows=32))
+    case.check(case.finish(*started))
 
     def backward():
         y.backward(case.dy)

@@ -149,6 +149,7 @@ assert launch._pairs_work()
 def test_bf16_products_that_do_not_work_are_not_used(monkeypatch, caplog):
     monkeypatch.setattr(launch, "has_bf16_products", lambda: True)
     monkeypatch.setattr(launch, "_pairs_work", launch._pairs_work.__wrapped__)
+    launch._program.cache_clear()
     case = moe_case(dtype=torch.bfloat16)
     case.check(case.run(backend="native"))
     assert launch._pairs_work() or "multiplies BF16 as FP32" in caplog.text

@@ -51,6 +51,7 @@ def test_processes_that_start_together_compile_once(tmp_path):
     assert build.load() is None
     library, cache = build.library_path(), tmp_path / "my cache (1)"
     slow = f"""
+        [ "$1" = --version ] && exit
         while [ "$1" != -o ]; do shift; done
         echo >> {tmp_path}/runs; head -c 9999 {library} > "$2"; sleep 3; cp {library} "$2"
     """
@@ -60,3 +61,31 @@ def test_processes_that_start_together_compile_once(tmp_path):
     assert outputs == ("auto ran\nnative ran\n",) * 3
     assert (tmp_path / "runs").read_text() == "\n"
     assert sum("compiling its CPU kernels" in text for text in errors) == 1
+
+
+@pytest.mark.parametrize(
+    "fault", ["cut in half", "a zeroed block", "another CXX", "another version"]
+)
+def test_a_library_that_is_damaged_or_another_compilers_is_built_again(
+    fault, tmp_path, monkeypatch
+):
+    def compiler(name, version):
+        text = f"""
+            [ "$1" = --version ] && echo {version} && exit
+            while [ "$1" != -o ]; do shift; done
+            echo >> {tmp_path}/runs; seq 9999 > "$2"
+        """
+        monkeypatch.setenv("CXX", str(script(tmp_path / name, text)))
+
+    monkeypatch.setenv("TILEWEAVE_CACHE", str(tmp_path / "cache"))
+    compiler("c++", 1)
+    whole = (path := build.library_path()).read_bytes()
+    assert build.library_path() == path
+    if fault.startswith("another"):
+        compiler(*("other", 1) if fault == "another CXX" else ("c++", 2))
+    else:
+        path.write_bytes(whole[:9999] if fault == "cut in half" else bytes(4096) + whole[4096:])
+    assert build.library_path().read_bytes() == whole
+    assert (tmp_path / "runs").read_text() == "\n\n"
+    (tmp_path / os.environ["CXX"]).unlink()  # As on a compute node that shares the cache.
+    assert build.library_path().read_bytes() == whole

@@ -6,13 +6,15 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tileweave_kernels import moe_program, workspace
-from tileweave_kernels.common.workspace import allocate, allocate_for_launches
+from tileweave_kernels.common import moe_program
+from tileweave_kernels.common.moe import PassSignature, Stack
+from tileweave_kernels.common.workspace import Workspace
 from tileweave_kernels.torch.moe import launch as torch_moe
 from tileweave_kernels.triton.moe.stages import fit_tiling, split_of
 from tileweave_kernels.triton.tile_table import KINDS, built_in_table
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
 from tileweave_plan.moe import MoeSpec, ParallelMoe, plan_moe, plan_parallel_moe
+from tileweave_plan.reuse import lifetimes, shared_storage
 from tileweave_plan.table import launch_order
 from tileweave_plan.verify import verify
 from tileweave_testing.moe_cases import moe_case
@@ -23,24 +25,42 @@ LIKE = torch.empty(0)
 FORWARD = plan_moe(SHAPE, BLOCKS, "forward")
 
 
+def buffers_of(shapes, *how, dtypes=None, **results):
+    layouts = {
+        name: (shape, (dtypes or {}).get(name, torch.float32)) for name, shape in shapes.items()
+    }
+    sizes = {name: result.nbytes for name, result in results.items()}
+    views = (
+        Workspace(LIKE.device, lambda _: layouts, *how, results=sizes)
+        .allocate(1, results)
+        .views(results)
+    )
+    return {name: views[name] for name in shapes}
+
+
+def allocate(plan, shapes):
+    written = [name for op in plan.ops for name in op.writes if name in shapes]
+    return buffers_of({name: shapes[name] for name in written}, shared_storage(plan, written))
+
+
 def num_storages(plan, shapes=SHAPES):
-    return len({tensor.data_ptr() for tensor in allocate(plan, shapes, LIKE).values()})
+    return len({tensor.data_ptr() for tensor in allocate(plan, shapes).values()})
 
 
 def test_only_what_is_proved_is_shared():
-    buffers = allocate(FORWARD, SHAPES, LIKE)
+    buffers = allocate(FORWARD, SHAPES)
     assert buffers.keys() == {"x_rows", "y_rows", "a"}
-    assert buffers["y_rows"] is buffers["x_rows"] is not buffers["a"]
-    assert num_storages(FORWARD, SHAPES | {"y_rows": (65, 24)}) == 3
+    assert buffers["y_rows"].data_ptr() == buffers["x_rows"].data_ptr() != buffers["a"].data_ptr()
     assert num_storages(change_task(FORWARD, find(FORWARD, "down_proj"), waits=())) == 3
     assert num_storages(replace(FORWARD, spec="a third party's")) == 3
     assert num_storages(plan_moe(SHAPE, BLOCKS, "backward"), SHAPES) == 2
 
 
-def test_the_proof_is_made_once_for_a_plan(monkeypatch):
-    assert num_storages(FORWARD) == 2
-    monkeypatch.setattr(workspace, "shared_storage", None)
-    assert num_storages(FORWARD) == 2
+def test_the_proof_is_made_once_for_a_token_bucket(monkeypatch):
+    moe_case(20).run(backend="torch")
+    monkeypatch.setattr(moe_program, "shared_storage", None)
+    case = moe_case(29)
+    case.check(case.run(backend="torch"))
 
 
 def shuffled(plan, generator):
@@ -72,8 +92,10 @@ def test_every_shipped_tiling_verifies_and_shares_its_copy_of_x(kind):
     split = split_of(fit_tiling(built_in_table()[kind], spec))
     for direction in DIRECTIONS:
         verify(plan_moe(spec, split, direction))
-    buffers = allocate(plan_moe(spec, split, "forward"), SHAPES, LIKE)
-    assert (buffers.get("x_rows") is buffers["y_rows"]) == ("x_rows" in split.copies)
+    buffers = allocate(plan_moe(spec, split, "forward"), SHAPES)
+    assert (buffers.get("x_rows", LIKE).data_ptr() == buffers["y_rows"].data_ptr()) == (
+        "x_rows" in split.copies
+    )
 
 
 @pytest.mark.parametrize(
@@ -87,7 +109,7 @@ def test_the_proof_keeps_other_ranks_plans_out_of_the_cache(planner, spec):
     """In a large group they would push this rank's out, and each step would prove it anew."""
     plan = planner(spec, "backward", 0)
     before = planner.cache_info()
-    allocate(plan, SHAPES, LIKE)
+    allocate(plan, SHAPES)
     assert planner.cache_info() == before
 
 
@@ -100,7 +122,7 @@ def test_no_launch_writes_over_what_a_later_one_needs(seed):
     sizes = {name: (generator.choice([1, 3, 40, 41, 90]), 24) for name in written}
     kept = {name: torch.empty(sizes.pop(name)) for name in ("dw1", "dw2", "dx", "dweights")}
     spare = {"dw1": kept["dw1"], "dw2": kept["dw2"].mT}
-    buffers = allocate_for_launches(plan, sizes, LIKE, {"dz": torch.half}, spare) | kept
+    buffers = buffers_of(sizes, {}, lifetimes(plan), dtypes={"dz": torch.half}, **spare) | kept
     assert {name: buffers[name].shape for name in sizes} == sizes
     assert buffers["dz"].dtype == torch.half
     for op in ops:
@@ -112,14 +134,25 @@ def test_no_launch_writes_over_what_a_later_one_needs(seed):
     assert all(tensor.data_ptr() % 16 == 0 for tensor in buffers.values())
 
 
-def test_launches_share_idle_buffers_but_no_result_with_gaps():
+def test_launches_share_idle_buffers_and_unwritten_results():
     plan, whole = plan_moe(SHAPE, BLOCKS, "backward"), torch.empty(4, 64, 48)
     shapes = dict.fromkeys(("dy_rows", "dx_rows"), (64, 24))
 
-    def storages(**results):
-        buffers = allocate_for_launches(plan, shapes, LIKE, {}, results)
-        return {tensor.untyped_storage().data_ptr() for tensor in buffers.values()}
+    def addresses(**results):
+        return {t.data_ptr() for t in buffers_of(shapes, {}, lifetimes(plan), **results).values()}
 
-    assert len(storages()) == 1
-    assert storages(dw1=whole) == {whole.data_ptr()}
-    assert whole.data_ptr() not in storages(dw1=whole[:, :32])
+    assert len(addresses()) == 1
+    assert addresses(dw1=whole) == {whole.data_ptr()}
+
+
+@pytest.mark.parametrize(
+    ("strides", "is_used"), [((576, 24, 1), True), ((576, 1, 24), True), ((600, 24, 1), False)]
+)
+def test_a_gradient_with_gaps_holds_no_buffer(strides, is_used):
+    spec = MoeSpec(16, 24, 12, 300, 1, "float32")
+    stacks = (Stack("dw1", strides, torch.float32, 0),)
+    signature = PassSignature("backward", LIKE.device, stacks, None, None, None)
+    hosts = (
+        torch_moe.TorchMoeExecutable(spec, BLOCKS, signature, True).workspace.placement(16).hosts
+    )
+    assert ("dw1" in hosts) == is_used

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from tileweave.transports.shared_memory import Address
-from tileweave_kernels.common.moe_executable import Program
+from tileweave_kernels.common.moe_program import MoeProgram
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
@@ -66,14 +66,24 @@ def assert_as_on_one_process(expected, results, transport):
 
 def before_pass(direction, action):
     """In this rank, calls `action` when the ranks have agreed on a pass and its tasks are due."""
-    bind = Program._bind
+    run = MoeProgram.run
 
-    def bind_late(program, which, *arguments, **keywords):
+    def run_late(program, which, *arguments, **keywords):
         if which == direction:
             action()
-        return bind(program, which, *arguments, **keywords)
+        return run(program, which, *arguments, **keywords)
 
-    Program._bind = bind_late
+    MoeProgram.run = run_late
+
+
+def skip_kernels(name):
+    """In this rank, the interpreter no longer runs the kernels of that name."""
+    from tileweave_kernels.triton import launcher
+
+    start = launcher.through_triton
+    launcher.through_triton = lambda kernel, *a, **k: (
+        kernel.__name__ == name or start(kernel, *a, **k)
+    )
 
 
 def pretend_separate_hosts():

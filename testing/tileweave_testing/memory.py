@@ -1,4 +1,4 @@
-"""Makes a read of uninitialised memory show in the results."""
+"""Memory that is uninitialised, or freed for a while."""
 
 from contextlib import contextmanager
 
@@ -13,3 +13,15 @@ def empty_is_nan():
         yield
     finally:
         torch._C._set_deterministic_algorithms(False)
+
+
+@contextmanager
+def storage_freed(*tensors):
+    """As FSDP and Megatron's recompute do between the two passes."""
+    values = [tensor.detach().clone() for tensor in tensors]
+    for tensor in tensors:
+        tensor.untyped_storage().resize_(0)
+    yield
+    for tensor, kept in zip(tensors, values, strict=True):
+        tensor.untyped_storage().resize_(kept.nbytes)
+        tensor.data.copy_(kept)

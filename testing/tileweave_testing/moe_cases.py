@@ -6,11 +6,10 @@ from functools import cached_property
 import torch
 
 from tileweave import Activation, DelayedGrads, Lora, grouped_experts, mega_moe
-from tileweave_kernels.common.moe import Experts, Stacks
+from tileweave_kernels.common.moe import GRADS, STACKS
+from tileweave_kernels.common.step import random_step
 from tileweave_kernels.reference.fp8 import fp8_reference
 from tileweave_kernels.reference.moe import moe_reference
-from tileweave_plan.moe.activation import activation_of
-from tileweave_plan.moe.graph import PARAMETERS, layouts
 from tileweave_testing.accuracy import assert_matches
 
 KINDS = {
@@ -24,6 +23,11 @@ KINDS = {
 }
 """Keywords of `moe_case` that between them reach every op and every layout of z."""
 EVERYTHING = KINDS["gpt-oss"] | KINDS["lora"]
+
+
+def activation_of(activation, limit):
+    activation = Activation(activation) if isinstance(activation, str) else activation
+    return activation if limit is None else replace(activation, limit=limit)
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,8 @@ class MoeCase:
             for n, scale in ((1, 0.75), (2, -1.5))
         ]
         keywords |= {"lora": lora} if any(lora) else {}
-        keywords |= {} if self.activation == "swiglu" else {"activation": self.activation}
-        keywords |= {"layout": self.layout, "swiglu_limit": self.limit}
+        activation = activation_of(self.activation, self.limit)
+        keywords |= {"layout": self.layout, "activation": activation}
         return (gate_up[0] if len(gate_up) == 1 else tuple(gate_up), down), keywords
 
     def with_ids(self, ids):
@@ -187,11 +191,7 @@ def assert_same_bits(first, second):
         assert torch.equal(tensor, second[name]), f"{name} differs"
 
 
-def meta_experts(spec, dtype):
-    """Contiguous parameters in the "EOI" layout."""
-    stacks = Stacks()
-    for name, (_, halves, height, width, _) in layouts(spec).items():
-        if name in PARAMETERS and height * width:
-            shape = (spec.num_experts, halves * height, width)
-            stacks[name] = torch.empty(shape, dtype=dtype, device="meta")
-    return Experts(stacks.parts("w1"), stacks.down) if len(stacks) == 2 else stacks
+def meta_stacks(spec, grad_dtype):
+    """Contiguous parameters in the "EOI" layout, and their gradients."""
+    tensors = random_step(spec, torch.device("meta")).items()
+    return {n: t.to(grad_dtype) if n in GRADS else t for n, t in tensors if n in STACKS}

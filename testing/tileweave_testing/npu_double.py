@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tileweave.backends import select_backend
+from tileweave_kernels.common.signatures import forget_signatures
 from tileweave_kernels.npu import NpuBackend
 
 SCHEMAS = {
@@ -220,4 +220,4 @@ def npu_on_cpu():
             yield plans
     finally:
         del sys.modules["torch_npu"]
-        select_backend.cache_clear()
+        forget_signatures()

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 
 from tileweave_kernels.common.mhc import MhcKernels
-from tileweave_kernels.common.moe import MoeKernels
+from tileweave_kernels.common.moe_program import MoeKernels
 
 
 class Backend(Protocol):

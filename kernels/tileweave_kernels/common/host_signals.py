@@ -44,6 +44,7 @@ class HostSignals:
                 1,
             )
         wait = Wait(plan.rank, task.op, name, threshold, name_experts(first, count))
+        assert self._link.wait is not None
         self._link.wait(poll, wait, self._link.timeout)
 
     def reset(self) -> None:

@@ -1,50 +1,49 @@
-"""What a backend's push and pull plans run over.
+"""What a backend's plans run over between ranks.
 
 P ranks, L experts each, E = P·L. `tileweave_plan.moe.schedule` describes the rows and the tasks.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from tileweave_kernels.common.peer_error import Poll, Wait
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import layouts
-from tileweave_plan.moe.spec import BLOCK_ROWS, OneSided
+from tileweave_plan.moe.spec import BLOCK_ROWS
 
 _EVENTS_PER_BLOCK = 8
 
 
 class Place(NamedTuple):
-    """A rank's place in a group that pushes or pulls."""
+    """A rank's place in its group."""
 
     rank: int
     num_ranks: int
     num_rows: int
-    """The most rows that a rank may receive."""
-    transport: OneSided
+    """The most rows that a rank may receive by push or pull."""
+    transport: Any
 
 
 class Link(NamedTuple):
     """What a pass runs over. The windows may have grown between a forward and its backward."""
 
-    windows: Sequence[Mapping[str, Tensor]]
-    """Each rank's `window_fields`, which every rank can address."""
-    addresses: Tensor
-    """[P] int64, on the windows' device: the bytes from this rank's window to each rank's."""
+    place: Place
+    group: Any
     timeout: float
-    wait: Callable[[Poll, Wait, float], None]
-    """Waits on the host. Raises `PeerError` when the time is up or a rank that owes has gone."""
-    watchdog: Tensor
-    """[1] int32, in host memory that kernels can read: 0, or one more than a rank that has gone."""
+    counts: np.ndarray | None
+    """[P, E]: each rank's routes to each expert. They vouch for the ids."""
     num_rows: int = 0
-    """The rows that this rank receives, or the most that it may if the host does not know."""
-    tables: Sequence[Tensor] = ()
-    """What `Program.connect` returned after the routing."""
-    sends_x: bool = True
-    """False in a backward in which no rank wants weight gradients."""
+    """The rows that this rank receives, or without `counts` the most that it may."""
+    windows: Sequence[dict[str, Tensor]] = ()
+    """For push and pull: each rank's `window_fields`, which every rank can address. Beside them are
+    "addresses", the int64 bytes from this rank's window to each rank's, and "watchdog", an int32 in
+    host memory that kernels can read: 0, or one more than a rank that has gone."""
+    wait: Callable[[Poll, Wait, float], None] | None = None
+    """Waits on the host. Raises `PeerError` when the time is up or a rank that owes has gone."""
     spare_sms: int = 0
     """Multiprocessors that a kernel which waits for peers leaves to other streams."""
     before_launch: Callable[[], object] | None = None

@@ -1,17 +1,24 @@
-"""What a backend provides for the mHC boundary.
+"""A backend's side of the mHC boundary.
 
-T tokens, n streams, H hidden size, K = n*n + 2n logits. Every tensor here is contiguous.
+n streams, H hidden size, K = n*n + 2n logits. Tensors go by the names of `MhcInputs` and
+`MhcOutputs`, and their gradients by those with "grad_" in front. Three more serve both passes:
+
+    streams     new_residual, which is `residual` itself where a chain opens
+    pre         the weights of the input mix: pre_mix, or previous_pre_mix if shifted
+    statistics  [T, K + 2] in FP32: the projection, the sum of squares and the norm's scale
+
+All have been checked, and are contiguous and aligned to 16 bytes. The T tokens may lie along any
+number of leading axes.
 """
 
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_plan import Direction, Plan
-from tileweave_plan.cache import PLANS_KEPT
+from tileweave_plan import Direction
 from tileweave_plan.mhc.graph import MhcSpec
 
 
@@ -50,106 +57,28 @@ class MhcOutputs(NamedTuple):
     block_input: Tensor | None  # [T, H]
 
 
-class MhcSaved(NamedTuple):
-    """What the forward leaves for the backward. Only `statistics` is not an input or a result."""
+class MhcSignature(NamedTuple):
+    """All that an executable depends on."""
 
-    streams: Tensor  # new_residual, which is `residual` itself where a chain opens
-    pre: Tensor | None  # the weights of the input mix: pre_mix, or previous_pre_mix if shifted
-    statistics: Tensor | None  # [T, K + 2] FP32: projected, square_sum, norm_scale
-
-
-class MhcKernels(Protocol):
-    """Runs mHC plans, for one token or more. The caller allocates what they write."""
-
-    def plan(self, spec: MhcSpec, direction: Direction, device: torch.device) -> Plan[MhcSpec]:
-        """The plan that this backend wants for `spec`."""
-
-    def forward(
-        self,
-        plan: Plan[MhcSpec],
-        options: MhcOptions,
-        inputs: MhcInputs,
-        outputs: MhcOutputs,
-        saved: MhcSaved,
-    ) -> None:
-        """Writes `outputs` and `saved.statistics`."""
-
-    def backward(
-        self,
-        plan: Plan[MhcSpec],
-        options: MhcOptions,
-        inputs: MhcInputs,
-        saved: MhcSaved,
-        grad_outputs: MhcOutputs,
-        grad_inputs: MhcInputs,
-    ) -> None:
-        """Writes `grad_inputs`. Of a form's `grad_outputs`, all but block_input may be None."""
+    spec: MhcSpec
+    options: MhcOptions
+    direction: Direction
+    device: torch.device
+    dtypes: dict[str, torch.dtype]
+    """Of the tensors that the pass has. A result's gradient is absent where it is zero, except
+    that of block_input."""
 
 
-def spec_of(inputs: MhcInputs, num_tokens: int, token_tile: int | None = None) -> MhcSpec:
-    residual = inputs.residual
-    _, num_streams, hidden_size = residual.shape
-    return _spec(
-        num_tokens,
-        hidden_size,
-        num_streams,
-        shifted=inputs.previous_pre_mix is not None,
-        norm=inputs.norm_weight is not None,
-        opens=inputs.previous_output is None,
-        closes=inputs.phi is None,
-        dtype=residual.dtype,
-        token_tile=token_tile,
-    )
+type MhcExecutable = Callable[[dict[str, Tensor], int], None]
+"""Runs a pass on one token or more. It writes the results and statistics, or the gradients of the
+inputs, which the caller has allocated."""
 
 
-@lru_cache(PLANS_KEPT)
-def _spec(*sizes: Any, dtype: torch.dtype, **form: Any) -> MhcSpec:
-    return replace(MhcSpec(*sizes, **form), dtype=str(dtype).removeprefix("torch."))
+class MhcKernels(ABC):
+    def lacks(self, spec: MhcSpec, device: torch.device) -> str | None:
+        """What `spec` needs that these kernels do not have and what to do about it, or None."""
+        return None
 
-
-def allocate_outputs(inputs: MhcInputs, options: MhcOptions) -> tuple[MhcOutputs, Tensor | None]:
-    """Room for the results that this form computes, and for the statistics."""
-    residual = inputs.residual
-    num_tokens, n, hidden_size = residual.shape
-    new_residual = block_input = None
-    if inputs.previous_output is not None:
-        new_residual = residual.new_empty(num_tokens, n, hidden_size)
-    if inputs.phi is not None or inputs.previous_pre_mix is not None:
-        block_input = residual.new_empty(num_tokens, hidden_size)
-    if inputs.phi is None:
-        return MhcOutputs(new_residual, None, None, None, block_input), None
-    dtype = residual.dtype if options.round_mixes else torch.float32
-    pre = residual.new_empty((num_tokens, n), dtype=dtype)
-    post, mix = torch.empty_like(pre), pre.new_empty((num_tokens, n, n))
-    statistics = residual.new_empty(num_tokens, n * (n + 2) + 2, dtype=torch.float32)
-    return MhcOutputs(new_residual, pre, post, mix, block_input), statistics
-
-
-def saved_of(inputs: MhcInputs, outputs: MhcOutputs, statistics: Tensor | None) -> MhcSaved:
-    return MhcSaved(
-        inputs.residual if outputs.new_residual is None else outputs.new_residual,
-        outputs.pre_mix if inputs.previous_pre_mix is None else inputs.previous_pre_mix,
-        statistics,
-    )
-
-
-BUFFER_NAMES = {
-    "forward": (*MhcInputs._fields, *MhcSaved._fields, *MhcOutputs._fields),
-    "backward": (
-        *MhcInputs._fields,
-        *MhcSaved._fields,
-        *(f"grad_{name}" for name in (*MhcOutputs._fields, *MhcInputs._fields)),
-    ),
-}
-"""What the plan calls a pass's tensors, in the order that `named_buffers` takes them."""
-
-
-def named_buffers(
-    inputs: MhcInputs,
-    saved: MhcSaved,
-    outputs: MhcOutputs,
-    grad_inputs: MhcInputs | None = None,
-) -> dict[str, Tensor | None]:
-    """A pass's tensors under the plan's names. With `grad_inputs`, `outputs` are gradients."""
-    names = BUFFER_NAMES["forward" if grad_inputs is None else "backward"]
-    return dict(zip(names, (*inputs, *saved, *outputs, *(grad_inputs or ())), strict=True))
+    @abstractmethod
+    def bind(self, signature: MhcSignature) -> MhcExecutable:
+        """Plans a pass. It is called once for each signature."""

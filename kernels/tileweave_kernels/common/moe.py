@@ -1,139 +1,74 @@
-"""What a backend provides for the routed expert FFN on one rank.
+"""What a backend is told about a pass of the routed expert FFN, and what it is given to run it.
 
-T tokens, H hidden size, I expert width, L experts, K routes a token.
+T tokens, H hidden size, I expert width, L experts, K routes a token. Tensors go by the names of
+`tileweave_plan.moe.graph`, and all have been checked:
+
+    x, y, dy, dx        [T, H], contiguous and aligned to 16 bytes, as are the next two rows
+    weights, dweights   [T, K] in FP32
+    ids                 [T, K], or the [L] counts of sorted rows, which may be on the host
+    w1, w2, bias1, ...  stacks: [L, outputs, inputs] with any strides. A bias has one input. Of a
+                        (gate, up) pair, "w1" is the gate and "up" has the same strides.
+    dw1, dw2, ...       the stacks' gradients, where they are wanted
 """
 
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, NoReturn, Protocol
+from collections.abc import Callable, Mapping
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_plan.moe import MoeSpec
+from tileweave_kernels.common.link import Link, Place
+from tileweave_plan import Direction
+from tileweave_plan.moe.graph import PARAMETERS
 
-Layout = Literal["EOI", "EIO"]
-Launch = Literal["auto", "megakernel", "staged"]
+type Tensors = dict[str, Tensor]
+type LaunchMode = Literal["auto", "megakernel", "staged"]
 
+type Executable = Callable[[Tensors, Link | None], Tensors]
+"""Runs a pass: writes y, or dx, dweights and the stacks' gradients. It returns what the next part
+of the step needs, and gets that back among its tensors. One rank's forward returns "routing", of
+`MoeKernels.routing_size` int32 values, and with `keep` a "z" of [T·K, z_width]."""
 
-class Experts(NamedTuple):
-    """Expert weights, or their gradients, as [expert, output, input] views with any strides."""
-
-    gate_up: tuple[Tensor, ...]
-    """One [L, 2I, H] with the gate first, or a gate and an up of [L, I, H]."""
-    down: Tensor
-    """[L, H, I]"""
-
-    @classmethod
-    def from_tensors(cls, tensors: Sequence[Tensor], layout: str) -> "Experts":
-        """From (gate_up, down) or (gate, up, down), as the caller stores them."""
-        *gate_up, down = tensors if layout == "EOI" else [tensor.mT for tensor in tensors]
-        return cls(tuple(gate_up), down)
-
-    def halves(self) -> tuple[Tensor, ...]:
-        """The gate and the up projection, [L, I, H] each."""
-        return self.gate_up if len(self.gate_up) == 2 else self.gate_up[0].chunk(2, dim=1)
+ALIGNMENT = 16
+UP_OF = {"w1": "up", "dw1": "dup"}
+GRADS = frozenset(f"d{name}" for name in (*PARAMETERS, "up"))
+STACKS = GRADS.union(PARAMETERS, ["up"])
 
 
-class Stacks(dict[str, Tensor]):
-    """All of the experts' parameters, or the gradients that are wanted, by the graph's names.
+class Stack(NamedTuple):
+    """How a parameter or its gradient lies in memory."""
 
-    They are views as in `Experts`, and a bias has one input. Of a (gate, up) pair, "w1" is the gate
-    and "up" the other. `Program` takes these in place of `Experts`.
-    """
-
-    @classmethod
-    def of(cls, experts: Any, spec: MoeSpec) -> "Stacks":
-        if isinstance(experts, Sealed):
-            return experts.open(spec)
-        if isinstance(experts, Stacks):
-            return experts
-        return cls(zip(("w1", "up"), experts.gate_up, strict=False), w2=experts.down)
-
-    def parts(self, name: str) -> tuple[Tensor, ...]:
-        return (self[name], self["up"]) if name == "w1" and "up" in self else (self[name],)
-
-    @property
-    def down(self) -> Tensor:
-        return self["w2"]
+    name: str
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    misalignment: int
+    """Its address, modulo `ALIGNMENT`."""
 
 
-class Sealed:
-    """What a plug-in gets for `Experts` that are more than SwiGLU. It may hand them on to the torch
-    backend's program. Code that reads them itself would leave out the rest, so that raises."""
+class PassSignature(NamedTuple):
+    """All that an executable depends on, beside its program."""
 
-    def __init__(self, stacks: Stacks, spec: MoeSpec, refusal: str) -> None:
-        self._stacks, self._spec, self._refusal = stacks, spec, refusal
-
-    def open(self, spec: MoeSpec) -> Stacks:
-        if any(
-            getattr(spec, n) != getattr(self._spec, n) for n in ("activation", "gate_up", "down")
-        ):
-            raise ValueError(self._refusal)
-        return self._stacks
-
-    def __getattr__(self, _: object) -> NoReturn:
-        raise ValueError(self._refusal)
-
-    __getitem__ = __getattr__
-
-
-class MoeInputs(NamedTuple):
-    """What both passes read."""
-
-    x: Tensor
-    """[T, H], contiguous"""
-    weights: Tensor
-    """[T, K] FP32, contiguous"""
-    routing: Tensor
-    """What `MoeProgram.route` returned."""
-    experts: Experts
-    swiglu_limit: float | None
-    """That of the spec's activation."""
+    direction: Direction
+    device: torch.device
+    stacks: tuple[Stack, ...]
+    ids_dtype: torch.dtype | None
+    observed: Literal["times", "buffers"] | None
+    """What the profiler or the debug dump wants of it."""
+    place: Place | None
+    rows: Literal["routed", "sorted", "reversed"] = "routed"
+    """Sorted rows have one route each. Reversed ones start with the last expert's."""
+    keep: bool = True
+    """Whether a backward follows."""
+    accumulate: bool = False
+    """Whether the stacks' gradients are FP32 and added to, or else overwritten."""
+    part: Literal["whole", "dgrad", "wgrad"] = "whole"
+    """A delayed backward writes dx and dweights in "dgrad", and returns every tensor that "wgrad"
+    reads. That part writes the stacks' gradients."""
+    sends_x: bool = True
+    """False in a group's backward in which no rank wants the stacks' gradients."""
 
 
-class WeightGrads(NamedTuple):
-    """Where the backward puts the experts' gradients: added to what is there, or over it."""
-
-    into: Experts
-    accumulate: bool
-
-
-class Grads(NamedTuple):
-    """`WeightGrads` for any of the parameters."""
-
-    into: Stacks
-    accumulate: bool
-
-    @classmethod
-    def of(cls, grads: "WeightGrads | Grads | None", spec: MoeSpec) -> "Grads | None":
-        return None if grads is None else cls(Stacks.of(grads.into, spec), grads.accumulate)
-
-
-class MoeProgram(Protocol):
-    """A backend's plans for one spec, ready to run. It keeps nothing from call to call."""
-
-    def route(self, topk_ids: Tensor) -> Tensor:
-        """Sorts contiguous [T, K] ids into an int32 table of `MoeKernels.routing_size` entries."""
-
-    def forward(self, inputs: MoeInputs, z: Tensor | None) -> Tensor:
-        """Returns y. Fills `z`, [T·K, 2I], with what the backward needs, if one is given."""
-
-    def backward(
-        self, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the gradients of x and of the routing weights. `dy` is contiguous."""
-
-
-class MoeKernels(Protocol):
-    def routing_size(self, num_routes: int, num_experts: int) -> int:
-        """The length of a routing table. Plain arithmetic: the compiler passes symbolic sizes."""
-
-    def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
-        """`launch` matters only to a backend that has more than one way to start a plan."""
-
-
-def bad_expert_id(expert_id: int, num_experts: int) -> ValueError:
-    return ValueError(
-        f"topk_ids holds the expert id {expert_id}, outside [0, {num_experts}); "
-        "use -1 for a slot with no route"
-    )
+def parts_of(tensors: Mapping[str, Tensor], name: str) -> tuple[Tensor, ...]:
+    """A stack, or both of a (gate, up) pair."""
+    up = UP_OF.get(name, "")
+    return (tensors[name], tensors[up]) if up in tensors else (tensors[name],)

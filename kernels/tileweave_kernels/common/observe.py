@@ -6,7 +6,7 @@ With no observer, a pass pays one test of an empty list, and kernels are compile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -39,15 +39,13 @@ observers: list[Observer] = []
 _first_expert = ContextVar("first_expert", default=0)
 
 
-def reads_buffers() -> bool:
-    """Whether each buffer must keep its own storage until the pass is reported."""
-    return any(observer.reads_buffers for observer in observers)
+def wanted() -> Literal["times", "buffers"]:
+    """With "buffers", each must keep its own storage until the pass is reported."""
+    return "buffers" if any(observer.reads_buffers for observer in observers) else "times"
 
 
-def new_times(num_tasks: int, device: torch.device) -> Tensor | None:
-    """What a kernel fills in for `report`, or None if nobody is watching."""
-    if not observers:
-        return None
+def new_times(num_tasks: int, device: torch.device) -> Tensor:
+    """What a kernel fills in for `report`."""
     return torch.zeros((num_tasks, 4), dtype=torch.int64, device=device)
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 RECORD_SIZE = 8
+_HOST = torch.device("cpu")
 
 
 class DeferredError:
@@ -22,19 +23,26 @@ class DeferredError:
         """The int64 slots to hand to a kernel on `device`."""
         if device.type == "meta":
             return torch.empty(RECORD_SIZE, dtype=torch.int64, device=device)
-        if (self, device) not in _records:
+        if (self, device) not in records:
             pinned = device.type == "cuda"
-            slots = torch.zeros(RECORD_SIZE, dtype=torch.int64, device="cpu", pin_memory=pinned)
-            _records[self, device] = slots, slots.numpy().data
-        return _records[self, device][0]
+            with torch.inference_mode(False):
+                slots = torch.zeros(RECORD_SIZE, dtype=torch.int64, device="cpu", pin_memory=pinned)
+            records.setdefault((self, device), (slots, slots.numpy().data))
+        return records[self, device][0]
+
+    def report(self, *details: int) -> None:
+        """From the host."""
+        self.record(_HOST)
+        for slot, value in reversed([*enumerate((1, *details))]):
+            records[self, _HOST][1][slot] = value
 
 
-_records: dict[tuple[DeferredError, torch.device], tuple[Tensor, memoryview]] = {}
+records: dict[tuple[DeferredError, torch.device], tuple[Tensor, memoryview]] = {}
 
 
 def raise_deferred() -> None:
     """Raises, once, an error that a kernel has reported by now."""
-    for (kind, _), (_, slots) in list(_records.items()):
+    for (kind, _), (_, slots) in list(records.items()):
         if slots[0]:
             slots[0] = 0
             raise kind._describe(slots[1:].tolist())
@@ -42,6 +50,6 @@ def raise_deferred() -> None:
 
 def check() -> None:
     """Waits for the kernels launched so far, and raises any error that they found."""
-    for device in {device for _, device in _records if device.type == "cuda"}:
+    for device in {device for _, device in records if device.type == "cuda"}:
         torch.cuda.synchronize(device)
     raise_deferred()

@@ -1,92 +1,111 @@
-"""Memory that lives for one pass."""
+"""A pass's transient buffers, as offsets in one allocation."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from math import prod
-from typing import Any
-from weakref import WeakKeyDictionary
+from math import inf, prod
+from operator import add
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_kernels.common import observe
-from tileweave_plan import Plan
 from tileweave_plan.cache import PLANS_KEPT
-from tileweave_plan.lodging import Lodging, lodgings
-from tileweave_plan.reuse import shared_storage
 
-_hosts: WeakKeyDictionary[Plan[Any], dict[tuple[str, ...], dict[str, str]]] = WeakKeyDictionary()
+type Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
 
-
-def allocate(
-    plan: Plan[Any],
-    shapes: Mapping[str, tuple[int, ...]],
-    like: Tensor,
-    dtypes: Mapping[str, torch.dtype] | None = None,
-) -> dict[str, Tensor]:
-    """Uninitialised buffers for those of `shapes` that the plan writes. `like` has the usual dtype.
-
-    Two of the same shape are one tensor if the planner proves that the plan allows it, unless
-    a debug dump is going to read them.
-    """
-    buffers: dict[str, Tensor] = {}
-    dtype, device, shares = like.dtype, like.device, not observe.reads_buffers()
-    for name, host in _hosts_of(plan, tuple(shapes)).items():
-        if shares and host != name and shapes[name] == shapes[host]:
-            buffers[name] = buffers[host]
-        else:
-            own = dtypes.get(name, dtype) if dtypes else dtype
-            buffers[name] = torch.empty(shapes[name], dtype=own, device=device)
-    return buffers
+_ALIGNMENT = 256
 
 
-def _hosts_of(plan: Plan[Any], names: tuple[str, ...]) -> dict[str, str]:
-    """The buffer whose storage each one takes, in the order of their writers. Proved once."""
-    answers = _hosts.setdefault(plan, {})
-    if names not in answers:
-        written = [name for op in plan.ops for name in op.writes if name in names]
-        answers[names] = {name: name for name in written} | shared_storage(plan, written)
-    return answers[names]
+class Placement(NamedTuple):
+    shapes: Shapes
+    names: tuple[str, ...]
+    hosts: tuple[str, ...]
+    offsets: tuple[int, ...]
+    """For each buffer, the tensor that it lies in and its offset there in bytes."""
+    num_bytes: int
+    """Of the tensor "workspace"."""
+
+    def addresses(self, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+        """Of `tensors` and the buffers."""
+        addresses = dict(zip(tensors, map(Tensor.data_ptr, tensors.values()), strict=True))
+        starts = map(add, map(addresses.__getitem__, self.hosts), self.offsets)
+        addresses.update(zip(self.names, starts, strict=True))
+        return addresses
+
+    def views(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """`tensors` and the buffers."""
+        views = dict(tensors)
+        for name, host, offset in zip(self.names, self.hosts, self.offsets, strict=True):
+            (shape, dtype), memory = self.shapes[name], tensors[host]
+            room = memory.as_strided((memory.numel(),), (1,)).view(torch.uint8)[offset:]
+            views[name] = room[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
+        return views
 
 
-def allocate_for_launches(
-    plan: Plan[Any],
-    shapes: Mapping[str, tuple[int, ...]],
-    like: Tensor,
-    dtypes: Mapping[str, torch.dtype],
-    results: Mapping[str, Tensor],
-) -> dict[str, Tensor]:
-    """As `allocate`, for one launch an op. Buffers may also lie in `results` not yet written."""
-    dtype, device = like.dtype, like.device
-    spare = {name: t for name, t in results.items() if _is_spare(t)}
-    wanted = tuple([(name, shape, dtypes.get(name, dtype)) for name, shape in shapes.items()])
-    offered = tuple([(name, t.numel(), t.dtype) for name, t in spare.items()])
-    buffers: dict[str, Tensor] = {}
-    for name, own, strides, (host, offset) in _lodged(plan, wanted, offered):
-        if host == name:
-            buffers[name] = torch.empty(shapes[name], dtype=own, device=device)
-        else:
-            room = spare[host] if host in spare else buffers[host]
-            buffers[name] = room.as_strided(shapes[name], strides, room.storage_offset() + offset)
-    return buffers
+class Workspace:
+    def __init__(
+        self,
+        device: torch.device,
+        shapes: Callable[[int], Shapes],
+        aliases: Mapping[str, str] | None = None,
+        lifetimes: Mapping[str, range] | None = None,
+        results: Mapping[str, int] | None = None,
+    ) -> None:
+        """
+        Args:
+            shapes: The buffers for a call of some size.
+            aliases: Buffers that take another's place, as `tileweave_plan.reuse` has proved safe.
+            lifetimes: The launches during which a buffer is in use; if absent, all. Buffers that
+                are never in use together may overlap.
+            results: The bytes of gapless results, in which buffers may lie until they are written.
+        """
+        self._device, self._shapes, self._aliases = device, shapes, aliases or {}
+        self._lifetimes, self._results = lifetimes or {}, results or {}
+        self.placement = lru_cache(PLANS_KEPT)(self._place)
 
+    def allocate(self, size: int, tensors: dict[str, Tensor]) -> Placement:
+        """Adds an uninitialised "workspace" to `tensors`."""
+        placement = self.placement(size)
+        memory = torch.empty(placement.num_bytes, dtype=torch.uint8, device=self._device)
+        tensors["workspace"] = memory
+        return placement
 
-def _is_spare(result: Tensor) -> bool:
-    """Without gaps, which may be somebody else's, and aligned as a new tensor is."""
-    return (result.is_contiguous() or result.mT.is_contiguous()) and result.data_ptr() % 16 == 0
+    def _place(self, size: int) -> Placement:
+        shapes, end = self._shapes(size), 0
+        sizes = {name: prod(shape) * dtype.itemsize for name, (shape, dtype) in shapes.items()}
+        places: dict[str, tuple[str, int]] = {}
+        for name in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if name not in self._aliases:
+                sizes[name] += -sizes[name] % _ALIGNMENT
+                host, offset = (
+                    self._gap(name, sizes, places) if self._lifetimes else ("workspace", end)
+                )
+                places[name] = host, offset
+                end = max(end, offset + sizes[name]) if host == "workspace" else end
+        places |= {name: places[other] for name, other in self._aliases.items()}
+        hosts, offsets = zip(*places.values(), strict=True) if places else ((), ())
+        return Placement(shapes, tuple(places), hosts, offsets, end)
 
-
-@lru_cache(maxsize=PLANS_KEPT)
-def _lodged(
-    plan: Plan[Any],
-    wanted: tuple[tuple[str, tuple[int, ...], torch.dtype], ...],
-    offered: tuple[tuple[str, int, torch.dtype], ...],
-) -> list[tuple[str, torch.dtype, tuple[int, ...], Lodging]]:
-    found = []
-    for dtype in dict.fromkeys(dtype for *_, dtype in wanted):
-        shapes = {name: shape for name, shape, own in wanted if own == dtype}
-        results = {name: size for name, size, own in offered if own == dtype}
-        for name, place in lodgings(plan, {n: prod(s) for n, s in shapes.items()}, results).items():
-            strides = tuple(prod(shapes[name][axis + 1 :]) for axis in range(len(shapes[name])))
-            found.append((name, dtype, strides, place))
-    return found
+    def _gap(
+        self, name: str, sizes: Mapping[str, int], places: Mapping[str, tuple[str, int]]
+    ) -> tuple[str, int]:
+        """The first place that nothing else uses during the buffer's lifetime."""
+        always = range(2**31)
+        life = self._lifetimes.get(name, always)
+        idle = {
+            n: size for n, size in self._results.items() if life.stop <= self._lifetimes[n].start
+        }
+        rivals = [
+            (*place, sizes[other])
+            for other, place in places.items()
+            if (theirs := self._lifetimes.get(other, always)).start < life.stop
+            and life.start < theirs.stop
+        ]
+        for host, room in (*idle.items(), ("workspace", inf)):
+            offset = 0
+            for _, start, size in sorted(rival for rival in rivals if rival[0] == host):
+                if offset + sizes[name] > start:
+                    offset = max(offset, start + size)
+            if offset + sizes[name] <= room:
+                break
+        return host, offset

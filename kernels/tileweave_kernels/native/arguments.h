@@ -1,10 +1,8 @@
-// What Python hands to a pass: tensors and numbers, by name.
+// What Python hands to a pass: operands and numbers by name, as `native/workers.py` packs them.
 #pragma once
 
-#include <ATen/core/Dict.h>
-#include <ATen/core/Tensor.h>
-#include <sys/mman.h>
-
+#include <algorithm>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -25,72 +23,78 @@ struct Stack {
   }
 };
 
+// A stack of matrices. A buffer of rows is a stack of one.
+struct Operand {
+  const char* name;
+  Index dtype, height, width, stride, row_stride, column_stride;
+};
+
+struct Number {
+  const char* name;
+  double value;
+};
+
+template <class T>
+struct List {
+  const T* items;
+  Index count;
+
+  const T* begin() const { return items; }
+  const T* end() const { return items + count; }
+
+  const T* find(std::string_view name) const {
+    const T* item = std::find_if(begin(), end(), [&](const T& each) { return name == each.name; });
+    return item == end() ? nullptr : item;
+  }
+};
+
+// What stays the same from call to call. An op's value is its code in the task table.
+struct Binding {
+  List<Operand> operands;
+  List<Number> numbers, ops;
+};
+
+// After it come the addresses of the binding's operands.
+struct Call {
+  Index num_tokens, num_rows, num_threads;
+};
+
 struct Arguments {
-  c10::ArrayRef<std::string> ops;
-  c10::ArrayRef<std::string> names;
-  at::TensorList tensors;
-  c10::Dict<std::string, double> numbers;
+  const Binding& binding;
+  const Call& call;
 
-  float real(const std::string& name) const { return static_cast<float>(numbers.at(name)); }
-
-  float real(const std::string& name, float otherwise) const {
-    return numbers.contains(name) ? real(name) : otherwise;
+  double number(std::string_view name) const {
+    if (const Number* found = binding.numbers.find(name)) {
+      return found->value;
+    }
+    throw std::invalid_argument("there is no number called " + std::string(name));
   }
 
-  Index whole(const std::string& name) const { return static_cast<Index>(numbers.at(name)); }
+  float real(std::string_view name) const { return static_cast<float>(number(name)); }
 
-  const at::Tensor* find(std::string_view name) const {
-    const auto place = std::find(names.begin(), names.end(), name);
-    return place == names.end() ? nullptr : &tensors[place - names.begin()];
-  }
+  Index whole(std::string_view name) const { return static_cast<Index>(number(name)); }
 
-  // Null if there is no such tensor.
+  const Operand* find(std::string_view name) const { return binding.operands.find(name); }
+
+  // Null if there is no such operand.
   template <class T>
   T* pointer(std::string_view name) const {
-    const at::Tensor* tensor = find(name);
-    return tensor ? tensor->data_ptr<T>() : nullptr;
+    const Operand* operand = find(name);
+    const auto* addresses = reinterpret_cast<void* const*>(&call + 1);
+    return operand ? static_cast<T*>(addresses[operand - binding.operands.begin()]) : nullptr;
   }
 
-  // A dense tensor, with a row for each entry along its first axis. False if there is none.
-  Matrix matrix(std::string_view name) const {
-    const at::Tensor* tensor = find(name);
-    if (!tensor || tensor->numel() == 0) {
-      return {};
-    }
-    TORCH_CHECK(tensor->is_contiguous(), name, " is not contiguous");
-    return view(*tensor, name, tensor->numel() / tensor->size(0), 1);
-  }
+  // False if there is no such operand.
+  Matrix matrix(std::string_view name) const { return stack(name).first; }
 
   Stack stack(std::string_view name) const {
-    const at::Tensor* tensor = find(name);
-    if (!tensor) {
+    const Operand* operand = find(name);
+    if (!operand) {
       return {};
     }
-    return {view(*tensor, name, tensor->stride(1), tensor->stride(2)), tensor->stride(0)};
-  }
-
-  // Faults on the small pages of fresh results can take as long as the arithmetic.
-  void ask_for_huge_pages() const {
-#ifdef MADV_HUGEPAGE
-    constexpr size_t kHugePage = size_t{2} << 20U;
-    for (const at::Tensor& tensor : tensors.slice(0, whole("num_fresh"))) {
-      void* start = tensor.storage().mutable_data();
-      size_t size = tensor.storage().nbytes();
-      if (std::align(kHugePage, kHugePage, start, size)) {
-        madvise(start, size - size % kHugePage, MADV_HUGEPAGE);
-      }
-    }
-#endif
-  }
-
- private:
-  static Matrix view(const at::Tensor& tensor, std::string_view name, Index rows, Index columns) {
-    const c10::ScalarType dtype = tensor.scalar_type();
-    TORCH_CHECK(
-        tensor.is_cpu() && (dtype == c10::kFloat || dtype == c10::kBFloat16 || dtype == c10::kHalf),
-        name, " is a ", tensor.toString(), ", which the native kernels cannot read");
-    // Not the mutable pointer, which would copy a tensor that is shared until written.
-    return {static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())), dtype, rows, columns};
+    const auto dtype = static_cast<c10::ScalarType>(operand->dtype);
+    return {{pointer<char>(name), dtype, operand->row_stride, operand->column_stride},
+            operand->stride};
   }
 };
 

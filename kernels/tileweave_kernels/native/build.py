@@ -3,6 +3,7 @@
 `python -m tileweave_kernels.native.build` does so ahead of time.
 """
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -12,9 +13,11 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 SOURCES = Path(__file__).parent
 _TORCH = Path(torch.__file__).parent
@@ -47,32 +50,66 @@ def sources() -> list[Path]:
     return sorted(path for path in SOURCES.rglob("*") if path.suffix in (".cpp", ".h"))
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("TILEWEAVE_CACHE") or user_cache_path("tileweave")).absolute()
+
+
 def library_path() -> Path:
-    """Machines that share a home folder may differ in their processor and their C library."""
-    versions = (torch.__version__, torch.version.git_version, *platform.libc_ver())
-    key = hashlib.sha256(repr((versions, platform.machine(), compiler_flags())).encode())
-    for path in sources():
-        key.update(path.read_bytes())
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folder = os.environ.get("TILEWEAVE_CACHE") or Path(caches, "tileweave")
-    return Path(folder, f"native-{key.hexdigest()[:16]}.so").absolute()
+    """Of a sound library in the cache, which it builds if there is none.
+
+    A file's name holds a key of the sources and the machine, the compiler's version and a checksum.
+    Machines that share a home folder may differ in all of those, or have no compiler at all.
+    """
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    machine = (
+        torch.__version__,
+        torch.version.git_version,
+        platform.libc_ver(),
+        platform.machine(),
+    )
+    key = _digest(
+        repr((machine, compiler, compiler_flags())).encode(), *map(Path.read_bytes, sources())
+    )
+    version = "*"
+    if shutil.which(compiler[0]):
+        version = _digest(subprocess.run([*compiler, "--version"], capture_output=True).stdout)
+    folder, stem = cache_folder(), f"native-{key}-{version}"
+
+    def find() -> Path | None:
+        paths = sorted(folder.glob(f"{stem}-*.so"))
+        return next(
+            (path for path in paths if path.stem.endswith(_digest(path.read_bytes()))), None
+        )
+
+    if path := find():
+        return path
+    if version == "*":
+        raise _NotBuiltError(
+            f"there is no C++ compiler called {compiler[0]!r}; install g++, or name one in CXX"
+        )
+    folder.mkdir(parents=True, exist_ok=True)
+    # Ranks that start together take turns, and all but the first find the library there.
+    with FileLock(folder / f"{stem}.lock", _LONGEST_BUILD_SECONDS):
+        return find() or _build(compiler, folder, stem)
+
+
+@cache
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(str(library_path()))
 
 
 @cache
 def load() -> str | None:
-    """Registers `torch.ops.tileweave_native`. Returns why it could not, or None."""
-    path = library_path()
+    """Loads the library. Returns why it could not, or None."""
     try:
-        if not path.exists():
-            _build(path)
+        library()
     except _NotBuiltError as error:
         return str(error)
     except OSError as error:
-        return f"its cache cannot be written ({error}); set TILEWEAVE_CACHE to a writable folder"
-    try:
-        torch.ops.load_library(path)
-    except OSError as error:
-        return f"{path} does not load ({error.__cause__ or error}); delete it to build it again"
+        return (
+            f"its library cannot be written or loaded ({error}); set TILEWEAVE_CACHE to a writable "
+            "folder from which programs may run"
+        )
     return None
 
 
@@ -80,35 +117,27 @@ class _NotBuiltError(Exception):
     pass
 
 
-def _build(path: Path) -> None:
-    """Ranks that start together take turns, and all but the first find the library there."""
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    if not shutil.which(compiler[0]):
-        raise _NotBuiltError(
-            f"there is no C++ compiler called {compiler[0]!r}; install g++, or name one in CXX"
-        )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{platform.node()}-{os.getpid()}")
-    command: list[str | Path] = [
-        *(*compiler, *compiler_flags(), "-shared", "-fPIC", "-fvisibility=hidden"),
-        *(SOURCES / "library.cpp", "-o", partial),
-        *("-L", _TORCH / "lib", "-ltorch_cpu", "-lc10"),
-    ]
-    with FileLock(path.with_suffix(".lock"), _LONGEST_BUILD_SECONDS):
-        if path.exists():
-            return
-        print(f"Tileweave: compiling its CPU kernels, once, into {path.parent}", file=sys.stderr)
-        try:
-            done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-            if done.returncode:
-                errors = [line for line in done.stderr.splitlines() if "error" in line]
-                raise _NotBuiltError(
-                    f"{compiler[0]} failed ({'; '.join(errors[:3]) or done.stderr[-500:]}); "
-                    "name GCC 11 or Clang 14, or a newer one, in CXX"
-                )
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+def _digest(*parts: bytes) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+
+
+def _build(compiler: list[str], folder: Path, stem: str) -> Path:
+    print(f"Tileweave: compiling its CPU kernels, once, into {folder}", file=sys.stderr)
+    with TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch, "native.so")
+        command: list[str | Path] = [
+            *(*compiler, *compiler_flags(), "-shared", "-fPIC", "-fvisibility=hidden"),
+            *(SOURCES / "library.cpp", "-o", built),
+            *("-L", _TORCH / "lib", "-ltorch_cpu", "-lc10"),
+        ]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if done.returncode:
+            errors = [line for line in done.stderr.splitlines() if "error" in line]
+            raise _NotBuiltError(
+                f"{compiler[0]} failed ({'; '.join(errors[:3]) or done.stderr[-500:]}); "
+                "name GCC 11 or Clang 14, or a newer one, in CXX"
+            )
+        return built.replace(folder / f"{stem}-{_digest(built.read_bytes())}.so")
 
 
 if __name__ == "__main__":

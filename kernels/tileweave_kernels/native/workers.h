@@ -25,19 +25,20 @@ struct Task {
   int32_t peer_signal;
 };
 
-template <class State>
+template <class Buffers>
 using TaskFunctions =
-    std::initializer_list<std::pair<std::string_view, void (*)(const State&, const Task&)>>;
+    std::initializer_list<std::pair<std::string_view, void (*)(const Buffers&, const Task&)>>;
 
 // The queue is in topological order, so what a task waits for has been drawn by a running worker.
 //
-// A wait for another rank that outlasts `kLongestWait` ends the call. Python, which knows the timeout,
-// the peers' health and of Ctrl-C, waits it out and calls again for the tasks that are not `done`.
+// A wait for another rank that outlasts `kLongestWait` ends the call. Python, which knows the
+// timeout, the peers' health and of Ctrl-C, waits it out and calls again for the tasks that are not
+// `done`.
 class Workers {
  public:
   explicit Workers(const Arguments& arguments)
-      : tasks_(reinterpret_cast<const Task*>(arguments.pointer<int32_t>("tasks"))),
-        num_tasks_(arguments.find("tasks")->size(0)),
+      : tasks_(arguments.pointer<const Task>("tasks")),
+        num_tasks_(arguments.whole("num_tasks")),
         counters_(arguments.pointer<int32_t>("counters")),
         addresses_(arguments.pointer<int64_t>("addresses")),
         done_(arguments.pointer<bool>("done")),
@@ -46,7 +47,7 @@ class Workers {
         row_size_(counters_ ? arguments.whole("num_ranks") + 1 : 1),
         own_counters_(counters_ ? 0 : arguments.whole("num_events") + 1),
         is_remote_(arguments.whole("num_events") + 1) {
-    TORCH_INTERNAL_ASSERT(arguments.find("tasks")->size(1) * sizeof(int32_t) == sizeof(Task));
+    TORCH_INTERNAL_ASSERT(arguments.find("tasks")->width * sizeof(int32_t) == sizeof(Task));
     counters_ = counters_ ? counters_ : own_counters_.data();
     for (Index index = 0; addresses_ && index < num_tasks_; ++index) {
       is_remote_[tasks_[index].peer_signal] = true;
@@ -54,27 +55,25 @@ class Workers {
   }
 
   // Returns whether every task has run. Those of an op without a function only signal.
-  template <class State>
-  bool run(const Arguments& arguments, const State& state, TaskFunctions<State> functions) {
-    std::vector<void (*)(const State&, const Task&)> by_op(arguments.ops.size());
+  template <class Buffers>
+  bool run(const Arguments& arguments, const Buffers& buffers, TaskFunctions<Buffers> functions) {
+    std::vector<void (*)(const Buffers&, const Task&)> by_op(arguments.binding.ops.count);
     for (const auto& [name, function] : functions) {
-      const auto place = std::find(arguments.ops.begin(), arguments.ops.end(), name);
-      if (place != arguments.ops.end()) {
-        by_op[place - arguments.ops.begin()] = function;
+      if (const Number* op = arguments.binding.ops.find(name)) {
+        by_op[static_cast<size_t>(op->value)] = function;
       }
     }
     compute_ = [&](const Task& task) {
       if (by_op[task.op]) {
-        by_op[task.op](state, task);
+        by_op[task.op](buffers, task);
       }
     };
-    arguments.ask_for_huge_pages();
     const auto work = [](int64_t worker, int64_t, void* self) {
       static_cast<Workers*>(self)->work(worker);
     };
     // These and their twins in `work` repeat the pool's own ordering, for the thread sanitizer.
     ticket_.store(0, std::memory_order_release);
-    torch_parallel_for(0, std::min(num_tasks_, arguments.whole("num_threads")), 1, work, this);
+    torch_parallel_for(0, std::min(num_tasks_, arguments.call.num_threads), 1, work, this);
     const std::scoped_lock lock(leaving_);
     if (error_) {
       std::rethrow_exception(error_);
@@ -84,7 +83,8 @@ class Workers {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::microseconds kYielding{200}, kLongestNap{500}, kLongestWait{100'000};
+  static constexpr std::chrono::microseconds kYielding{200}, kLongestNap{500},
+      kLongestWait{100'000};
 
   void work(Index worker) noexcept {
     std::exception_ptr error;

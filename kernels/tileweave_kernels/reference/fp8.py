@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave_kernels.common.moe import Experts
-from tileweave_kernels.reference.moe import activation_reference
-from tileweave_plan.moe.activation import Activation, activation_of
+from tileweave_kernels.reference.moe import activation_reference, stacks_of
+from tileweave_plan.moe.activation import Activation
 from tileweave_plan.moe.spec import FP8_BLOCK
 
 _LARGEST = torch.finfo(torch.float8_e4m3fn).max
@@ -77,20 +76,21 @@ def fp8_reference(
     down_weight: Tensor,
     *,
     layout: str = "EOI",
-    swiglu_limit: float | None = None,
     activation: Activation | str = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
 ) -> Tensor:
     """What `tileweave.mega_moe` computes with fp8="blockwise" when one rank holds every expert."""
-    gate_up = (gate_up_weight,) if isinstance(gate_up_weight, Tensor) else gate_up_weight
-    experts = Experts.from_tensors((*gate_up, down_weight), layout)
-    matrices = torch.cat(experts.gate_up, 1), experts.down
+    *gate_up, down = stacks_of(gate_up_weight, down_weight, layout)
+    matrices = torch.cat(gate_up, 1), down
     biases = [
         matrix.new_zeros(matrix.shape[:2]) if bias is None else bias
         for matrix, bias in zip(matrices, (gate_up_bias, down_bias), strict=True)
     ]
-    activation, tokens = activation_of(activation, swiglu_limit), x.flatten(0, -2).double()
+    activation, tokens = (
+        Activation(activation) if isinstance(activation, str) else activation,
+        x.flatten(0, -2).double(),
+    )
     ids, weights = topk_ids.flatten(0, -2), topk_weights.flatten(0, -2).double()
     y = torch.zeros_like(tokens)
     for expert, own in enumerate(zip(*matrices, *biases, strict=True)):

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileweave_kernels.common.moe import Experts
-from tileweave_plan.moe.activation import Activation, activation_of
+from tileweave_plan.moe.activation import Activation
 
 _FUNCTIONS: dict[str, Any] = {
     "silu": F.silu,
@@ -64,26 +63,33 @@ def moe_reference(
     down_weight: Tensor,
     *,
     layout: str = "EOI",
-    swiglu_limit: float | None = None,
     activation: Activation | str = "swiglu",
     gate_up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
     lora: Sequence[Any] | None = None,
 ) -> Tensor:
     """What `tileweave.mega_moe` computes when one rank holds every expert."""
-    gate_up = (gate_up_weight,) if isinstance(gate_up_weight, Tensor) else gate_up_weight
-    experts = Experts.from_tensors((*gate_up, down_weight), layout)
-    activation, factors = activation_of(activation, swiglu_limit), lora or (None, None)
+    stacks = stacks_of(gate_up_weight, down_weight, layout)
+    activation, factors = (
+        Activation(activation) if isinstance(activation, str) else activation,
+        lora or (None, None),
+    )
     tokens = x.reshape(-1, x.shape[-1])
     ids = topk_ids.reshape(-1, topk_ids.shape[-1])
     weights = topk_weights.reshape(ids.shape)
     y = torch.zeros_like(tokens, dtype=torch.promote_types(x.dtype, torch.float32))
-    for expert, (*first, down) in enumerate(zip(*experts.gate_up, experts.down, strict=True)):
+    for expert, (*first, down) in enumerate(zip(*stacks, strict=True)):
         token, slot = torch.where(ids == expert)
         z = _linear(tokens[token], first, expert, gate_up_bias, factors[0])
         out = _linear(activation_reference(z, activation), [down], expert, down_bias, factors[1])
         y = y.index_add(0, token, out.to(y.dtype) * weights[token, slot, None].to(y.dtype))
     return y.to(x.dtype).reshape(x.shape)
+
+
+def stacks_of(gate_up: Tensor | Sequence[Tensor], down: Tensor, layout: str) -> list[Tensor]:
+    """As [expert, output, input]."""
+    stacks = [gate_up, down] if isinstance(gate_up, Tensor) else [*gate_up, down]
+    return stacks if layout == "EOI" else [stack.mT for stack in stacks]
 
 
 def _linear(

@@ -1,6 +1,7 @@
 """The backend for NVIDIA GPUs. Triton itself is imported when a kernel is first needed."""
 
 import os
+from importlib import import_module
 from importlib.util import find_spec
 
 import torch
@@ -22,6 +23,8 @@ class TritonBackend:
         if find_spec("triton") is None:
             return "Triton is not installed; run `pip install triton`"
         if device.type == "cpu" and interpreting():
+            return None
+        if device.type == "meta" and import_module(f"{__name__}.offline").compiling_only():
             return None
         if device.type != "cuda":
             return (

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tileweave_kernels.triton import interpreting
-from tileweave_kernels.triton.relaunch import through_triton
+from tileweave_kernels.triton.launcher import through_triton
 
 WORKER, DRAWN, STARTED, ENDED = map(tl.constexpr, range(4))
 

@@ -13,6 +13,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
+from tileweave_kernels.common.signatures import forget_signatures
 from tileweave_kernels.triton import interpreting
 
 SHARED_MEMORY = {80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
@@ -80,10 +81,12 @@ def compile_only(arch: int) -> Iterator[list[Any]]:
 
     # Reading the public `driver.active` would look for a GPU.
     active, driver._active, JITFunction.run = driver._active, _Target(arch), warm_up
+    forget_signatures()
     try:
         yield kernels
     finally:
         driver._active, JITFunction.run = active, run
+        forget_signatures()
 
 
 def compiling_only() -> bool:

@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tileweave_kernels.common.signatures import forget_signatures
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import MATMULS
 from tileweave_plan.moe.spec import BLOCK_ROWS, FP8_BLOCK
@@ -98,8 +99,7 @@ def mhc_run(arch: int) -> int:
 def use_tile_table(path: str | os.PathLike[str] | None) -> None:
     """Takes tile sizes from a table that the tile sweep wrote. None restores the built-in one.
 
-    Kinds that the table leaves out keep their built-in tiles. Call it between steps, not between
-    a forward and its backward.
+    Kinds that the table leaves out keep their built-in tiles. Call it between steps.
     """
     use(None if path is None else _read(Path(path)))
 
@@ -107,6 +107,7 @@ def use_tile_table(path: str | os.PathLike[str] | None) -> None:
 def use(table: Table | None) -> None:
     global _in_use
     _in_use = table
+    forget_signatures()
 
 
 @contextmanager

@@ -1,5 +1,4 @@
 import re
-from types import SimpleNamespace
 
 import pytest
 
@@ -16,11 +15,16 @@ class SkewedMoe(TorchMoe):
     def program(self, *arguments):
         program = super().program(*arguments)
 
-        def skewed(*inputs):
-            dx, dweights = program.backward(*inputs)
-            return dx, dweights * 1.001
+        run = program.run
 
-        return SimpleNamespace(route=program.route, forward=program.forward, backward=skewed)
+        def skewed(direction, tensors, **fields):
+            kept = run(direction, tensors, **fields)
+            if direction == "backward":
+                tensors["dweights"] *= 1.001
+            return kept
+
+        program.run = skewed
+        return program
 
 
 class SkewedBackend(TorchBackend):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.distributed._tools.mem_tracker import MemTracker
 
-from tileweave.mhc.compile import precompile_mhc
+from tileweave.mhc.precompile import precompile_mhc
 from tileweave_bench.harness.cases import Case, run_cases
 from tileweave_bench.harness.comparison import Comparison
 from tileweave_bench.harness.options import make_parser, parse
@@ -29,7 +29,8 @@ from tileweave_bench.moe.problems import (
     seeded,
 )
 from tileweave_kernels.common.link import Place
-from tileweave_kernels.common.moe import Experts, Launch, MoeInputs, WeightGrads
+from tileweave_kernels.common.moe import GRADS, STACKS, LaunchMode
+from tileweave_kernels.common.step import random_step, run_step
 from tileweave_kernels.triton import interpreting
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.moe.launch import TritonMoeProgram
@@ -45,7 +46,7 @@ from tileweave_plan.moe import MoeSpec
 _ARCH, _DTYPE = 90, torch.bfloat16
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _KINDS = SHAPE_OF_KIND | {"float32": "qwen3-30b"}
-_MODES: dict[str, tuple[Launch, Place | None]] = {
+_MODES: dict[str, tuple[LaunchMode, Place | None]] = {
     "staged": ("staged", None),
     "megakernel": ("megakernel", None),
     "push": ("auto", Place(0, 2, 1, "push")),
@@ -90,7 +91,7 @@ def _count_moe(shape: MoeShape, comparison: Comparison) -> None:
 
     def count(tiling: Tiling) -> dict[str, float]:
         with compile_only(_ARCH) as kernels, torch.no_grad():
-            program = TritonMoeProgram(spec, tiling, _META, "auto")
+            program = TritonMoeProgram(spec, tiling, "auto")
             _step(program, problem, torch.float32)
             ours = _peak_mib(partial(_step, program, problem, _DTYPE), problem)
         return {
@@ -111,12 +112,9 @@ def _record(comparison: Comparison, name: str, figures: Mapping[str, float]) -> 
 
 def _step(program: TritonMoeProgram, problem: MoeProblem, grad_dtype: torch.dtype) -> Any:
     x, ids, weights, w1, w2, dy = problem
-    inputs = MoeInputs(x, weights, program.route(ids), Experts((w1,), w2), None)
-    z = x.new_empty((ids.numel(), w1.shape[1]))
-    y = program.forward(inputs, z)
-    dw1, dw2 = (torch.empty_like(stack, dtype=grad_dtype) for stack in (w1, w2))
-    grads = WeightGrads(Experts((dw1,), dw2), grad_dtype != _DTYPE)
-    return y, program.backward(inputs, z, dy, grads)
+    tensors = {"x": x, "ids": ids, "weights": weights, "w1": w1, "w2": w2, "dy": dy}
+    grads = {f"d{name}": torch.empty_like(tensors[name], dtype=grad_dtype) for name in ("w1", "w2")}
+    return run_step(program.run, tensors | grads, grad_dtype != _DTYPE)
 
 
 def _peak_mib(step: Callable[[], object], problem: MoeProblem) -> float:
@@ -132,15 +130,15 @@ def _count_spills(kind: str, comparison: Comparison) -> None:
     shape, dtype = SHAPES[_KINDS[kind]], "float32" if kind == "float32" else "bfloat16"
     spec = MoeSpec(token_bucket(shape.num_tokens), *shape[2:], dtype)
     spec = replace(spec, fp8="blockwise") if kind == "fp8" else spec
-    *_, w1, w2, _ = make_problem(shape, "even", getattr(torch, dtype), _META)
-    experts, main_grads = Experts((w1,), w2), Experts((w1.float(),), w2.float())
+    stacks = {name: t for name, t in random_step(spec, _META).items() if name in STACKS}
+    main_grads = {name: grad.float() for name, grad in stacks.items() if name in GRADS}
 
     def count(tiling: Tiling) -> dict[str, float]:
         spills: dict[str, float] = {}
         for mode, how in _MODES.items():
             with compile_only(_ARCH) as kernels:
-                for grads in (WeightGrads(experts, False), WeightGrads(main_grads, True)):
-                    rehearse(spec, tiling, experts, grads, *how)
+                rehearse(spec, tiling, stacks, *how)
+                rehearse(spec, tiling, stacks | main_grads, *how, accumulate=True)
             spills[mode] = _most_spilled(kernels)
         return spills | {"spilled_bytes": max(spills.values())}
 

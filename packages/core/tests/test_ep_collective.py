@@ -13,14 +13,12 @@ from torch.utils._pytree import tree_leaves
 import tileweave
 from tileweave.backends import _registered
 from tileweave.moe import collective
-from tileweave.moe.checks import MoeOptions
-from tileweave.moe.run import Operands
 from tileweave.transports import over_group
 from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
-from tileweave_kernels.common.moe import Grads
+from tileweave_kernels.common.moe_program import MoeKernels, MoeProgram
 from tileweave_kernels.torch import TorchBackend
-from tileweave_plan.moe import Activation, CollectiveMoe
+from tileweave_plan.moe import CollectiveMoe, MoeSpec
 from tileweave_testing.ep_cases import SplitCase, pretend_separate_hosts
 from tileweave_testing.moe_cases import moe_case
 from tileweave_testing.ranks import run_ranks
@@ -117,8 +115,7 @@ class OnlyMeta(TorchDispatchMode):
 
 def test_the_host_reads_once_in_a_forward_and_never_in_a_backward(monkeypatch):
     case, reads = moe_case(64, experts=2), []
-    options = MoeOptions("EOI", Activation(), "torch", "auto")
-    spec = CollectiveMoe.of(Operands.of(case.x, case.weights, case.experts, options).spec(64), 2)
+    spec = CollectiveMoe.of(MoeSpec(64, 64, 32, 2, 2, "float32"), 2)
     counts = [0, 1, *collective._find_rows(case.ids, spec)[1].flatten().tolist()]
     everyone = torch.tensor([counts] * 2).numpy()
     wire = SimpleNamespace(
@@ -126,41 +123,37 @@ def test_the_host_reads_once_in_a_forward_and_never_in_a_backward(monkeypatch):
         all_to_all=lambda *_: None,
         finish=lambda *_: None,
     )
-    experts = SimpleNamespace(
-        forward=lambda operands, *_: (operands.x, [operands.x]),
-        backward=lambda operands, *_: (operands.x, operands.weights),
+    program = SimpleNamespace(spec=spec.shape)
+    signature = SimpleNamespace(
+        program=lambda _: program, run=lambda *_, **__: {}, backend=TorchBackend()
     )
     session = SimpleNamespace(rank=0, over_group=wire)
     monkeypatch.setattr(collective, "session_for", lambda *_: session)
-    monkeypatch.setattr(collective, "ONE_RANK", experts)
-    monkeypatch.setattr(collective, "select_backend", lambda *_: TorchBackend())
     monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())
-    x, ids, weights, *stacks = (
-        t.to("meta") for t in (case.x, case.ids, case.weights, *case.experts)
-    )
-    operands = Operands(x, weights, options.stacks(stacks), options)
+    x, ids, weights, w1 = (t.to("meta") for t in (case.x, case.ids, case.weights, case.experts[0]))
+    tensors = dict.fromkeys(("x", "y", "dy", "dx"), x) | {"ids": ids, "weights": weights}
     group = GroupOptions(SimpleNamespace(size=lambda: 2), "collective", None, None)
-    exchange = collective.CollectiveExchange(group, 1, 64)
+    exchange = collective.CollectiveExchange(signature, group, 1, 64)
     with OnlyMeta():
-        _, saved = exchange.forward(operands, ids, keep=True)
+        kept = exchange("forward", tensors)
         assert (len(reads), exchange.spec.num_chunks) == (1, 2)
-        exchange.backward(operands, saved, x, Grads(operands.experts, False))
+        exchange("backward", tensors | kept | {"dweights": weights, "dw1": w1}, accumulate=False)
     assert len(reads) == 1
 
 
 def run_a_plug_in(rank):
+    class Program(MoeProgram):
+        def bind(self, signature):
+            return TorchBackend().moe.program(self.spec, signature.device, "auto").bind(signature)
+
+    class Kernels(MoeKernels):
+        def program(self, spec, device, launch):
+            return Program(spec)
+
     class Bare:
         """All that the interface asks of a backend."""
 
-        name, unavailable = "bare", lambda *_: None
-
-        def program(*arguments):
-            whole = TorchBackend().moe.program(*arguments)
-            return SimpleNamespace(
-                route=whole.route, forward=whole.forward, backward=whole.backward
-            )
-
-        moe = SimpleNamespace(program=program)
+        name, moe, unavailable = "bare", Kernels(), lambda *_: None
 
     _registered()["bare"] = SimpleNamespace(load=lambda: Bare)
     for tokens in ([3, 0], [70, 20]):

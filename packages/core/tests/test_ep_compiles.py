@@ -10,13 +10,12 @@ import pytest
 import torch
 
 from tileweave_kernels.common.link import Place
-from tileweave_kernels.common.moe import WeightGrads
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 from tileweave_kernels.triton.tile_table import tiling_for
 from tileweave_plan.moe import Activation, Addition, MoeSpec
-from tileweave_testing.moe_cases import meta_experts
+from tileweave_testing.moe_cases import meta_stacks
 
 
 def compile_steps(arch, transport, sizes, launch):
@@ -29,12 +28,13 @@ def compile_steps(arch, transport, sizes, launch):
                 MoeSpec(num_tokens, *sizes, "bfloat16", Activation(limit=10.0), *added),
                 len(kernels),
             )
-            experts = meta_experts(shape, torch.bfloat16)
-            grads = WeightGrads(meta_experts(shape, torch.float32), True)
+            stacks = meta_stacks(shape, torch.float32)
             place = Place(rank, 3, num_tokens * shape.top_k, transport)
-            rehearse(shape, tiling_for(shape, arch), experts, grads, launch, place)
-            routes = experts.down.new_empty((num_tokens, shape.top_k), dtype=torch.int64)
-            TritonMoe().sum_routes(experts.down[0].T.contiguous(), routes, None)
+            rehearse(shape, tiling_for(shape, arch), stacks, launch, place, accumulate=True)
+            rows = stacks["w2"][0].T.contiguous()
+            TritonMoe().sum_routes(
+                rows, rows.new_empty((len(rows), shape.top_k), dtype=torch.int64), None, rows
+            )
             steps.append([describe(kernel)._asdict() for kernel in kernels[known:]])
     return steps
 

@@ -54,7 +54,7 @@ def test_two_processes_give_the_results_of_one(transport, width, launch):
 
 def pass_the_self_test(rank):
     options = GroupOptions(make_case([1, 1]).group, "auto", None, None)
-    assert self_test(options, 200, torch.device("cuda", 0)) is None
+    assert self_test("triton", options, 200, torch.device("cuda", 0)) is None
 
 
 def test_the_kernels_pass_their_self_test():

@@ -1,7 +1,10 @@
 """An error on one rank reaches all of them, and ranks never pair different calls."""
 
 import os
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 import torch
@@ -165,3 +168,24 @@ def test_a_rank_with_frozen_experts_still_sends_what_the_others_gradients_need(b
     if backend == "triton" and DEVICE.type == "cuda":
         pytest.skip("these ranks use CPU tensors, which need Triton's interpreter")
     run_ranks(2, freeze_one_rank, backend)
+
+
+def call_from_two_threads(rank):
+    case, inside, refused = SplitCase([3, 5]), threading.Event(), threading.Event()
+    case.run()
+    if rank == 1:
+        with suppress(tileweave.PeerError):
+            case.run(timeout=20)
+        return
+    before_pass("forward", lambda: (inside.set(), refused.wait(20)))
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(case.run, timeout=20)
+        inside.wait(20)
+        with pytest.raises(RuntimeError, match="two threads are using one ep_group"):
+            case.run()
+        refused.set()
+        assert isinstance(first.exception(), tileweave.PeerError)
+
+
+def test_two_threads_on_one_group_are_refused():
+    run_ranks(2, call_from_two_threads)

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import tileweave
 from tileweave_testing.accuracy import DEVICE
-from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process
+from tileweave_testing.ep_cases import TRANSPORTS, SplitCase, assert_as_on_one_process, skip_kernels
 from tileweave_testing.moe_cases import EVERYTHING, KINDS, assert_same_bits
 from tileweave_testing.ranks import run_ranks
 
@@ -136,13 +136,11 @@ def test_a_fixed_capacity_fails_on_every_rank_and_the_group_goes_on(launch):
 
 def stall_inside_the_kernel(rank):
     start_rank()
-    from tileweave_kernels.triton.moe.launch import Launches
-
     case = small_case([2, 2], [[0, 3]] * 4)
     case.start(backend="triton", transport="push")
     tileweave.check()
     if rank == 1:
-        Launches._start = lambda *_: None
+        skip_kernels("megakernel")
         case.start(backend="triton", transport="push")
         dist.barrier()
         return None

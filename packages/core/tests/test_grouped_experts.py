@@ -10,13 +10,16 @@ import torch
 
 import tileweave
 from tileweave import DelayedGrads, backends, grouped_experts, mega_moe
-from tileweave.moe.ops import moe_forward
-from tileweave_kernels.common.sorted_rows import SortedRows
+from tileweave.moe.checks import checked_options
+from tileweave.moe.ops import flatten, moe_forward
+from tileweave_kernels.common.routing import ids_of_sorted
+from tileweave_kernels.common.step import random_step
 from tileweave_kernels.torch import TorchBackend
 from tileweave_kernels.torch.moe import TorchMoe, TorchMoeProgram
 from tileweave_plan.moe import MoeSpec, cpu_split
 from tileweave_plan.moe.graph import WEIGHT_GRADS
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
+from tileweave_testing.memory import storage_freed
 from tileweave_testing.moe_cases import assert_same_bits, grouped_case
 
 case_of = partial(grouped_case, hidden=32, width=16, device=DEVICE)
@@ -34,14 +37,12 @@ OTHERS = ["plug-in", *["torch-ascend910b"] * (DEVICE.type == "cpu")]
 class OwnTable(TorchMoeProgram):
     """A plug-in's program may derive from ours and still keep a table of its own."""
 
-    def route(self, topk_ids):
-        return super().route(topk_ids).flip(0)
+    def bind(self, signature):
+        def flipped(tensors):
+            return {name: t.flip(0) if name == "routing" else t for name, t in tensors.items()}
 
-    def forward(self, inputs, z):
-        return super().forward(inputs._replace(routing=inputs.routing.flip(0)), z)
-
-    def backward(self, inputs, *others):
-        return super().backward(inputs._replace(routing=inputs.routing.flip(0)), *others)
+        executable = super().bind(signature)
+        return lambda tensors, link: flipped(executable(flipped(tensors), link))
 
 
 class PlugInMoe(TorchMoe):
@@ -58,7 +59,6 @@ def any_backend(request):
     load = backends.load_backend
     with patch.object(backends, "load_backend", lambda n: PlugIn() if n == "plug-in" else load(n)):
         yield request.param
-    backends.select_backend.cache_clear()
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -79,11 +79,17 @@ def test_it_gives_the_bits_of_mega_moe_at_once_or_delayed(name, any_backend, nan
 @pytest.mark.parametrize("reverse", [False, True])
 @pytest.mark.parametrize("counts", [(1,), (0, 1025, 0, 128, 7), (*range(35),)])
 def test_the_table_is_the_one_that_sorting_gives(backend, counts, reverse):
-    rows = SortedRows(torch.tensor(counts, device=DEVICE), sum(counts) + 9, reverse, DEVICE)
-    rows = rows._replace(device=rows.counts.device)
-    spec = MoeSpec(2048, 64, 32, len(counts), 1)
-    program = backends.select_backend(backend, DEVICE).moe.program(spec, rows.device, "auto")
-    assert torch.equal(program.route_sorted(rows), program.route(rows.ids()))
+    spec = MoeSpec(2048, 8, 8, len(counts), 1)
+    step = random_step(replace(spec, num_tokens=sum(counts) + 9), DEVICE)
+    tensors = {name: step[name] for name in ("x", "weights", "w1", "w2")} | {"y": step["dy"]}
+    counts = torch.tensor(counts, device=DEVICE)
+    program = backends.select_backend(backend, DEVICE).moe.program(spec, counts.device, "auto")
+
+    def table(ids, rows):
+        return program.run("forward", tensors | {"ids": ids}, rows=rows)["routing"]
+
+    expected = table(ids_of_sorted(counts, step["x"], reverse), "routed")
+    assert torch.equal(table(counts, "reversed" if reverse else "sorted"), expected)
 
 
 def test_counts_may_be_a_list_or_any_integer_tensor(backend):
@@ -207,6 +213,7 @@ def test_what_backward_dw_does_not_read_is_freed(backend):
     z = [reference for shape, reference in saved if shape == (28, 2 * 16)][-1]
     assert z() is None
     assert len(case.delayed) == 1
+    case.delayed.clear()
 
 
 @pytest.mark.parametrize(
@@ -219,6 +226,44 @@ def test_backward_dw_refuses_a_gradient_that_is_gone(spoil, message):
     spoil(dy)
     with pytest.raises(RuntimeError, match=message):
         case.delayed.backward_dw()
+    case.delayed.clear()
+
+
+def test_backward_dw_refuses_routing_weights_that_have_changed(backend):
+    case = case_of((5, 3), biases=(True, True), delays=True)
+    y, (_, weights, *_) = case.start(backend=backend)
+    y.backward(case.dy)
+    weights.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="row_weights was changed in place"):
+        case.delayed.backward_dw()
+    case.delayed.clear()
+
+
+@pytest.mark.parametrize("freed", ["rows", "main_grads"])
+def test_backward_dw_can_be_tried_again_once_a_storage_is_restored(any_backend, freed):
+    case = replace(CASE, x=CASE.x.clone(), delays=True)
+    main_grads = [torch.zeros_like(weight) for weight in case.experts]
+    case.start(backend=any_backend, main_grads=main_grads)[0].backward(case.dy)
+    with (
+        storage_freed(case.x if freed == "rows" else main_grads[1]),
+        pytest.raises(RuntimeError, match="restore it"),
+    ):
+        case.delayed.backward_dw()
+    case.delayed.backward_dw()
+    for grad, name in zip(main_grads, ("dw1", "dw2"), strict=True):
+        assert_matches(grad, case.reference()[name])
+
+
+def test_dropping_pending_work_is_an_error():
+    down, delayed = CASE.experts[1].clone().requires_grad_(), DelayedGrads()
+    arguments = (CASE.x, CASE.counts, CASE.weights[:, 0], CASE.experts[0], down)
+    grouped_experts(*arguments, delayed=delayed).backward(CASE.dy)
+    with pytest.warns(RuntimeWarning, match="gradients of 1 backwards"):
+        del delayed
+    with pytest.raises(RuntimeError, match="DelayedGrads was dropped"):
+        grouped_experts(*arguments)
+    grouped_experts(*arguments, swiglu_limit=CASE.limit, delayed=DelayedGrads()).backward(CASE.dy)
+    assert_matches(down.grad, CASE.reference()["dw2"])
 
 
 def test_a_second_derivative_is_refused():
@@ -241,7 +286,9 @@ def test_it_is_one_operator_for_any_counts():
         with torch._dynamo.config.patch(error_on_recompile=len(case.x) < 28):
             case.check(case.run(call, counts=torch.tensor(case.counts)))
     x, weights, *experts = (t.requires_grad_() for t in (case.x, case.weights, *case.experts))
-    options = ("EOI", None, "auto", "auto", "reversed")
+    options = flatten(
+        checked_options("EOI", "swiglu", None, "auto", "auto", None, "reversed", ("w1", "w2"))
+    )
     arguments = (x, torch.tensor(case.counts), weights, experts, [], True, *options)
     assert {*torch.library.opcheck(moe_forward, arguments).values()} == {"SUCCESS"}
 

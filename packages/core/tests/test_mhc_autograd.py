@@ -9,8 +9,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 from tileweave import MegaMhcGrad, mega_mhc, mhc_post_mix
-from tileweave.mhc import run
-from tileweave.mhc.autograd import backward_op, forward_op
+from tileweave.mhc import signature
+from tileweave.mhc.ops import mhc_backward, mhc_forward
 from tileweave_kernels.common.mhc import MhcInputs, MhcOptions
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.mhc_cases import assert_same_bits, mhc_case
@@ -84,14 +84,14 @@ def test_little_is_kept_beyond_inputs_and_results(form):
 
 @pytest.mark.parametrize(("mode", "kept"), [(torch.no_grad, False), (torch.enable_grad, True)])
 def test_no_grad_keeps_no_cache(monkeypatch, mode, kept):
-    caches, allocate = [], run.allocate_outputs
+    caches, run = [], signature.run
 
     def watched(*arguments):
-        outputs, statistics = allocate(*arguments)
-        caches.append(StorageWeakRef(statistics.untyped_storage()))
-        return outputs, statistics
+        results = run(*arguments)
+        caches.append(StorageWeakRef(results[-1].untyped_storage()))
+        return results
 
-    monkeypatch.setattr(run, "allocate_outputs", watched)
+    monkeypatch.setattr(signature, "run", watched)
     with mode():
         outputs, _ = case_of().start()
     gc.collect(0)
@@ -176,9 +176,9 @@ def test_torch_compile_takes_the_post_mix():
 def test_opcheck(form):
     case, settings = case_of(**form), (*MhcOptions(num_iters=2), None, "auto")
     leaves = [None if x is None else x.clone().requires_grad_() for x in case.inputs]
-    assert set(torch.library.opcheck(forward_op, (*leaves, *settings)).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(mhc_forward, (*leaves, *settings)).values()) == {"SUCCESS"}
 
-    new_residual, pre_mix, *_, statistics = forward_op(*case.inputs, *settings)
+    new_residual, pre_mix, *_, statistics = mhc_forward(*case.inputs, *settings)
     kept = (new_residual if new_residual.numel() else None, pre_mix, statistics)
-    report = torch.library.opcheck(backward_op, (*case.inputs, *case.grads, *kept, *settings))
+    report = torch.library.opcheck(mhc_backward, (*case.inputs, *case.grads, *kept, *settings))
     assert set(report.values()) == {"SUCCESS"}

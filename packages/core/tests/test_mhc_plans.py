@@ -8,11 +8,11 @@ import torch
 from triton.runtime.interpreter import InterpreterBuilder
 
 import tileweave
-from tileweave_kernels.common.mhc import MhcOptions
+from tileweave_kernels.common.mhc import MhcOptions, MhcSignature
+from tileweave_kernels.common.signatures import forget_signatures
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_kernels.torch.mhc import TorchMhc
-from tileweave_kernels.triton.mhc import launch
-from tileweave_kernels.triton.mhc.binding import bind
+from tileweave_kernels.triton import launcher
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.tile_table import write_table
 from tileweave_plan import Plan, Queue
@@ -25,6 +25,7 @@ from tileweave_testing.mhc_cases import mhc_case
 
 def use_plans(monkeypatch, backend, make):
     monkeypatch.setattr(backend, "plan", lambda _, spec, direction, device: make(spec, direction))
+    forget_signatures()
 
 
 @pytest.mark.parametrize("shifted", [False, True])
@@ -77,14 +78,15 @@ def test_triton_launches_a_program_for_each_task_that_has_tokens(direction, num_
     plan = plan_mhc(MhcSpec(1024, 1536), direction, "sm90")
     rows = {op.name: op.rows or num_tokens for op in plan.ops}
     tasks = [task.op for task in plan.tasks if task.tile.row * rows[task.op] < num_tokens]
-    launches = bind(plan, MhcOptions(), num_tokens, 90, 64).launches
-    assert [each.op for each in launches for _ in range(each.grid[0])] == tasks
+    bound = TritonMhc().bind(MhcSignature(plan.spec, MhcOptions(), direction, DEVICE, {}))
+    grids = [bound.sizes(num_tokens)[kernel.num_programs.name] for kernel in bound.launches.kernels]
+    assert [op.name for op, grid in zip(plan.ops, grids, strict=True) for _ in range(grid)] == tasks
 
 
 @pytest.mark.skipif(str(DEVICE) != "cpu", reason="counts in Triton's interpreter")
 @pytest.mark.parametrize("shifted", [False, True])
 def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shifted):
-    buffers, moved, through_triton = {}, Counter(), launch.through_triton
+    buffers, moved, through_triton = {}, Counter(), launcher.through_triton
 
     def naming(kernel, grid, *arguments, **keywords):
         buffers.clear()
@@ -105,7 +107,7 @@ def test_the_counted_traffic_is_what_the_kernels_load_and_store(monkeypatch, shi
 
         return counted
 
-    monkeypatch.setattr(launch, "through_triton", naming)
+    monkeypatch.setattr(launcher, "through_triton", naming)
     for name, mask_at in (("create_masked_load", 0), ("create_masked_store", 1)):
         method = getattr(InterpreterBuilder, name)
         monkeypatch.setattr(InterpreterBuilder, name, counting(method, mask_at))

@@ -1,5 +1,6 @@
 """`mega_moe` as PyTorch's tools see it: autograd's saved tensors, the compiler, CUDA graphs."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from tileweave import mega_moe
-from tileweave.moe.ops import moe_backward, moe_forward
+from tileweave.moe.checks import checked_options
+from tileweave.moe.ops import flatten, moe_backward, moe_forward
 from tileweave_bench.harness.timing import saved_bytes
 from tileweave_testing.accuracy import BACKENDS, DEVICE, assert_matches
 from tileweave_testing.moe_cases import assert_same_bits, moe_case
@@ -24,13 +26,15 @@ COMPILER = "inductor" if DEVICE.type == "cuda" else "aot_eager"
 def test_opcheck(backend):
     case = moe_case(experts=2, device=DEVICE)
     x, weights, *experts = (t.requires_grad_() for t in (case.x, case.weights, *case.experts))
-    options = ("EOI", 1.0, backend, "auto")
+    options = flatten(
+        checked_options("EOI", "swiglu", 1.0, backend, "auto", None, names=("w1", "w2"))
+    )
     arguments = (x, case.ids, weights, experts, [], True, *options)
     assert {*torch.library.opcheck(moe_forward, arguments).values()} == {"SUCCESS"}
     _, z, routing = moe_forward(*arguments)
     x, weights, *experts = (t.detach() for t in (x, weights, *experts))
     grads = [torch.zeros_like(weight) for weight in experts]
-    arguments = (case.dy, x, weights, z, routing, experts, grads, True, *options)
+    arguments = (case.dy, x, weights, z, routing, experts, grads, True, False, *options)
     assert {*torch.library.opcheck(moe_backward, arguments).values()} == {"SUCCESS"}
 
 
@@ -39,9 +43,10 @@ def test_compiles_as_one_graph_for_any_token_count(backend):
     torch.compiler.reset()
     compiled = torch.compile(mega_moe, fullgraph=True, dynamic=True, backend=COMPILER)
     for tokens in (9, 21):
-        case = moe_case(tokens, experts=2, device=DEVICE, limit=2.0)
+        case = moe_case(tokens, experts=2, device=DEVICE)
         with torch._dynamo.config.patch(error_on_recompile=tokens > 9):
-            case.check(case.run(compiled, backend=backend))
+            results = case.run(compiled, backend=backend, swiglu_limit=2.0)
+        replace(case, limit=2.0).check(results)
 
 
 def test_compiled_backward_adds_into_main_grads():

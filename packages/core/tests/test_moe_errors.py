@@ -82,7 +82,6 @@ def test_on_a_gpu_a_bad_id_is_masked_and_raises_at_a_later_call():
 
 def test_a_named_backend_never_falls_back(monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    tileweave.backends.select_backend.cache_clear()
     with pytest.raises(ValueError, match=r"backend='triton' cannot run: .*TRITON_INTERPRET=1"):
         tileweave.mega_moe(**ARGUMENTS, backend="triton")
 

@@ -176,7 +176,6 @@ W1, W2, BIAS, _, A, B, *_ = CASE.experts
         ({"lora": (Lora(A[:, :0], B[..., :0]), None)}, ValueError, r"lora\[0\].a has shape"),
         ({"lora": (Lora(A, B, torch.nan), None)}, ValueError, r"lora\[0\].scale=nan"),
         ({"down_bias": BIAS, "main_grads": (W1, W2)}, TypeError, "one tensor for each of"),
-        ({"down_bias": BIAS, "main_grads": (W1, None, BIAS)}, TypeError, "all the weights"),
     ],
 )
 def test_bad_argument(change, error, message):

@@ -2,15 +2,17 @@
 
 import logging
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import tileweave
-from tileweave.backends import fp8_backend
+from tileweave import backends
 from tileweave_kernels.reference.accuracy import FP8_TOLERANCE, relative_error
 from tileweave_kernels.reference.fp8 import quantised
 from tileweave_kernels.torch.moe.casts import cast
+from tileweave_plan.moe import MoeSpec
 from tileweave_testing.accuracy import DEVICE, assert_matches
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
 from tileweave_testing.moe_cases import KINDS, assert_same_bits, grouped_case, moe_case
@@ -194,7 +196,7 @@ def test_transports(backend, transports, launch):
 
 
 def test_auto_says_once_that_a_cpu_emulates(caplog):
-    fp8_backend.cache_clear()
+    backends._warn_once.cache_clear()
     case = moe_case(fp8="blockwise")
     with caplog.at_level(logging.INFO, "tileweave"):
         assert_same_bits(case.run(), case.run(backend="torch"))
@@ -208,8 +210,8 @@ def test_auto_says_once_that_a_cpu_emulates(caplog):
         ({"fp8": True}, {}, "fp8=True is unknown"),
         ({"ranks": (0, 2)}, {}, "not built for lora"),
         *(
-            ({}, {"backend": name}, f"not built for backend='{name}'")
-            for name in ("native", "npu", "torch-ascend910b")
+            ({}, {"backend": name}, f"backend='{name}' is not built for fp8")
+            for name in ("native", "torch-ascend910b")
         ),
     ],
 )
@@ -220,7 +222,10 @@ def test_refusals(case, keywords, message):
 
 @pytest.mark.parametrize("name", ["auto", "triton"])
 def test_a_gpu_without_fp8_raises(monkeypatch, name):
+    a100 = SimpleNamespace(major=8, minor=0, multi_processor_count=108)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 0))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "NVIDIA A100")
-    with pytest.raises(ValueError, match=r"fp8 needs .* is a NVIDIA A100"):
-        fp8_backend.__wrapped__(name, torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: a100)
+    with pytest.raises(ValueError, match=r"not built for fp8=.* needs an NVIDIA GPU of the Ada"):
+        backends.select_backend(
+            name, torch.device("cuda", 9), MoeSpec(16, 8, 8, 1, 1, fp8="blockwise")
+        )

@@ -4,10 +4,8 @@ from tileweave.diagnostics.dump import dump
 from tileweave.diagnostics.profiler import profile
 from tileweave.mhc import MegaMhc, MegaMhcGrad, mega_mhc, mhc_post_mix
 from tileweave.moe.delayed import DelayedGrads
-from tileweave.moe.functional import mega_moe
-from tileweave.moe.grouped import grouped_experts
+from tileweave.moe.functional import Lora, grouped_experts, mega_moe
 from tileweave.moe.module import MegaMoe
-from tileweave.moe.parameters import Lora
 from tileweave.transports.session import close
 from tileweave_kernels.common.peer_error import PeerError
 from tileweave_kernels.common.status import check

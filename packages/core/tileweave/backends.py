@@ -7,6 +7,8 @@ from importlib.metadata import EntryPoint, entry_points
 import torch
 
 from tileweave_kernels.common.backend import Backend
+from tileweave_plan.mhc.graph import MhcSpec
+from tileweave_plan.moe import MoeSpec
 
 _GROUP = "tileweave.backends"
 # Ours are no entry points, since a checkout that was never installed has none.
@@ -18,9 +20,6 @@ _BUILT_IN = {
     "torch-ascend910b": "tileweave_kernels.npu:TorchAscendBackend",
 }
 _PREFERRED = {"cpu": "native", "cuda": "triton", "npu": "npu"}
-_REACHES_PEERS = {"torch": ("cpu",), "native": ("cpu",), "triton": ("cpu", "cuda")}
-_HAS_FP8 = ("auto", "torch", "triton")
-_FIRST_WITH_FP8 = (8, 9)
 
 _logger = logging.getLogger("tileweave")
 
@@ -42,61 +41,42 @@ def load_backend(name: str) -> Backend:
     return _registered()[name].load()()
 
 
-@cache
-def select_backend(name: str, device: torch.device) -> Backend:
+def select_backend(
+    name: str, device: torch.device, spec: MoeSpec | MhcSpec | None = None
+) -> Backend:
     """The backend called `name`, or for "auto" the best one. A named backend never falls back."""
-    if name == "auto":
-        name = _choose(device)
-    backend = load_backend(name)
-    if obstacle := backend.unavailable(device):
-        raise ValueError(f"backend={name!r} cannot run: {obstacle}")
+    backend = load_backend(_choose(device) if name == "auto" else name)
+    if reason := backend.unavailable(device):
+        raise ValueError(f"backend={backend.name!r} cannot run: {reason}")
+    if isinstance(spec, MhcSpec):
+        lacking = backend.mhc.lacks(spec, device)
+    else:
+        lacking = backend.moe.lacks(spec, device) if spec else None
+    # On a GPU, PyTorch's operators are too slow for anybody to want them unasked.
+    if lacking and name == "auto" and device.type != "cuda":
+        _warn_once(backend.name, device, lacking.partition(";")[0])
+        return select_backend("torch", device, spec)
+    if lacking:
+        raise ValueError(f"backend={backend.name!r} is not built for {lacking}")
     return backend
 
 
-def check_fp8_backend(fp8: str, name: str) -> None:
-    if name not in _HAS_FP8:
-        raise ValueError(f"fp8={fp8!r} is not built for backend={name!r}; use one of {_HAS_FP8}")
+@cache
+def _warn_once(name: str, device: torch.device, lacking: str) -> None:
+    _logger.warning(
+        "backend 'auto' chose 'torch' on %s, which is for checking and not for speed: "
+        "%r is not built for %s",
+        *(device, name, lacking),
+    )
 
 
 @cache
-def fp8_backend(name: str, device: torch.device) -> str:
-    """The name of the backend that runs FP8 experts. Only "torch" does on a GPU without FP8."""
-    if name == "torch":
-        return name
-    if device.type == "cuda":
-        if torch.version.hip or torch.cuda.get_device_capability(device) < _FIRST_WITH_FP8:
-            raise ValueError(
-                f"fp8 needs an NVIDIA GPU of the Ada or Hopper generation or newer, and {device} "
-                f"is a {torch.cuda.get_device_name(device)}; leave it out, or check the recipe "
-                "slowly with backend='torch'"
-            )
-        return "triton"
-    if name == "auto":
-        _logger.warning(
-            "backend 'auto' chose 'torch' for FP8 experts on %s: it emulates the recipe, which is "
-            "for checking and not for speed",
-            device,
-        )
-        return "torch"
-    return name
-
-
-def reaches_peers(name: str, device: torch.device) -> bool:
-    """Whether the backend can push and pull. A plug-in cannot, whatever it derives from."""
-    return device.type in _REACHES_PEERS.get(name, ())
-
-
-def is_built_in(name: str) -> bool:
-    """A plug-in is asked for no more than its interface has, whatever it derives from."""
-    return name == "auto" or name in _BUILT_IN
-
-
 def _choose(device: torch.device) -> str:
     name = _PREFERRED.get(device.type)
     level, reason = logging.INFO, f"it has dedicated kernels for {device.type} tensors"
     if name is None:
         name, reason = "torch", f"there are no dedicated kernels for {device.type} tensors"
-    elif obstacle := load_backend(name).unavailable(device):
-        name, level, reason = "torch", logging.WARNING, f"{name!r} cannot run: {obstacle}"
+    elif why_not := load_backend(name).unavailable(device):
+        name, level, reason = "torch", logging.WARNING, f"{name!r} cannot run: {why_not}"
     _logger.log(level, "backend 'auto' chose %r on %s: %s", name, device, reason)
     return name

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tileweave_kernels import moe_program
+from tileweave_kernels.common import moe_program
 from tileweave_kernels.torch.moe import launch as torch_moe
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Extent, MoeSpec, MoeSplit, cpu_split, plan_moe, plan_parallel_moe

@@ -3,9 +3,9 @@
 PLANS_KEPT = 128
 """Bound of each planner's cache. Whoever still uses an evicted plan keeps it alive."""
 
-_SMALLEST_BUCKET = 16
+SMALLEST_BUCKET = 16
 
 
 def token_bucket(num_tokens: int) -> int:
     """The power of two whose plan serves `num_tokens` tokens."""
-    return max(_SMALLEST_BUCKET, 1 << max(num_tokens - 1, 0).bit_length())
+    return max(SMALLEST_BUCKET, 1 << max(num_tokens - 1, 0).bit_length())

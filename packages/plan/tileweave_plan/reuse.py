@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tileweave_plan.accesses import Accesses, Use
 from tileweave_plan.geometry import GEOMETRIES, geometry_of
 from tileweave_plan.model import Plan, Plans, as_group
-from tileweave_plan.table import ops_before
+from tileweave_plan.table import launch_order, ops_before
 from tileweave_plan.verify import buffer_problems, event_problems, structure_problems
 
 
@@ -102,3 +102,12 @@ def shared_storage(plan: Plan[Any], buffers: Sequence[str]) -> dict[str, str]:
     if not any(is_possible(*pair) for pair in permutations(buffers, 2)):
         return {}
     return StorageReuse(geometry.group()).hosts(buffers)
+
+
+def lifetimes(plan: Plan[Any]) -> dict[str, range]:
+    """With one launch for each op: the launches from each buffer's first use to its last."""
+    ops, spans = {op.name: op for op in plan.ops}, dict[str, range]()
+    for turn, op in enumerate(launch_order(plan)):
+        for name in (*ops[op].reads, *ops[op].writes):
+            spans[name] = range(spans[name].start if name in spans else turn, turn + 1)
+    return spans

@@ -8,59 +8,59 @@
 
 namespace tileweave::mhc {
 
-inline void post_mix(const State& s, const Tile& tile, Index token, float* streams) {
-  if (!s.previous_output) {
-    s.residual.load(token, streams, s.flat);
+inline void post_mix(const Buffers& b, const Tile& tile, Index token, float* streams) {
+  if (!b.previous_output) {
+    b.residual.load(token, streams, b.flat);
     return;
   }
-  load_previous(s, tile, token);
-  float* weights = tile.coefficients + s.n * (s.n + 1);
-  transpose(tile.coefficients, s.n + 1, s.n, weights);
-  mix(weights, {tile.previous, s.n + 1, s.hidden}, s.hidden, streams, s.n, s.hidden);
-  s.streams.store_rounded(token, streams, s.flat);
+  load_previous(b, tile, token);
+  float* weights = tile.coefficients + b.n * (b.n + 1);
+  transpose(tile.coefficients, b.n + 1, b.n, weights);
+  mix(weights, {tile.previous, b.n + 1, b.hidden}, b.hidden, streams, b.n, b.hidden);
+  b.streams.store_rounded(token, streams, b.flat);
 }
 
 // v, the weighted sum of a token's streams. It leaves the weights in `tile.coefficients`.
-inline void input_mix(const State& s, const Tile& tile, Index token, const float* streams,
+inline void input_mix(const Buffers& b, const Tile& tile, Index token, const float* streams,
                       float* v) {
-  s.pre.load(token, tile.coefficients, s.n);
-  mix(tile.coefficients, {streams, s.n, s.hidden}, s.hidden, v, 1, s.hidden);
+  b.pre.load(token, tile.coefficients, b.n);
+  mix(tile.coefficients, {streams, b.n, b.hidden}, b.hidden, v, 1, b.hidden);
 }
 
-inline void rms_norm(const State& s, Index token, float* v) {
-  const float mean_square = dot(v, v, s.hidden) / static_cast<float>(s.hidden);
-  const float scale = s.norm_scale(token) = 1 / std::sqrt(mean_square + s.norm_eps);
-  each_vector(s.hidden, [&](Index at, Index lanes) {
-    const Vec weight = load_vector(&s.norm_weight[at], lanes);
+inline void rms_norm(const Buffers& b, Index token, float* v) {
+  const float mean_square = dot(v, v, b.hidden) / static_cast<float>(b.hidden);
+  const float scale = b.norm_scale(token) = 1 / std::sqrt(mean_square + b.norm_eps);
+  each_vector(b.hidden, [&](Index at, Index lanes) {
+    const Vec weight = load_vector(&b.norm_weight[at], lanes);
     (load_vector(v + at, lanes) * Vec(scale) * weight).store(v + at, lanes);
   });
-  s.block_input.store(token, v, s.hidden);
+  b.block_input.store(token, v, b.hidden);
 }
 
-inline void boundary(const State& s, const Task& task) {
-  Tile tile = Tile::of_this_thread(s);
-  Mapping mapping(s);
-  tile.for_task(s, task.row, [&] {
+inline void boundary(const Buffers& b, const Task& task) {
+  Tile tile = Tile::of_this_thread(b);
+  Mapping mapping(b);
+  tile.for_task(b, task.row, [&] {
     for (Index line = 0; line < tile.count; ++line) {
       float* streams = tile.streams + line * tile.stride;
-      post_mix(s, tile, tile.first + line, streams);
-      if (s.phi) {
-        s.square_sum(tile.first + line) = dot(streams, streams, s.flat);
-        s.norm_scale(tile.first + line) = 0;
+      post_mix(b, tile, tile.first + line, streams);
+      if (b.phi) {
+        b.square_sum(tile.first + line) = dot(streams, streams, b.flat);
+        b.norm_scale(tile.first + line) = 0;
       }
     }
-    if (s.phi) {
-      cross({tile.streams, tile.count, tile.stride}, {s.phi, s.num_logits, s.flat}, s.flat,
-            s.projected(tile.first), s.statistics.row_stride);
+    if (b.phi) {
+      cross({tile.streams, tile.count, tile.stride}, {b.phi, b.num_logits, b.flat}, b.flat,
+            b.projected(tile.first), b.statistics.row_stride);
       for (Index line = 0; line < tile.count; line += kLanes) {
         mapping.forward(tile.first + line, std::min(kLanes, tile.count - line));
       }
     }
-    for (Index line = 0; s.block_input && line < tile.count; ++line) {
-      input_mix(s, tile, tile.first + line, tile.streams + line * tile.stride, tile.mixed);
-      s.block_input.store_rounded(tile.first + line, tile.mixed, s.hidden);
-      if (!s.norm_weight.empty()) {
-        rms_norm(s, tile.first + line, tile.mixed);
+    for (Index line = 0; b.block_input && line < tile.count; ++line) {
+      input_mix(b, tile, tile.first + line, tile.streams + line * tile.stride, tile.mixed);
+      b.block_input.store_rounded(tile.first + line, tile.mixed, b.hidden);
+      if (!b.norm_weight.empty()) {
+        rms_norm(b, tile.first + line, tile.mixed);
       }
     }
   });

@@ -6,8 +6,8 @@
 namespace tileweave::mhc {
 
 inline bool run(const Arguments& arguments) {
-  return Workers(arguments).run<State>(
-      arguments, State{arguments},
+  return Workers(arguments).run<Buffers>(
+      arguments, Buffers{arguments},
       {{"boundary", boundary}, {"boundary_grad", boundary_grad}, {"parameter_sum", parameter_sum}});
 }
 

@@ -1,68 +1,50 @@
-"""Binds a `native` mHC plan to a call's tensors and starts the workers."""
+"""Binds a `native` mHC plan to the C++ workers."""
 
-from collections.abc import Mapping
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from tileweave_kernels.common.mhc import (
-    MhcInputs,
-    MhcOptions,
-    MhcOutputs,
-    MhcSaved,
-    named_buffers,
-)
-from tileweave_kernels.native.workers import run_plan
-from tileweave_plan import Direction, Plan
+from tileweave_kernels.common.mhc import MhcExecutable, MhcKernels, MhcOutputs, MhcSignature
+from tileweave_kernels.common.workspace import Shapes, Workspace
+from tileweave_kernels.native.workers import Function, rows
 from tileweave_plan.mhc import plan_mhc
-from tileweave_plan.mhc.graph import MhcOp, MhcSpec
-from tileweave_plan.sizes import ceil_div
+from tileweave_plan.mhc.graph import MhcOp
 
 
-class NativeMhc:
-    def plan(self, spec: MhcSpec, direction: Direction, device: torch.device) -> Plan[MhcSpec]:
-        return plan_mhc(spec, direction, "native")
+class NativeMhc(MhcKernels):
+    def bind(self, signature: MhcSignature) -> MhcExecutable:
+        spec, options, direction, device, dtypes = signature
+        plan = plan_mhc(spec, direction, "native")
+        first, last = (cast(MhcOp, plan.ops[index]) for index in (0, -1))
+        n, hidden, logits, height = (
+            spec.num_streams,
+            spec.hidden_size,
+            spec.num_logits,
+            first.rows or 1,
+        )
+        widths = {"residual": n * hidden, "streams": n * hidden, "output": hidden, "input": hidden}
+        widths |= {"residual_mix": n * n, "statistics": logits + 2}
+        operands = [
+            rows(name, dtype, next((w for end, w in widths.items() if name.endswith(end)), n))
+            for name, dtype in dtypes.items()
+        ]
+        # Each task has a row of these, for its share of a parameter's gradient.
+        sums = {"phi": logits * n * hidden, "alpha": 3, "bias": logits, "norm_weight": hidden}
+        sums = {f"{name}_sums": width for name, width in sums.items() if "grad_phi" in dtypes}
+        operands += [rows(name, torch.float32, width) for name, width in sums.items()]
+        numbers = options._asdict() | {"n": n, "hidden": hidden}
+        numbers |= {"rows": height, "columns": last.columns}
+        fresh = MhcOutputs._fields if direction == "forward" else ("grad_residual", "workspace")
+        function = Function("run_mhc", operands, numbers, plan, fresh)
 
-    def forward(
-        self,
-        plan: Plan[MhcSpec],
-        options: MhcOptions,
-        inputs: MhcInputs,
-        outputs: MhcOutputs,
-        saved: MhcSaved,
-    ) -> None:
-        _run(plan, options, outputs._asdict(), named_buffers(inputs, saved, outputs))
+        def shapes(num_tasks: int) -> Shapes:
+            return {name: ((num_tasks, width), torch.float32) for name, width in sums.items()}
 
-    def backward(
-        self,
-        plan: Plan[MhcSpec],
-        options: MhcOptions,
-        inputs: MhcInputs,
-        saved: MhcSaved,
-        grad_outputs: MhcOutputs,
-        grad_inputs: MhcInputs,
-    ) -> None:
-        fresh = {"grad_residual": grad_inputs.residual}
-        if inputs.phi is not None:
-            spec, rows = plan.spec, cast(MhcOp, plan.ops[0]).rows or 1
-            widths = {"phi": inputs.phi.numel(), "alpha": 3, "bias": spec.num_logits}
-            for name, width in (widths | {"norm_weight": spec.hidden_size}).items():
-                num_tasks = ceil_div(len(inputs.residual), rows)
-                fresh[f"{name}_sums"] = inputs.phi.new_empty((num_tasks, width))
-        _run(plan, options, fresh, named_buffers(inputs, saved, grad_outputs, grad_inputs))
+        workspace = Workspace(device, shapes)
 
+        def run(tensors: dict[str, Tensor], num_tokens: int) -> None:
+            placement = workspace.allocate(-(-num_tokens // height), tensors)
+            function(tensors, placement.addresses(tensors), num_tokens)
 
-def _run(
-    plan: Plan[MhcSpec],
-    options: MhcOptions,
-    fresh: Mapping[str, Tensor | None],
-    others: Mapping[str, Tensor | None],
-) -> None:
-    ops = cast(tuple[MhcOp, ...], plan.ops)
-    numbers = options._asdict() | {"rows": ops[0].rows or 1, "columns": ops[-1].columns}
-    run_plan(torch.ops.tileweave_native.mhc, plan, _present(fresh), _present(others), numbers)
-
-
-def _present(tensors: Mapping[str, Tensor | None]) -> dict[str, Tensor]:
-    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+        return run

@@ -1,34 +1,34 @@
 // From a token's projection to its mixes, and back. Each lane of a vector is one token.
 #pragma once
 
-#include "state.h"
+#include "buffers.h"
 
 namespace tileweave::mhc {
 
 class Mapping {
  public:
-  explicit Mapping(const State& s)
-      : s_(s),
-        n_(s.n),
-        normalised_(s.num_logits),
-        values_(s.num_logits),
-        grads_(s.num_logits),
-        history_(2 * s.num_iters * n_ * (n_ + 1)),
-        line_(s.num_logits + 1) {}
+  explicit Mapping(const Buffers& b)
+      : b_(b),
+        n_(b.n),
+        normalised_(b.num_logits),
+        values_(b.num_logits),
+        grads_(b.num_logits),
+        history_(2 * b.num_iters * n_ * (n_ + 1)),
+        line_(b.num_logits + 1) {}
 
   // Writes the three mixes of `count` tokens, at most a vector's worth.
   void forward(Index first, Index count) {
     compute(first, count);
     for (Index index = 0; index < n_; ++index) {
-      values_[index] = values_[index] + Vec(s_.hc_eps);
+      values_[index] = values_[index] + Vec(b_.hc_eps);
       values_[n_ + index] = values_[n_ + index] * Vec(2);
     }
-    std::copy_n(matrix(2 * s_.num_iters - 1), n_ * n_, &values_[2 * n_]);
+    std::copy_n(matrix(2 * b_.num_iters - 1), n_ * n_, &values_[2 * n_]);
     for (Index lane = 0; lane < count; ++lane) {
       take(values_, lane, line_.data());
-      s_.next.pre.store(first + lane, line_.data(), n_);
-      s_.next.post.store(first + lane, &line_[n_], n_);
-      s_.next.residual.store(first + lane, &line_[2 * n_], n_ * n_);
+      b_.next.pre.store(first + lane, line_.data(), n_);
+      b_.next.post.store(first + lane, &line_[n_], n_);
+      b_.next.residual.store(first + lane, &line_[2 * n_], n_ * n_);
     }
   }
 
@@ -44,17 +44,17 @@ class Mapping {
     }
     sinkhorn_grad(&grads_[2 * n_]);
     Vec along(0);
-    for (Index index = 0; index < s_.num_logits; ++index) {
+    for (Index index = 0; index < b_.num_logits; ++index) {
       const Vec grad = Vec::set(Vec(0), grads_[index], count);
       const Vec product = Vec::set(Vec(0), grad * normalised_[index], count);
-      s_.bias_sums.at<float>(row)[index] += sum_of(grad);
-      s_.alpha_sums.at<float>(row)[part_of(index)] += sum_of(product);
-      along = at::vec::fmadd(product, Vec(s_.alpha[part_of(index)]), along);
-      grads_[index] = grad * Vec(s_.alpha[part_of(index)]) * scale_;
+      b_.bias_sums.at<float>(row)[index] += sum_of(grad);
+      b_.alpha_sums.at<float>(row)[part_of(index)] += sum_of(product);
+      along = at::vec::fmadd(product, Vec(b_.alpha[part_of(index)]), along);
+      grads_[index] = grad * Vec(b_.alpha[part_of(index)]) * scale_;
     }
     (along * slope_).store(tile.gains + line, count);
     for (Index lane = 0; lane < count; ++lane) {
-      take(grads_, lane, tile.grad_logits + (line + lane) * s_.num_logits);
+      take(grads_, lane, tile.grad_logits + (line + lane) * b_.num_logits);
     }
   }
 
@@ -76,7 +76,7 @@ class Mapping {
   Index part_of(Index index) const { return std::min<Index>(index / n_, 2); }
 
   Vec logit(Index index) const {
-    return at::vec::fmadd(normalised_[index], Vec(s_.alpha[part_of(index)]), Vec(s_.bias[index]));
+    return at::vec::fmadd(normalised_[index], Vec(b_.alpha[part_of(index)]), Vec(b_.bias[index]));
   }
 
   // The matrix after a number of divisions, and then the n divisors that made it.
@@ -92,11 +92,11 @@ class Mapping {
     Vec square_sum(1);
     std::fill(normalised_.begin(), normalised_.end(), Vec(0));
     for (Index lane = 0; lane < count; ++lane) {
-      put(normalised_, lane, s_.projected(first + lane));
-      lanes(square_sum)[lane] = s_.square_sum(first + lane);
+      put(normalised_, lane, b_.projected(first + lane));
+      lanes(square_sum)[lane] = b_.square_sum(first + lane);
     }
     find_scale(square_sum);
-    for (Index index = 0; index < s_.num_logits; ++index) {
+    for (Index index = 0; index < b_.num_logits; ++index) {
       normalised_[index] = normalised_[index] * scale_;
       values_[index] = index < 2 * n_ ? sigmoid(logit(index)) : logit(index);
     }
@@ -104,9 +104,9 @@ class Mapping {
       softmax(&values_[(2 + row) * n_]);
     }
     for (Index index = 0; index < n_ * n_; ++index) {
-      matrix(0)[index] = values_[2 * n_ + index] + Vec(s_.hc_eps);
+      matrix(0)[index] = values_[2 * n_ + index] + Vec(b_.hc_eps);
     }
-    for (Index step = 1; step < 2 * s_.num_iters; ++step) {
+    for (Index step = 1; step < 2 * b_.num_iters; ++step) {
       const Vec* before = matrix(step - 1);
       Vec* after = matrix(step);
       for (Index line = 0; line < n_; ++line) {
@@ -114,7 +114,7 @@ class Mapping {
         for (Index along = 0; along < n_; ++along) {
           sum = sum + before[entry(step, line, along)];
         }
-        const Vec divisor = after[n_ * n_ + line] = sum + Vec(s_.hc_eps);
+        const Vec divisor = after[n_ * n_ + line] = sum + Vec(b_.hc_eps);
         for (Index along = 0; along < n_; ++along) {
           after[entry(step, line, along)] = before[entry(step, line, along)] / divisor;
         }
@@ -125,9 +125,9 @@ class Mapping {
   // The factor that normalises the projection, and its logarithm's slope by a stream value, over
   // it.
   void find_scale(Vec square_sum) {
-    const Vec width(static_cast<float>(s_.flat));
-    const Vec eps(s_.projection_eps);
-    if (s_.eps_inside_sqrt) {
+    const Vec width(static_cast<float>(b_.flat));
+    const Vec eps(b_.projection_eps);
+    if (b_.eps_inside_sqrt) {
       scale_ = (square_sum / width + eps).rsqrt();
       slope_ = scale_ * scale_ / width.neg();
     } else {
@@ -150,13 +150,13 @@ class Mapping {
     for (Index lane = 0; lane < count; ++lane) {
       std::fill(line_.begin(), line_.end(), 0.0F);
       Index part = 0;
-      for (const Matrix& grad : {s_.grad_next.pre, s_.grad_next.post, s_.grad_next.residual}) {
+      for (const Matrix& grad : {b_.grad_next.pre, b_.grad_next.post, b_.grad_next.residual}) {
         if (grad) {
           grad.load(tile.first + line + lane, &line_[part * n_], grad.row_stride);
         }
         ++part;
       }
-      if (!s_.previous.pre) {
+      if (!b_.previous.pre) {
         add_scaled(line_.data(), 1, tile.pre_sums + (line + lane) * n_, n_);
       }
       put(grads_, lane, line_.data());
@@ -165,7 +165,7 @@ class Mapping {
 
   // Back through the divisions that ran, and then through the softmax.
   void sinkhorn_grad(Vec* grad) {
-    for (Index step = 2 * s_.num_iters - 1; step >= 0; --step) {
+    for (Index step = 2 * b_.num_iters - 1; step >= 0; --step) {
       const Vec* result = step ? matrix(step) : &values_[2 * n_];
       for (Index line = 0; line < n_; ++line) {
         Vec sum(0);
@@ -182,7 +182,7 @@ class Mapping {
     }
   }
 
-  const State& s_;
+  const Buffers& b_;
   Index n_;
   Vec scale_, slope_;
   std::vector<Vec> normalised_, values_, grads_, history_;

@@ -7,17 +7,17 @@
 
 namespace tileweave::moe {
 
-// The fields of `tileweave_plan.moe.Activation`. Python leaves out those at their defaults.
+// The fields of `tileweave_plan.moe.Activation`. A cap of 0 is none.
 struct Activation {
   enum Function : uint8_t { kSilu, kGelu, kGeluTanh, kRelu, kRelu2 };
 
   const Arguments& in;
-  Function function = static_cast<Function>(in.real("function", kSilu));
-  bool gated = in.real("gated", 1) != 0, interleaved = in.real("interleaved", 0) != 0;
-  bool limit_after = in.real("limit_after", 0) != 0;
-  float limit = in.real("limit", INFINITY), alpha = in.real("alpha", 1);
-  float offset = in.real("offset", 0);
-  float gate_cap = in.real("gate_cap", 0), up_cap = in.real("up_cap", 0);
+  Function function = static_cast<Function>(in.whole("function"));
+  bool gated = in.whole("gated"), interleaved = in.whole("interleaved");
+  bool limit_after = in.whole("limit_after");
+  float limit = in.real("limit"), alpha = in.real("alpha");
+  float offset = in.real("offset");
+  float gate_cap = in.real("gate_cap"), up_cap = in.real("up_cap");
 
   struct Slopes {
     Vec value, gate, up;
@@ -27,9 +27,12 @@ struct Activation {
   C10_ALWAYS_INLINE Slopes slopes(Vec raw_gate, Vec raw_up) const {
     const Vec most(limit);
     const Vec gate = limit_after ? raw_gate : at::vec::clamp_max(raw_gate, most);
-    const Curve capped = cap(gate, gate_cap);
+    Curve capped = cap(gate, gate_cap);
+    if (function >= kRelu) {  // Minus infinity times a share of zero is NaN.
+      capped.value = at::vec::clamp_min(capped.value, Vec(0));
+    }
     const Curve share = share_of(gated ? gate : capped.value);
-    const Vec rise = capped.value * share.slope;
+    const Vec rise = function == kRelu ? Vec(0) : capped.value * share.slope;
     const Vec raw = capped.value * share.value;
     const Vec value = limit_after ? at::vec::clamp_max(raw, most) : raw;
     const Vec slope = Vec::blendv(gated ? at::vec::fmadd(share.value, capped.slope, rise)
@@ -71,7 +74,7 @@ struct Activation {
       case kRelu:
         return {step, Vec(0)};
       default:
-        return {gate * step, step};
+        return {at::vec::clamp_min(gate, Vec(0)), step};
     }
   }
 

@@ -1,7 +1,7 @@
-"""Binds a MoE plan to a call's tensors and starts the native workers."""
+"""Binds a MoE plan to the C++ workers."""
 
 import logging
-from dataclasses import fields
+from dataclasses import asdict
 from functools import cache, lru_cache
 
 import torch
@@ -9,16 +9,25 @@ from torch import Tensor
 
 from tileweave_kernels.common import observe
 from tileweave_kernels.common.host_signals import HostSignals
-from tileweave_kernels.common.link import Place
-from tileweave_kernels.common.moe import Experts, Launch, MoeInputs, MoeProgram, WeightGrads
-from tileweave_kernels.common.moe_executable import Pass, Program
-from tileweave_kernels.common.sorted_rows import SortedRows
-from tileweave_kernels.native.workers import run_plan
+from tileweave_kernels.common.link import Link, window_fields
+from tileweave_kernels.common.moe import (
+    GRADS,
+    UP_OF,
+    Executable,
+    LaunchMode,
+    PassSignature,
+    Tensors,
+)
+from tileweave_kernels.common.moe_program import MoeKernels, MoeProgram, PlanExecutable
+from tileweave_kernels.common.routing import check_ids
+from tileweave_kernels.common.step import random_step, run_step
+from tileweave_kernels.common.workspace import Placement
+from tileweave_kernels.native.workers import Function, Operand, rows, stack
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
-from tileweave_kernels.torch.moe.routing import check_ids, routing_of_sorted, routing_size
 from tileweave_plan.cache import PLANS_KEPT
-from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
+from tileweave_plan.moe import Extent, MoeSpec, MoeSplit
 from tileweave_plan.moe.activation import GATED
+from tileweave_plan.moe.graph import layouts_of
 from tileweave_plan.moe.spec import RANK_TILE
 from tileweave_plan.sizes import ceil_div
 from tileweave_plan.table import task_table
@@ -28,14 +37,10 @@ _COLUMNS = 256
 _TOKENS = 64
 _TASKS_AHEAD = 64
 """Of a consumer, so that even many workers seldom wait."""
-_INPUTS = frozenset({"x", "weights", "dy"})
-_MOST_ROUTES = 2**31 - 1
-
-_operators = torch.ops.tileweave_native
 
 
 def native_split(spec: MoeSpec) -> MoeSplit:
-    """A task takes all of an expert's rows. Nothing depends on the threads, so no bit does."""
+    """A task takes all of an expert's rows. The tasks do not depend on the number of threads."""
     tile = Extent(_COLUMNS, _COLUMNS)
     return MoeSplit(
         block_rows=None,
@@ -50,78 +55,131 @@ def native_split(spec: MoeSpec) -> MoeSplit:
     )
 
 
-class NativeMoeProgram(Program):
-    def __init__(self, spec: MoeSpec, place: Place | None = None, pairs: bool = False) -> None:
-        """With `pairs`, BF16 values are multiplied as they are, and otherwise as FP32."""
-        super().__init__(spec, native_split(spec), place)
-        sizes = ("hidden_size", "intermediate_size", "num_experts", "top_k")
-        self._numbers = {name: getattr(spec, name) for name in sizes} | {
-            "gated_columns": self.split.up_proj,
+class NativeMoe(MoeKernels):
+    def lacks(self, spec: MoeSpec, device: torch.device) -> str | None:
+        return spec.fp8 and f"fp8={spec.fp8!r}; use backend='auto'"
+
+    def program(self, spec: MoeSpec, device: torch.device, launch: LaunchMode) -> MoeProgram:
+        return _program(spec)
+
+    def sum_routes(
+        self, rows: Tensor, route_row: Tensor, weights: Tensor | None, out: Tensor
+    ) -> None:
+        tensors = {"returned": rows, "route_row": route_row.int().contiguous(), "y": out}
+        tensors |= {} if weights is None else {"weights": weights}
+        _summing(rows.dtype, rows.shape[1], route_row.shape[1], len(tensors))(
+            tensors, None, len(out)
+        )
+
+
+class NativeMoeProgram(MoeProgram):
+    def __init__(self, spec: MoeSpec, pairs: bool | None = None) -> None:
+        """With `pairs`, BF16 values are multiplied as they are, and otherwise as FP32. By default
+        they are wherever that works."""
+        super().__init__(spec)
+        self._pairs = pairs
+
+    def state(self) -> bool:
+        return torch._C._get_mkldnn_enabled()
+
+    def bind(self, signature: PassSignature) -> Executable:
+        if (pairs := self._pairs) is None:
+            pairs = self.spec.dtype == "bfloat16" and self.state() and _pairs_work()
+        return NativeMoeExecutable(self.spec, signature, pairs)
+
+    def transports(self, device: torch.device) -> tuple[str, ...]:
+        return "push", "pull"
+
+
+_program = lru_cache(PLANS_KEPT)(NativeMoeProgram)
+
+
+class NativeMoeExecutable(PlanExecutable):
+    def __init__(self, spec: MoeSpec, signature: PassSignature, pairs: bool) -> None:
+        super().__init__(spec, split := native_split(spec), signature)
+        activation, sizes = spec.activation, ("hidden_size", "intermediate_size", "num_experts")
+        numbers = {name: getattr(spec, name) for name in (*sizes, "top_k")} | {
+            **{name: value or 0 for name, value in asdict(activation).items() if name != "name"},
+            "limit": activation.limit or float("inf"),
+            "function": [*GATED.values()].index(activation.function),
+            "gated": activation.gated,
+            "scale1": spec.gate_up.scale,
+            "scale2": spec.down.scale,
+            "gated_columns": split.up_proj,
             "columns": _COLUMNS,
             "ranks": RANK_TILE,
             "tokens": _TOKENS,
-            "pulls": place is not None and place.transport == "pull",
+            "pulls": self.plan.spec.transport == "pull",
             "pairs": pairs,
+            "accumulate": signature.accumulate,
+            "sends_x": signature.sends_x,
         }
-        for number, addition in enumerate((spec.gate_up, spec.down), 1):
-            self._numbers |= {f"scale{number}": addition.scale} if addition.rank else {}
+        fresh = [
+            "workspace",
+            "y",
+            "dx",
+            *self.for_wgrad,
+            *["z"] * (signature.direction == "forward"),
+        ]
+        fresh += [] if signature.accumulate else GRADS.intersection(self.stacks)
+        self._run = Function("run_moe", self._operands(), numbers, self.plan, fresh)
+        ids = [rows("ids", signature.ids_dtype or torch.int32), rows("routing")]
+        self._sort = Function("sort_routes", ids, {"num_experts": self.num_experts})
 
-    def route(self, topk_ids: Tensor) -> Tensor:
-        num_routes, num_experts = topk_ids.numel(), self.num_ranks * self.spec.num_experts
-        if num_routes > _MOST_ROUTES:
-            raise ValueError(
-                f"topk_ids has {num_routes} routes; pass at most {_MOST_ROUTES} a call"
-            )
-        table = topk_ids.new_empty(routing_size(num_routes, num_experts), dtype=torch.int32)
-        if not _operators.route(topk_ids, table):
-            check_ids(topk_ids, num_experts)
+    def _operands(self) -> list[Operand]:
+        signature, layouts = self.signature, layouts_of(self.plan.spec)
+        names = ["x", "weights", "routing", *self.for_wgrad, *self.shapes(0)]
+        if signature.direction == "forward":
+            names += ["y", *["z"] * (signature.keep or signature.observed == "buffers")]
+        else:
+            names += ["dy", *["z", "dx", "dweights"] * (signature.part != "wgrad")]
+        if signature.place:
+            names += [
+                *window_fields(self.spec, 1, False, 0, 0),
+                "agreed_counts",
+                "addresses",
+                "done",
+            ]
+        operands = [
+            rows(n, self.dtypes[n], layouts[n].halves * layouts[n].width)
+            if n in layouts
+            else rows(n)
+            for n in names + ["times"] * bool(signature.observed)
+        ]
+        for name, strides, dtype, _ in signature.stacks:
+            _, halves, height, width, _ = layouts[name.replace("up", "w1")]
+            is_half = name.endswith("up") or UP_OF.get(name) in self.stacks
+            operands.append(stack(name, dtype, height * (1 if is_half else halves), width, strides))
+        return operands
+
+    def sort(self, ids: Tensor) -> Tensor:
+        table = ids.new_empty(2 * ids.numel() + self.num_experts, dtype=torch.int32)
+        if not self._sort({"ids": ids, "routing": table}, None, 0, ids.numel()):
+            check_ids(ids, self.num_experts)
         return table
 
-    def route_sorted(self, rows: SortedRows) -> Tensor:
-        return routing_of_sorted(rows)
-
-    def run(self, job: Pass) -> Tensor | None:
-        plan, link, grads = job.plan, job.link, job.weight_grads
-        kept = _INPUTS.union(link.windows[self.rank]) if link else _INPUTS
-        fresh = {name: tensor for name, tensor in job.buffers.items() if name not in kept}
-        others = job.buffers | job.experts | {"routing": job.routing}
-        if grads:
-            (others if grads.accumulate else fresh).update(
-                {f"d{name}": grad for name, grad in grads.into.items()}
-            )
-        numbers = self._numbers | {
-            **_numbers_of(job.activation),
-            "accumulate": grads is not None and grads.accumulate,
-            "sends_x": link is None or link.sends_x,
-        }
-        num_tasks = len(task_table(plan))
-        if (times := observe.new_times(num_tasks, job.routing.device)) is not None:
-            others["times"] = times
+    def launch(self, tensors: Tensors, placement: Placement, link: Link | None) -> Tensor | None:
+        plan, sizes = self.plan, (tensors["x"].shape[0], tensors["weights"].numel())
+        if self.signature.observed:
+            tensors["times"] = observe.new_times(len(task_table(plan)), self.signature.device)
         if link is None:
-            run_plan(_operators.moe, plan, fresh, others, numbers)
-            return times
-        done = job.routing.new_zeros(num_tasks, dtype=torch.bool)
-        others |= {"agreed_counts": link.tables[0], "addresses": link.addresses, "done": done}
-        signals = HostSignals(plan, link)
-        while not run_plan(_operators.moe, plan, fresh, others, numbers):
+            self._run(tensors, placement.addresses(tensors), *sizes)
+            return tensors.get("times")
+        done = tensors["done"] = tensors["x"].new_zeros(len(task_table(plan)), dtype=torch.bool)
+        signals, addresses = HostSignals(plan, link), placement.addresses(tensors)
+        while not self._run(tensors, addresses, sizes[0], link.num_rows):
             earliest = plan.tasks[int(done.byte().argmin())]
             for event in earliest.waits:
                 signals.wait(earliest, event)
         signals.reset()
-        return times
+        return tensors.get("times")
 
 
-@lru_cache(maxsize=PLANS_KEPT)
-def _numbers_of(activation: Activation) -> dict[str, float]:
-    """What differs from plain SwiGLU: each number costs host time."""
-    name, *others = fields(activation)
-    numbers = {f.name: v for f in others if (v := getattr(activation, f.name)) != f.default}
-    if activation.name != name.default:
-        numbers |= {
-            "function": [*GATED.values()].index(activation.function),
-            "gated": activation.gated,
-        }
-    return numbers
+@lru_cache(PLANS_KEPT)
+def _summing(dtype: torch.dtype, hidden_size: int, top_k: int, num_operands: int) -> Function:
+    operands = [rows(name, dtype, hidden_size) for name in ("returned", "y")]
+    operands += [rows("route_row", torch.int32, top_k), rows("weights", torch.float32, top_k)]
+    return Function("sum_routes", operands[:num_operands], {})
 
 
 def has_bf16_products() -> bool:
@@ -134,16 +192,10 @@ def _pairs_work() -> bool:
     """oneDNN may be limited to older instructions, so a small step has to match FP32 products."""
     if not has_bf16_products():
         return False
-    spec, generator = MoeSpec(64, 75, 37, 1, 1), torch.Generator().manual_seed(0)
-    shapes = ((53, 75), (1, 74, 75), (1, 75, 37), (53, 74))
-    x, w1, w2, z = (torch.randn(s, generator=generator, device="cpu").bfloat16() for s in shapes)
-    ids = x.new_zeros((53, 1), dtype=torch.int32)
 
     def step(pairs: bool) -> list[Tensor]:
-        program, grads = NativeMoeProgram(spec, None, pairs), (w1.float(), w2.float())
-        inputs = MoeInputs(x, ids.float() + 1, program.route(ids), Experts((w1,), w2), None)
-        into = WeightGrads(Experts.from_tensors(grads, "EOI"), False)
-        return [program.forward(inputs, z), *program.backward(inputs, z, x, into), *grads]
+        program = NativeMoeProgram(MoeSpec(53, 75, 37, 1, 1), pairs)
+        return [*run_step(program.run, random_step(program.spec, torch.device("cpu"))).values()]
 
     try:
         with observe.paused():
@@ -155,27 +207,3 @@ def _pairs_work() -> bool:
         message = "backend 'native' multiplies BF16 as FP32, and not with its BF16 kernel: %s"
         logging.getLogger("tileweave").warning(message, problem)
     return problem is None
-
-
-_program = lru_cache(maxsize=PLANS_KEPT)(NativeMoeProgram)
-
-
-class NativeMoe:
-    counts_on_device = False
-    routing_size = staticmethod(routing_size)
-
-    def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
-        return self.linked_program(spec, device, None, launch)
-
-    def linked_program(
-        self, spec: MoeSpec, device: torch.device, place: Place | None, launch: Launch
-    ) -> Program:
-        pairs = spec.dtype == "bfloat16" and torch.backends.mkldnn.enabled and _pairs_work()
-        return _program(spec, place, pairs)
-
-    def sum_routes(self, rows: Tensor, route_row: Tensor, weights: Tensor | None) -> Tensor:
-        y = rows.new_empty((len(route_row), rows.shape[1]))
-        tensors = {"returned": rows, "route_row": route_row.int().contiguous(), "y": y}
-        tensors |= {} if weights is None else {"weights": weights}
-        _operators.sum_routes([*tensors], [*tensors.values()])
-        return y

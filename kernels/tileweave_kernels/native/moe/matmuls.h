@@ -3,24 +3,24 @@
 
 #include "../multiply.h"
 #include "../workers.h"
-#include "state.h"
+#include "buffers.h"
 
 namespace tileweave::moe {
 
 using Line = std::array<float, Multiplier::kMostColumns>;
 
-inline void multiply(const State& s, c10::ArrayRef<Term> terms, Index num_rows, Index num_columns,
+inline void multiply(const Buffers& b, c10::ArrayRef<Term> terms, Index num_rows, Index num_columns,
                      const Matrix& touched, Multiplier::Finish finish) {
   if (num_rows > 0) {
-    Multiplier::of_this_thread().multiply(terms, num_rows, num_columns, s.pairs, touched, finish);
+    Multiplier::of_this_thread().multiply(terms, num_rows, num_columns, b.pairs, touched, finish);
   }
 }
 
 // A sum of products of an expert's rows and its matrices, on some columns of the result.
 class Sum {
  public:
-  Sum(const State& s, Index expert, Span columns)
-      : s_(s), expert_(expert), rows_(s.rows_of(expert)), columns_(columns) {}
+  Sum(const Buffers& b, Index expert, Span columns)
+      : b_(b), expert_(expert), rows_(b.rows_of(expert)), columns_(columns) {}
 
   // rows · matrixᵀ. The halves' columns lie side by side in the result.
   Sum& outputs(const Matrix& rows, const Parameter& matrix) {
@@ -58,7 +58,7 @@ class Sum {
   // Hands `finish` each row, by its number in the pass's buffers.
   template <class Finish>
   void run(const Matrix& touched, Finish finish) const {
-    multiply(s_, {terms_.data(), num_terms_}, rows_.count, columns_.count,
+    multiply(b_, {terms_.data(), num_terms_}, rows_.count, columns_.count,
              touched ? touched.from(rows_.first) : touched, [&](Index line, float* values) {
                add_scaled(values, 1, bias_.data(), num_biases_);
                finish(rows_.first + line, values);
@@ -82,7 +82,7 @@ class Sum {
     ++num_terms_;
   }
 
-  const State& s_;
+  const Buffers& b_;
   Index expert_;
   Span rows_, columns_;
   std::array<Term, 3> terms_{};
@@ -94,18 +94,18 @@ class Sum {
 
 // z = x · W1ᵀ and a = activation(z). A tile holds the same columns of the gate and of the up.
 // z keeps the gate first, also where W1 and dz interleave it.
-inline void up_proj(const State& s, const Task& task) {
-  const Span columns = part(task.column, s.split.gated_columns, s.width);
-  const Index stride = s.activation.interleaved ? 2 : 1;
-  const Matrix a = s.a.from(0, columns.first);
+inline void up_proj(const Buffers& b, const Task& task) {
+  const Span columns = part(task.column, b.split.gated_columns, b.width);
+  const Index stride = b.activation.interleaved ? 2 : 1;
+  const Matrix a = b.a.from(0, columns.first);
   Line parted{};
-  Sum(s, task.row, {stride * columns.first, stride * columns.count})
-      .outputs(s.x_rows, s.up.weight)
-      .outputs(s.up.low, s.up.lora_b)
-      .bias(s.up.bias)
+  Sum(b, task.row, {stride * columns.first, stride * columns.count})
+      .outputs(b.x_rows, b.up.weight)
+      .outputs(b.up.low, b.up.lora_b)
+      .bias(b.up.bias)
       .run(a, [&](Index row, float* gate) {
-        float* up = gate + (s.activation.gated ? Multiplier::offset(columns.count) : 0);
-        if (s.activation.interleaved) {
+        float* up = gate + (b.activation.gated ? Multiplier::offset(columns.count) : 0);
+        if (b.activation.interleaved) {
           up = parted.data();
           for (Index at = 0; at < columns.count; at += kLanes) {
             const auto [even, odd] = at::vec::deinterleave2(load_vector(gate + 2 * at),
@@ -115,31 +115,31 @@ inline void up_proj(const State& s, const Task& task) {
           }
         }
         // With no z to keep, they are rounded where a is going to lie.
-        (s.z ? s.z.from(0, columns.first) : a).store_rounded(row, gate, columns.count);
-        if (s.activation.gated) {
-          (s.z ? s.z.from(0, s.width + columns.first) : a).store_rounded(row, up, columns.count);
+        (b.z ? b.z.from(0, columns.first) : a).store_rounded(row, gate, columns.count);
+        if (b.activation.gated) {
+          (b.z ? b.z.from(0, b.width + columns.first) : a).store_rounded(row, up, columns.count);
         }
         each_vector(columns.count, [&](Index at, Index lanes) __attribute__((always_inline)) {
-          s.activation.slopes(load_vector(gate + at, lanes), load_vector(up + at, lanes))
+          b.activation.slopes(load_vector(gate + at, lanes), load_vector(up + at, lanes))
               .value.store(gate + at);
         });
         a.store(row, gate, columns.count);
       });
 }
 
-inline void down_proj(const State& s, const Task& task) {
-  Sum(s, task.row, part(task.column, s.split.columns, s.hidden))
-      .outputs(s.a, s.down.weight)
-      .outputs(s.down.low, s.down.lora_b)
-      .bias(s.down.bias)
-      .store(s.out_rows);
+inline void down_proj(const Buffers& b, const Task& task) {
+  Sum(b, task.row, part(task.column, b.split.columns, b.hidden))
+      .outputs(b.a, b.down.weight)
+      .outputs(b.down.low, b.down.lora_b)
+      .bias(b.down.bias)
+      .store(b.out_rows);
 }
 
-inline void store_dz(const State& s, Index row, Span columns, const Line& gate, const Line& up) {
-  if (!s.activation.interleaved) {
-    s.dz.from(0, columns.first).store(row, gate.data(), columns.count);
-    if (s.activation.gated) {
-      s.dz.from(0, s.width + columns.first).store(row, up.data(), columns.count);
+inline void store_dz(const Buffers& b, Index row, Span columns, const Line& gate, const Line& up) {
+  if (!b.activation.interleaved) {
+    b.dz.from(0, columns.first).store(row, gate.data(), columns.count);
+    if (b.activation.gated) {
+      b.dz.from(0, b.width + columns.first).store(row, up.data(), columns.count);
     }
     return;
   }
@@ -149,78 +149,78 @@ inline void store_dz(const State& s, Index row, Span columns, const Line& gate, 
     first.store(both + 2 * at);
     second.store(both + 2 * at + kLanes);
   }
-  s.dz.from(0, 2 * columns.first).store(row, both, 2 * columns.count);
+  b.dz.from(0, 2 * columns.first).store(row, both, 2 * columns.count);
 }
 
 // da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient. The
 // parts share that gradient's dy · bias.
-inline void act_grad(const State& s, const Task& task) {
-  const Span columns = part(task.column, s.split.columns, s.width);
-  const Index num_parts = ceil_div(s.width, s.split.columns);
-  const Span share = part(task.column, ceil_div(s.hidden, num_parts), s.hidden);
-  std::vector<float> bias(s.down.bias ? share.count : 0);
-  s.down.bias(task.row, 0).from(share.first).transposed().load(0, bias.data(), std::ssize(bias));
+inline void act_grad(const Buffers& b, const Task& task) {
+  const Span columns = part(task.column, b.split.columns, b.width);
+  const Index num_parts = ceil_div(b.width, b.split.columns);
+  const Span share = part(task.column, ceil_div(b.hidden, num_parts), b.hidden);
+  std::vector<float> bias(b.down.bias ? share.count : 0);
+  b.down.bias(task.row, 0).from(share.first).transposed().load(0, bias.data(), std::ssize(bias));
   Line gate{};
   Line up{};
-  Sum(s, task.row, columns)
-      .input_grads(s.dy_rows, s.down.weight)
-      .input_grads(s.down.dlow, s.down.lora_a)
-      .run(s.z.from(0, columns.first), [&](Index row, float* values) {
-        const Vec weight(*s.row_weights.at<float>(row));
-        s.z.from(0, columns.first).load(row, gate.data(), columns.count);
-        if (s.activation.gated) {
-          s.z.from(0, s.width + columns.first).load(row, up.data(), columns.count);
+  Sum(b, task.row, columns)
+      .input_grads(b.dy_rows, b.down.weight)
+      .input_grads(b.down.dlow, b.down.lora_a)
+      .run(b.z.from(0, columns.first), [&](Index row, float* values) {
+        const Vec weight(*b.row_weights.at<float>(row));
+        b.z.from(0, columns.first).load(row, gate.data(), columns.count);
+        if (b.activation.gated) {
+          b.z.from(0, b.width + columns.first).load(row, up.data(), columns.count);
         }
         Vec products(0);
         each_vector(columns.count, [&](Index at, Index lanes) __attribute__((always_inline)) {
           const auto a =
-              s.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
+              b.activation.slopes(load_vector(&gate[at], lanes), load_vector(&up[at], lanes));
           const Vec da = load_vector(values + at, lanes);
           products = at::vec::fmadd(da, a.value, products);
           (da * weight * a.gate).store(&gate[at]);
           (da * weight * a.up).store(&up[at]);
           (a.value * weight).store(values + at);
         });
-        s.dy_rows.with_row(row, [&](const auto* dy) {
+        b.dy_rows.with_row(row, [&](const auto* dy) {
           each_vector(std::ssize(bias), [&](Index at, Index lanes) {
             products = at::vec::fmadd(load_vector(dy + share.first + at, lanes),
                                       load_vector(&bias[at], lanes), products);
           });
         });
-        store_dz(s, row, columns, gate, up);
-        s.a.from(0, columns.first).store(row, values, columns.count);
-        *s.dweight_parts.at<float>(row, task.column) = sum_of(products);
+        store_dz(b, row, columns, gate, up);
+        b.a.from(0, columns.first).store(row, values, columns.count);
+        *b.dweight_parts.at<float>(row, task.column) = sum_of(products);
       });
 }
 
-inline void gate_grad(const State& s, const Task& task) {
-  Sum(s, task.row, part(task.column, s.split.columns, s.hidden))
-      .input_grads(s.dz, s.up.weight)
-      .input_grads(s.up.dlow, s.up.lora_a)
-      .store(s.out_rows);
+inline void gate_grad(const Buffers& b, const Task& task) {
+  Sum(b, task.row, part(task.column, b.split.columns, b.hidden))
+      .input_grads(b.dz, b.up.weight)
+      .input_grads(b.up.dlow, b.up.lora_a)
+      .store(b.out_rows);
 }
 
-template <Linear State::* kLinear>
-void low(const State& s, const Task& task) {
-  const Linear& linear = s.*kLinear;
-  Sum(s, task.row, part(task.column, s.split.ranks, linear.lora_a.height))
+template <Linear Buffers::* kLinear>
+void low(const Buffers& b, const Task& task) {
+  const Linear& linear = b.*kLinear;
+  Sum(b, task.row, part(task.column, b.split.ranks, linear.lora_a.height))
       .outputs(linear.inputs, linear.lora_a)
       .store(linear.low, linear.scale);
 }
 
-template <Linear State::* kLinear>
-void low_grad(const State& s, const Task& task) {
-  const Linear& linear = s.*kLinear;
-  Sum(s, task.row, part(task.column, s.split.ranks, linear.lora_a.height))
+template <Linear Buffers::* kLinear>
+void low_grad(const Buffers& b, const Task& task) {
+  const Linear& linear = b.*kLinear;
+  Sum(b, task.row, part(task.column, b.split.ranks, linear.lora_a.height))
       .input_grads(linear.dout, linear.lora_b)
       .store(linear.dlow, linear.scale);
 }
 
 // A tile of doutᵀ · inputs over one expert's rows, written over a gradient or added to it.
-inline void parameter_grad(const State& s, const Task& task, const Parameter& whole, Matrix dout,
+inline void parameter_grad(const Buffers& b, const Task& task, const Parameter& whole, Matrix dout,
                            Matrix inputs, Index tile_rows, Index tile_columns) {
-  const Span rows = s.rows_of(task.expert);
-  if (!whole || (rows.count == 0 && s.accumulate)) {
+  const Span rows = b.rows_of(task.expert);
+  if (!whole || (rows.count == 0 && b.accumulate)) {
     return;
   }
   const Index tiles_a_half = ceil_div(whole.height, tile_rows);
@@ -241,9 +241,9 @@ inline void parameter_grad(const State& s, const Task& task, const Parameter& wh
     grad.store(row, before.data(), columns.count);
   }
   const Factor right = summing_rows(inputs);
-  multiply(s, Term{summing_rows(dout), right, rows.count}, rows.count ? outputs.count : 0,
+  multiply(b, Term{summing_rows(dout), right, rows.count}, rows.count ? outputs.count : 0,
            columns.count, grad, [&](Index row, float* values) {
-             if (s.accumulate) {
+             if (b.accumulate) {
                grad.load(row, before.data(), columns.count);
                add_scaled(values, 1, before.data(), columns.count);
              }
@@ -251,28 +251,28 @@ inline void parameter_grad(const State& s, const Task& task, const Parameter& wh
            });
 }
 
-template <Linear State::* kLinear>
-void weight_grad(const State& s, const Task& task) {
-  const Linear& of = s.*kLinear;
-  parameter_grad(s, task, of.dweight, of.dout, of.inputs, s.split.columns, s.split.columns);
+template <Linear Buffers::* kLinear>
+void weight_grad(const Buffers& b, const Task& task) {
+  const Linear& of = b.*kLinear;
+  parameter_grad(b, task, of.dweight, of.dout, of.inputs, b.split.columns, b.split.columns);
 }
 
-template <Linear State::* kLinear>
-void lora_a_grad(const State& s, const Task& task) {
-  const Linear& of = s.*kLinear;
-  parameter_grad(s, task, of.dlora_a, of.dlow, of.inputs, s.split.ranks, s.split.columns);
+template <Linear Buffers::* kLinear>
+void lora_a_grad(const Buffers& b, const Task& task) {
+  const Linear& of = b.*kLinear;
+  parameter_grad(b, task, of.dlora_a, of.dlow, of.inputs, b.split.ranks, b.split.columns);
 }
 
-template <Linear State::* kLinear>
-void lora_b_grad(const State& s, const Task& task) {
-  const Linear& of = s.*kLinear;
-  parameter_grad(s, task, of.dlora_b, of.dout, of.low, s.split.columns, s.split.ranks);
+template <Linear Buffers::* kLinear>
+void lora_b_grad(const Buffers& b, const Task& task) {
+  const Linear& of = b.*kLinear;
+  parameter_grad(b, task, of.dlora_b, of.dout, of.low, b.split.columns, b.split.ranks);
 }
 
-template <Linear State::* kLinear>
-void bias_grad(const State& s, const Task& task) {
-  const Linear& of = s.*kLinear;
-  parameter_grad(s, task, of.dbias, of.dout, of.bias_inputs, s.split.columns, 1);
+template <Linear Buffers::* kLinear>
+void bias_grad(const Buffers& b, const Task& task) {
+  const Linear& of = b.*kLinear;
+  parameter_grad(b, task, of.dbias, of.dout, of.bias_inputs, b.split.columns, 1);
 }
 
 }  // namespace tileweave::moe

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "../workers.h"
-#include "state.h"
+#include "buffers.h"
 
 namespace tileweave::moe {
 
@@ -31,15 +31,15 @@ inline float sum_parts(const Matrix& parts, Index row) {
 }
 
 // One rank's combine, and a group's reduce: weighted in the forward, plain in the backward.
-inline void combine(const State& s, const Task& task) {
-  const Span tokens = part(task.row, s.split.tokens, s.num_tokens);
-  const Matrix weights = s.backward ? Matrix{} : s.weights;
-  sum_routes(s.counts ? s.returned : s.out_rows, s.route_row, weights, s.top_k, tokens, s.out);
-  const Matrix& parts = s.counts ? s.returned_dweights : s.dweight_parts;
-  for (Index index = 0; s.backward && index < tokens.count * s.top_k; ++index) {
-    const Index route = tokens.first * s.top_k + index;
-    const Index row = s.route_row[route];
-    s.dweights.at<float>(0)[route] = row < 0 ? 0 : sum_parts(parts, row);
+inline void combine(const Buffers& b, const Task& task) {
+  const Span tokens = part(task.row, b.split.tokens, b.num_tokens);
+  const Matrix weights = b.backward ? Matrix{} : b.weights;
+  sum_routes(b.counts ? b.returned : b.out_rows, b.route_row, weights, b.top_k, tokens, b.out);
+  const Matrix& parts = b.counts ? b.returned_dweights : b.dweight_parts;
+  for (Index index = 0; b.backward && index < tokens.count * b.top_k; ++index) {
+    const Index route = tokens.first * b.top_k + index;
+    const Index row = b.route_row[route];
+    b.dweights.at<float>(0)[route] = row < 0 ? 0 : sum_parts(parts, row);
   }
 }
 

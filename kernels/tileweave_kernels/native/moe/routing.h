@@ -1,4 +1,4 @@
-// Sorts routes by expert into the table that `tileweave_kernels.torch.moe.routing` describes.
+// Sorts routes by expert into the table that `tileweave_kernels.common.routing` describes.
 #pragma once
 
 #include <numeric>
@@ -13,7 +13,7 @@ bool sort_routes(const Id* ids, Index num_routes, Index num_experts, int32_t* ta
   int32_t* route_row = table + num_routes;
   int32_t* counts = route_row + num_routes;
   std::fill_n(counts, num_experts, 0);
-  for (const Id id : c10::ArrayRef<Id>(ids, num_routes)) {
+  for (const Id id : List<Id>{ids, num_routes}) {
     if (id < -1 || id >= num_experts) {
       return false;
     }
@@ -31,14 +31,14 @@ bool sort_routes(const Id* ids, Index num_routes, Index num_experts, int32_t* ta
   return true;
 }
 
-// Fills `table`, unless an id is out of range.
-inline bool route(const at::Tensor& ids, const at::Tensor& table) {
-  const Index num_experts = table.numel() - 2 * ids.numel();
-  auto* entries = table.data_ptr<int32_t>();
-  if (ids.scalar_type() == c10::kInt) {
-    return sort_routes(ids.const_data_ptr<int32_t>(), ids.numel(), num_experts, entries);
+// Fills "routing", unless an id is out of range.
+inline bool route(const Arguments& in) {
+  const Index num_experts = in.whole("num_experts");
+  auto* table = in.pointer<int32_t>("routing");
+  if (in.matrix("ids").dtype == c10::kInt) {
+    return sort_routes(in.pointer<int32_t>("ids"), in.call.num_rows, num_experts, table);
   }
-  return sort_routes(ids.const_data_ptr<int64_t>(), ids.numel(), num_experts, entries);
+  return sort_routes(in.pointer<int64_t>("ids"), in.call.num_rows, num_experts, table);
 }
 
 }  // namespace tileweave::moe

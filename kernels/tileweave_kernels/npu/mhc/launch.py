@@ -8,7 +8,7 @@ import torch
 
 from tileweave_kernels.npu import operators
 from tileweave_kernels.torch.mhc import StepFunction, TorchMhc
-from tileweave_kernels.torch.mhc.state import State
+from tileweave_kernels.torch.mhc.buffers import MhcBuffers
 from tileweave_plan import Direction, Plan
 from tileweave_plan.ascend import plan_ascend_mhc
 from tileweave_plan.mhc.graph import MhcSpec
@@ -17,7 +17,7 @@ _TOKENS_A_CORE = 128
 """A launch occupies every core, so a task here stands for one tile on each cube core."""
 
 
-def _rms_norm(state: State, rows: slice, columns: slice) -> None:
+def _rms_norm(state: MhcBuffers, rows: slice, columns: slice) -> None:
     results = operators.rms_norm(state.block_input[rows], state.norm_weight, state.options.norm_eps)
     state.block_input[rows], state.norm_scale[rows] = results
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tileweave_kernels.common.host_loop import run_tasks
 from tileweave_kernels.npu import operators
-from tileweave_kernels.npu.moe.matmuls import State
+from tileweave_kernels.npu.moe.matmuls import AscendBuffers
 from tileweave_kernels.npu.moe.plans import AscendKernels
 from tileweave_plan import Op, Task
 from tileweave_plan.ascend import AscendMoe
@@ -34,10 +34,10 @@ class NpuMoe(AscendKernels):
         """The operators tile their own work, so a task takes all that one source sends."""
         return replace(spec, num_cube_cores=operators.num_cube_cores(device), split=spec.num_tokens)
 
-    def run(self, state: State) -> None:
+    def run(self, state: AscendBuffers) -> None:
         """Buffers come from the compute stream's pool. `terminate` makes that stream wait for the
         other, so none can be handed out again while it still travels."""
-        spec, device = state.plan.spec, state.experts.down.device
+        spec, device = state.plan.spec, state.expert_counts.device
         wave = ceil_div(spec.num_local_experts, _NUM_WAVES if spec.ep > 1 else 1)
         compute, communication = torch_npu.npu.current_stream(device), _communication_stream(device)
         communication.wait_stream(compute)
@@ -57,7 +57,7 @@ class NpuMoe(AscendKernels):
         run_tasks(plan, launch, device, lambda task, e: streams[task.op].wait_event(ended[e]))
 
 
-def _exchange(state: State, op: Op, experts: range) -> None:
+def _exchange(state: AscendBuffers, op: Op, experts: range) -> None:
     """One all-to-all. It wants the rows by peer, and both buffers keep them by expert."""
     read, written = state.traffic.segments(op.name, experts)
     leaving = state.buffers[op.reads[0]][read[0] : read[-1]]
@@ -81,7 +81,7 @@ def _transposed(rows: Tensor, lengths: np.ndarray) -> list[Tensor]:
     return [segments[index] for index in np.arange(lengths.size).reshape(lengths.shape).T.flat]
 
 
-def _weight_grad(state: State, op: Op, experts: range) -> None:
+def _weight_grad(state: AscendBuffers, op: Op, experts: range) -> None:
     rows, wave = state.traffic.rows_of(experts), slice(experts.start, experts.stop)
     inputs, dout = (state.buffers[name][rows] for name in op.reads)
     counts, columns = state.expert_counts[wave], (0, dout.shape[1])
@@ -91,19 +91,18 @@ def _weight_grad(state: State, op: Op, experts: range) -> None:
         for expert in experts:
             state.weight_grad(op, expert, columns)
         return
-    assert state.weight_grads is not None
     result = operators.grouped_sums(dout, inputs, counts)
     for grad, outputs in state.grads_of(op, columns):
-        (grad[wave].add_ if state.weight_grads.accumulate else grad[wave].copy_)(result[:, outputs])
+        (grad[wave].add_ if state.accumulate else grad[wave].copy_)(result[:, outputs])
 
 
-def _matmul(state: State, op: Op, experts: range) -> None:
+def _matmul(state: AscendBuffers, op: Op, experts: range) -> None:
     (_weight_grad if op.name in WEIGHT_GRADS else _by_weights)(state, op, experts)
     for expert in () if state.shape.is_plain else experts:
         state.add_the_rest(op, expert, (0, state.plan.spec.width(op.writes[0])))
 
 
-def _by_weights(state: State, op: Op, experts: range) -> None:
+def _by_weights(state: AscendBuffers, op: Op, experts: range) -> None:
     columns = (0, state.plan.spec.width(op.writes[0]))
     rows, wave = state.traffic.rows_of(experts), slice(experts.start, experts.stop)
     for product in state.products(op, columns):
@@ -118,7 +117,7 @@ def _by_weights(state: State, op: Op, experts: range) -> None:
                 product.run(expert, own)
 
 
-def _activate(state: State, op: Op, experts: range) -> None:
+def _activate(state: AscendBuffers, op: Op, experts: range) -> None:
     rows = state.traffic.rows_of(experts)
     if rows.start < rows.stop:
         operator: Any = operators.activate if op.name == "swiglu" else operators.activation_grad

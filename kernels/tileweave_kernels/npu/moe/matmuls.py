@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave_kernels.common.moe import Grads, Stacks
+from tileweave_kernels.common.moe import GRADS, parts_of
 from tileweave_kernels.npu.moe.routing import Traffic
 from tileweave_kernels.torch.moe.matmuls import weight_grad
 from tileweave_plan import Op, Plan
@@ -33,24 +33,23 @@ class Product(NamedTuple):
 
 
 @dataclass(frozen=True)
-class State:
+class AscendBuffers:
     plan: Plan[AscendMoe]
     buffers: dict[str, Tensor]
-    """Under the plan's names, with only the rows that exist."""
-    experts: Stacks
+    """Under the plan's names, with only the rows that exist; and the stacks and their gradients."""
     shape: MoeSpec
     """Says what the experts compute."""
     traffic: Traffic
     expert_counts: Tensor
     group: dist.ProcessGroup | None
-    weight_grads: Grads | None = None
-    skipped: tuple[str, ...] = ()
+    accumulate: bool
+    skipped: tuple[str, ...]
     """Ops whose results are already there, or not wanted. Their tasks only signal."""
 
     def products(self, op: Op, columns: tuple[int, int]) -> Iterator[Product]:
         """What gives `columns` of the output of a matmul by weights."""
         left, out = self.buffers[op.reads[0]], self.buffers[op.writes[0]]
-        weights = self.experts.parts(op.reads[1])
+        weights = parts_of(self.buffers, op.reads[1])
         if self.plan.direction == "forward":
             for weight, outputs in _outputs(weights, columns):
                 yield Product(left, weight.mT, out[:, outputs], accumulate=False)
@@ -63,17 +62,15 @@ class State:
 
     def grads_of(self, op: Op, columns: tuple[int, int]) -> Iterator[tuple[Tensor, slice]]:
         """Where `columns` of a weight gradient go."""
-        assert self.weight_grads is not None
-        into, name = self.weight_grads.into, op.name.removesuffix("_grad")
-        return _outputs(into.parts(name) if name in into else (), columns)
+        name = "d" + op.name.removesuffix("_grad")
+        return _outputs(parts_of(self.buffers, name) if name in self.buffers else (), columns)
 
     def weight_grad(self, op: Op, expert: int, columns: tuple[int, int]) -> None:
         """An expert with no rows gets zeros, without an empty matmul."""
-        assert self.weight_grads is not None
         rows = self.traffic.rows_of(range(expert, expert + 1))
         inputs, dout = (self.buffers[name][rows] for name in op.reads)
         for grad, outputs in self.grads_of(op, columns):
-            weight_grad(dout[:, outputs], inputs, grad[expert], self.weight_grads.accumulate)
+            weight_grad(dout[:, outputs], inputs, grad[expert], self.accumulate)
 
     def add_the_rest(self, op: Op, expert: int, columns: tuple[int, int]) -> None:
         """What biases and LoRA bring to `columns` of any matmul. The plan has no ops for them."""
@@ -86,15 +83,15 @@ class State:
             left, out = self.buffers[op.reads[0]][rows], self.buffers[op.writes[0]][rows, part]
             forward = self.plan.direction == "forward"
             if addition.rank:
-                a, b = (self.experts[f"lora_{name}{number}"][expert] for name in "ab")
+                a, b = (self.buffers[f"lora_{name}{number}"][expert] for name in "ab")
                 first, second = (a.T, b.T) if forward else (b, a)
                 out.addmm_(left @ first, second[:, part], alpha=addition.scale)
             if addition.bias and forward:
-                out += self.experts[f"bias{number}"][expert, part].T
+                out += self.buffers[f"bias{number}"][expert, part].T
 
     def _added_grads(self, op: Op, expert: int, rows: slice, part: slice, scale: float) -> None:
-        assert self.weight_grads is not None
-        into, accumulate = self.weight_grads
+        into = {name[1:]: tensor for name, tensor in self.buffers.items() if name in GRADS}
+        accumulate = self.accumulate
         a, b, bias = (name + op.name[1] for name in ("lora_a", "lora_b", "bias"))
         inputs, dout = (self.buffers[name][rows] for name in op.reads)
 
@@ -105,10 +102,10 @@ class State:
             ones = dout.new_ones((len(dout), 1))
             weight_grad(dout[:, part], ones, into[bias][expert, part], accumulate)
         if b in into:
-            lowered = low(inputs, self.experts[a][expert].T)
+            lowered = low(inputs, self.buffers[a][expert].T)
             weight_grad(dout[:, part], lowered, into[b][expert, part], accumulate)
         if a in into and part.start == 0 < part.stop:
-            weight_grad(low(dout, self.experts[b][expert]), inputs, into[a][expert], accumulate)
+            weight_grad(low(dout, self.buffers[b][expert]), inputs, into[a][expert], accumulate)
 
 
 def _outputs(

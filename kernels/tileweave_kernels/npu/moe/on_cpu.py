@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from tileweave_kernels.common.host_loop import run_tasks
-from tileweave_kernels.npu.moe.matmuls import State
+from tileweave_kernels.npu.moe.matmuls import AscendBuffers
 from tileweave_kernels.npu.moe.plans import AscendKernels
 from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up, joined
 from tileweave_plan import Op, Task, Tile
@@ -25,12 +25,12 @@ class TileByTile(AscendKernels):
     def fit(self, spec: AscendMoe, device: torch.device) -> AscendMoe:
         return replace(spec, **self._spec_fields)
 
-    def run(self, state: State) -> None:
+    def run(self, state: AscendBuffers) -> None:
         _Worker(state).run()
 
 
 class _Worker:
-    def __init__(self, state: State) -> None:
+    def __init__(self, state: AscendBuffers) -> None:
         self.state, self.spec = state, state.plan.spec
         self.ops = {op.name: op for op in state.plan.ops}
         self.arrivals = defaultdict[int, list[Any]](list)

@@ -1,181 +1,155 @@
 """All of a MoE call that lies outside an `ascend910b` plan: the routes and their weights."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from abc import abstractmethod
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from tileweave_kernels.common.link import Link
 from tileweave_kernels.common.moe import (
-    Grads,
-    Launch,
-    MoeInputs,
-    MoeProgram,
-    Stacks,
-    WeightGrads,
+    GRADS,
+    Executable,
+    LaunchMode,
+    PassSignature,
+    Tensors,
 )
-from tileweave_kernels.common.workspace import allocate
-from tileweave_kernels.npu.moe.matmuls import State
-from tileweave_kernels.npu.moe.routing import Routes, Traffic, find_routes
-from tileweave_kernels.torch.moe.movement import sum_routes
-from tileweave_kernels.torch.moe.routing import check_ids
-from tileweave_plan import Direction, Plan, token_bucket
+from tileweave_kernels.common.moe_program import MoeKernels, MoeProgram
+from tileweave_kernels.common.routing import check_ids, ids_of_sorted, sum_routes
+from tileweave_kernels.common.workspace import Shapes, Workspace
+from tileweave_kernels.npu.moe.matmuls import AscendBuffers
+from tileweave_kernels.npu.moe.routing import Traffic, find_routes
+from tileweave_plan import Direction
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
 from tileweave_plan.moe import MoeSpec
+from tileweave_plan.moe.graph import WEIGHT_GRADS
+from tileweave_plan.reuse import shared_storage
+
+_TRANSIENT = {"forward": ("y_rows",), "backward": ("dy_rows", "da", "dz", "dx_rows")}
 
 
-class AscendKernels(ABC):
-    """`MoeKernels` whose plans move rows between ranks themselves, so they take no transport."""
+class AscendKernels(MoeKernels):
+    """Their plans' own tasks move rows between ranks, through the process group."""
 
     @abstractmethod
     def fit(self, spec: AscendMoe, device: torch.device) -> AscendMoe:
         """`spec` with this backend's cores and tiles."""
 
     @abstractmethod
-    def run(self, state: State) -> None:
+    def run(self, state: AscendBuffers) -> None:
         """Runs `state.plan` up to and including its `terminate`."""
+
+    def lacks(self, spec: MoeSpec, device: torch.device) -> str | None:
+        return spec.fp8 and f"fp8={spec.fp8!r}; use backend='auto'"
 
     def routing_size(self, num_routes: int, num_experts: int) -> int:
         return num_routes
 
-    def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
-        return _OneRank(self, spec)
+    def program(self, spec: MoeSpec, device: torch.device, launch: LaunchMode) -> MoeProgram:
+        return _Program(spec, self)
 
-    def bind(
-        self, ids: Tensor, experts: Stacks, most_tokens: int, group: dist.ProcessGroup | None
-    ) -> tuple["BoundPlans", Routes]:
-        """Finds the plans for a call whose ids are valid. Every rank of `group` takes part."""
-        num_tokens = token_bucket(most_tokens)
-        (local, hidden, width), ep = experts.down.shape, 1 if group is None else group.size()
-        spec = AscendMoe(
-            num_tokens, hidden, width, local * ep, ids.shape[1], ep, experts.down.element_size()
+
+class _Program(MoeProgram):
+    def __init__(self, spec: MoeSpec, kernels: AscendKernels) -> None:
+        super().__init__(spec)
+        self._kernels = kernels
+
+    def bind(self, signature: PassSignature) -> Executable:
+        return _Executable(self._kernels, self.spec, signature)
+
+    def transports(self, device: torch.device) -> tuple[str, ...]:
+        return ("collective",)
+
+
+class _Executable:
+    """One rank keeps only z and the ids, so its backward first runs the rest of the forward again.
+    Both parts of a delayed backward do all of that."""
+
+    def __init__(self, kernels: AscendKernels, shape: MoeSpec, signature: PassSignature) -> None:
+        self.kernels, self.shape, self.signature = kernels, shape, signature
+        rank, ep = signature.place[:2] if signature.place else (0, 1)
+        self.dtype = getattr(torch, shape.dtype)
+        sizes = (
+            shape.num_tokens,
+            shape.hidden_size,
+            shape.intermediate_size,
+            shape.num_experts * ep,
         )
-        if sum(weight.shape[1] for weight in experts.parts("w1")) == width:
-            spec = replace(spec, gated=False)
-        routes, traffic = find_routes(ids, local, group)
-        return BoundPlans(self, self.fit(spec, ids.device), traffic, group), routes
+        spec = AscendMoe(*sizes, shape.top_k, ep, self.dtype.itemsize, gated=shape.activation.gated)
+        self.spec = kernels.fit(spec, signature.device)
+        self.passes = {}
+        for direction in dict.fromkeys([signature.direction, *["forward"] * (ep == 1)]):
+            plan, names = plan_ascend_moe(self.spec, direction, rank), _TRANSIENT[direction]
 
+            def shapes(num_rows: int, names: tuple[str, ...] = names) -> Shapes:
+                return {name: ((num_rows, self.spec.width(name)), self.dtype) for name in names}
 
-class Kept(NamedTuple):
-    """What the forward leaves for the backward."""
+            workspace = Workspace(signature.device, shapes, shared_storage(plan, names))
+            self.passes[direction] = plan, workspace
 
-    x_rows: Tensor
-    z: Tensor
-    a: Tensor
-    returned: Tensor
-    """The experts' results for this rank's rows, and a row of zeros."""
+    def __call__(self, tensors: Tensors, link: Link | None) -> Tensors:
+        if self.signature.direction == "backward":
+            ids = None if link else tensors["routing"].view_as(tensors["weights"])
+            self._backward(tensors if ids is None else tensors | self._forward(tensors, ids), link)
+            is_first = self.signature.part == "dgrad"
+            return {n: t for n, t in tensors.items() if is_first and n not in ("dx", "dweights")}
+        ids, x = tensors["ids"], tensors["x"]
+        if self.signature.rows != "routed":
+            ids = ids_of_sorted(ids, x, self.signature.rows == "reversed")
+        elif link is None:
+            check_ids(ids, self.spec.num_experts)
+        kept = self._forward(tensors, ids, link)
+        tensors["y"].copy_(sum_routes(kept["returned"], kept["route_row"], tensors["weights"]))
+        return (
+            kept if link else {"routing": ids.flatten().to(torch.int32, copy=True), "z": kept["z"]}
+        )
 
+    def _forward(self, tensors: Tensors, ids: Tensor, link: Link | None = None) -> Tensors:
+        """Returns what the backward reads. Given a z, it skips the matmul that fills it."""
+        x, kept = tensors["x"], find_routes(ids, self.shape.num_experts, link and link.group)
+        num_rows = int(kept["traffic"][1, -1])
+        kept |= {name: x.new_empty(num_rows, self.spec.width(name)) for name in ("x_rows", "a")}
+        if (z := tensors.get("z")) is None:
+            z = x.new_empty(num_rows if link else ids.numel(), self.shape.z_width)
+            z[num_rows:] = 0
+        buffers = tensors | kept | {"x": x.index_select(0, kept["row_token"]), "z": z[:num_rows]}
+        skipped = ("up_proj",) if "z" in tensors else ()
+        return kept | {"z": z, "returned": self._run("forward", buffers, "y", skipped, link)}
 
-class RoutedInputs(NamedTuple):
-    """What both passes read."""
-
-    weights: Tensor
-    """[T, K] FP32"""
-    routes: Routes
-    experts: Stacks
-    shape: MoeSpec
-
-
-@dataclass(frozen=True)
-class BoundPlans:
-    """The plans of both passes, and the counts of one call. It holds no tensor."""
-
-    kernels: AscendKernels
-    spec: AscendMoe
-    traffic: Traffic
-    group: dist.ProcessGroup | None
-
-    def forward(
-        self, x: Tensor, routed: RoutedInputs, z: Tensor | None = None, z_is_filled: bool = False
-    ) -> Kept:
-        plan = self._plan("forward")
-        buffers = self._buffers(plan, x, ("y_rows",), "y")
-        for name in ("x_rows", "z", "a"):
-            shape = self._shape(name)
-            buffers[name] = z[: shape[0]] if name == "z" and z is not None else x.new_empty(shape)
-        buffers["x"] = x.index_select(0, routed.routes.row_token)
-        self._run(plan, buffers, routed, None, ("up_proj",) if z_is_filled else ())
-        return Kept(buffers["x_rows"], buffers["z"], buffers["a"], buffers["y"])
-
-    def output(self, kept: Kept, routed: RoutedInputs) -> Tensor:
-        return sum_routes(kept.returned, routed.routes.route_row, routed.weights)
-
-    def backward(
-        self, dy: Tensor, kept: Kept, routed: RoutedInputs, weight_grads: Grads | None
-    ) -> tuple[Tensor, Tensor]:
-        """Returns the gradients of x and of the routing weights."""
-        plan, (row_token, route_row, _) = self._plan("backward"), routed.routes
+    def _backward(self, tensors: Tensors, link: Link | None) -> None:
+        dy, weights, route_row = tensors["dy"], tensors["weights"], tensors["route_row"]
         same_row = route_row[:, :, None] == route_row[:, None, :]
-        row_weights = routed.weights.new_empty(len(row_token) + 1)
-        row_weights[route_row] = torch.where(same_row, routed.weights[:, None, :], 0).sum(2)
-        buffers = self._buffers(plan, dy, ("dy_rows", "da", "dz", "dx_rows"), "dx") | kept._asdict()
-        buffers["dy"] = dy.index_select(0, row_token).mul_(row_weights[:-1, None])
-        skipped = ("w1_grad", "w2_grad") if weight_grads is None else ()
-        self._run(plan, buffers, routed, weight_grads, skipped)
-        # Routes that were merged share a row, which already holds the sum of their gradients.
-        once = route_row.masked_fill(same_row.tril(-1).any(2), -1)
-        wide = dy.float()
-        dots = [(wide * kept.returned[rows]).sum(1) for rows in route_row.unbind(1)]
-        dweights = torch.stack(dots, 1).masked_fill_(route_row < 0, 0)
-        return sum_routes(buffers["dx"], once, None), dweights
-
-    def _plan(self, direction: Direction) -> Plan[AscendMoe]:
-        return plan_ascend_moe(self.spec, direction, 0 if self.group is None else self.group.rank())
-
-    def _shape(self, name: str) -> tuple[int, int]:
-        return self.traffic.received[-1], self.spec.width(name)
-
-    def _buffers(
-        self, plan: Plan[AscendMoe], like: Tensor, transient: tuple[str, ...], returned: str
-    ) -> dict[str, Tensor]:
-        buffers = allocate(plan, {name: self._shape(name) for name in transient}, like)
-        buffers[returned] = like.new_empty((self.traffic.sent[-1] + 1, self.spec.hidden_size))
-        buffers[returned][-1] = 0
-        return buffers
+        row_weights = weights.new_empty(len(tensors["row_token"]) + 1)
+        row_weights[route_row] = torch.where(same_row, weights[:, None, :], 0).sum(2)
+        sent = dy.index_select(0, tensors["row_token"]).mul_(row_weights[:-1, None])
+        skipped = WEIGHT_GRADS if GRADS.isdisjoint(tensors) else ()
+        dx_rows = self._run("backward", tensors | {"dy": sent}, "dx", skipped, link)
+        if self.signature.part != "wgrad":
+            # Routes that were merged share a row, which already holds the sum of their gradients.
+            once = route_row.masked_fill(same_row.tril(-1).any(2), -1)
+            tensors["dx"].copy_(sum_routes(dx_rows, once, None))
+            wide = dy.float()
+            dots = [(wide * tensors["returned"][rows]).sum(1) for rows in route_row.unbind(1)]
+            tensors["dweights"].copy_(torch.stack(dots, 1)).masked_fill_(route_row < 0, 0)
 
     def _run(
         self,
-        plan: Plan[AscendMoe],
-        buffers: dict[str, Tensor],
-        routed: RoutedInputs,
-        weight_grads: Grads | None,
+        direction: Direction,
+        buffers: Tensors,
+        result: str,
         skipped: tuple[str, ...],
-    ) -> None:
-        weights, counts = (routed.experts, routed.shape), routed.routes.expert_counts
-        self.kernels.run(
-            State(plan, buffers, *weights, self.traffic, counts, self.group, weight_grads, skipped)
+        link: Link | None,
+    ) -> Tensor:
+        """Returns the experts' results for this rank's rows, and a row of zeros."""
+        (plan, workspace), (sent, received) = self.passes[direction], buffers["traffic"].tolist()
+        buffers = workspace.allocate(received[-1], buffers).views(buffers)
+        buffers[result] = buffers["x"].new_empty(sent[-1] + 1, self.spec.hidden_size)
+        buffers[result][-1] = 0
+        rows = (
+            Traffic(sent, received, self.spec.ep),
+            buffers["expert_counts"],
+            link and link.group,
         )
-
-
-@dataclass(frozen=True)
-class _OneRank:
-    """A `MoeProgram` keeps only z, so its backward first runs the rest of the forward again."""
-
-    kernels: AscendKernels
-    spec: MoeSpec
-
-    def route(self, topk_ids: Tensor) -> Tensor:
-        """The table is the ids themselves, checked."""
-        check_ids(topk_ids, self.spec.num_experts)
-        return topk_ids.flatten().to(torch.int32, copy=True)
-
-    def forward(self, inputs: MoeInputs, z: Tensor | None) -> Tensor:
-        plans, routed = self._bind(inputs)
-        kept = plans.forward(inputs.x, routed, z)
-        if z is not None:
-            z[len(kept.z) :] = 0
-        return plans.output(kept, routed)
-
-    def backward(
-        self, inputs: MoeInputs, z: Tensor, dy: Tensor, weight_grads: WeightGrads | None
-    ) -> tuple[Tensor, Tensor]:
-        plans, routed = self._bind(inputs)
-        kept = plans.forward(inputs.x, routed, z, z_is_filled=True)
-        return plans.backward(dy, kept, routed, Grads.of(weight_grads, self.spec))
-
-    def _bind(self, inputs: MoeInputs) -> tuple[BoundPlans, RoutedInputs]:
-        ids, experts = inputs.routing.view_as(inputs.weights), Stacks.of(inputs.experts, self.spec)
-        plans, routes = self.kernels.bind(ids, experts, len(ids), None)
-        return plans, RoutedInputs(inputs.weights, routes, experts, self.spec)
+        self.kernels.run(
+            AscendBuffers(plan, buffers, self.shape, *rows, self.signature.accumulate, skipped)
+        )
+        return buffers[result]

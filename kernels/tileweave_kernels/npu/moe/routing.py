@@ -3,21 +3,12 @@
 A source's rows go by local expert, owner and token; an owner's by local expert, source and token.
 """
 
-from itertools import accumulate
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
-
-
-class Routes(NamedTuple):
-    row_token: Tensor
-    """[rows]"""
-    route_row: Tensor
-    """[T, K]. -1 for a slot with no route."""
-    expert_counts: Tensor
-    """[L] int64: the rows that each local expert receives."""
 
 
 class Traffic(NamedTuple):
@@ -40,8 +31,12 @@ class Traffic(NamedTuple):
 
 def find_routes(
     ids: Tensor, num_local_experts: int, group: dist.ProcessGroup | None
-) -> tuple[Routes, Traffic]:
-    """Marks each token's experts in a matrix, which sorts and merges the routes in one go."""
+) -> dict[str, Tensor]:
+    """Marks each token's experts in a matrix, which sorts and merges the routes in one go.
+
+    Returns each row's token, each slot's row or -1, the rows that each local expert receives, and
+    on the host the two lists of `Traffic`.
+    """
     num_ranks = 1 if group is None else group.size()
     num_experts, ids = num_local_experts * num_ranks, ids.long()
     place = (ids % num_local_experts) * num_ranks + ids // num_local_experts
@@ -54,7 +49,10 @@ def find_routes(
         by_source = sent.new_empty((num_ranks, num_local_experts))
         dist.all_to_all_single(by_source, sent.T.contiguous(), group=group)
         received = by_source.T
-    counts = torch.stack([sent.flatten(), received.flatten()]).tolist()
-    route_row = rows_before.gather(0, place).T.masked_fill(ids < 0, -1).contiguous()
-    routes = Routes(marks.nonzero()[:, 1], route_row, received.sum(1))
-    return routes, Traffic([0, *accumulate(counts[0])], [0, *accumulate(counts[1])], num_ranks)
+    counts = torch.stack([sent.flatten(), received.flatten()]).cpu()
+    return {
+        "row_token": marks.nonzero()[:, 1],
+        "route_row": rows_before.gather(0, place).T.masked_fill(ids < 0, -1).contiguous(),
+        "expert_counts": received.sum(1),
+        "traffic": F.pad(counts.cumsum(1), (1, 0)),
+    }

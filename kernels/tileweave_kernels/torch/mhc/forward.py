@@ -2,10 +2,10 @@
 
 import torch
 
-from tileweave_kernels.torch.mhc.state import State
+from tileweave_kernels.torch.mhc.buffers import MhcBuffers
 
 
-def post_mix(state: State, rows: slice, columns: slice) -> None:
+def post_mix(state: MhcBuffers, rows: slice, columns: slice) -> None:
     streams = (
         state.previous_residual_mix[rows].float().mT @ state.residual[rows, :, columns].float()
     )
@@ -14,18 +14,18 @@ def post_mix(state: State, rows: slice, columns: slice) -> None:
     state.new_residual[rows, :, columns] = streams
 
 
-def projection(state: State, rows: slice, columns: slice) -> None:
+def projection(state: MhcBuffers, rows: slice, columns: slice) -> None:
     flat = state.stream_tile(rows, columns).flatten(1)
     state.projected[rows] += flat @ state.phi[:, :, columns].flatten(1).T
     state.square_sum[rows] += torch.linalg.vecdot(flat, flat)
 
 
-def input_mix(state: State, rows: slice, columns: slice) -> None:
+def input_mix(state: MhcBuffers, rows: slice, columns: slice) -> None:
     summed = state.pre[rows, None].float() @ state.stream_tile(rows, columns)
     state.block_input[rows, columns] = summed[:, 0]
 
 
-def rms_norm(state: State, rows: slice, columns: slice) -> None:
+def rms_norm(state: MhcBuffers, rows: slice, columns: slice) -> None:
     summed = state.block_input[rows].float()
     scale = torch.rsqrt(summed.square().mean(1) + state.options.norm_eps)
     state.norm_scale[rows] = scale

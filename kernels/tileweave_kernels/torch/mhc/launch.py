@@ -5,28 +5,23 @@ from dataclasses import replace
 from typing import ClassVar
 
 import torch
+from torch import Tensor
 
 from tileweave_kernels.common.host_loop import run_tasks
-from tileweave_kernels.common.mhc import (
-    MhcInputs,
-    MhcOptions,
-    MhcOutputs,
-    MhcSaved,
-    named_buffers,
-)
+from tileweave_kernels.common.mhc import MhcExecutable, MhcKernels, MhcSignature
 from tileweave_kernels.torch.mhc import forward, mapping, parameter_grad, streams_grad
-from tileweave_kernels.torch.mhc.state import State
+from tileweave_kernels.torch.mhc.buffers import MhcBuffers
 from tileweave_plan import Direction, Plan, Task
 from tileweave_plan.mhc import plan_mhc
 from tileweave_plan.mhc.graph import MhcOp, MhcSpec
 
-type StepFunction = Callable[[State, slice, slice], None]
+type StepFunction = Callable[[MhcBuffers, slice, slice], None]
 
 _ACCELERATOR_TOKEN_TILE = 2048
 """Off the CPU a tile's cost is in its launches, and only its temporaries limit its size."""
 
 
-class TorchMhc:
+class TorchMhc(MhcKernels):
     steps: ClassVar[Mapping[str, StepFunction]] = (
         forward.STEPS | mapping.STEPS | parameter_grad.STEPS | streams_grad.STEPS
     )
@@ -36,32 +31,15 @@ class TorchMhc:
             spec = replace(spec, token_tile=_ACCELERATOR_TOKEN_TILE)
         return plan_mhc(spec, direction, "cpu")
 
-    def forward(
-        self,
-        plan: Plan[MhcSpec],
-        options: MhcOptions,
-        inputs: MhcInputs,
-        outputs: MhcOutputs,
-        saved: MhcSaved,
-    ) -> None:
-        if saved.statistics is not None:
-            saved.statistics.zero_()
-        self.run(plan, State(plan.spec, options, named_buffers(inputs, saved, outputs)))
+    def bind(self, signature: MhcSignature) -> MhcExecutable:
+        plan = self.plan(signature.spec, signature.direction, signature.device)
 
-    def backward(
-        self,
-        plan: Plan[MhcSpec],
-        options: MhcOptions,
-        inputs: MhcInputs,
-        saved: MhcSaved,
-        grad_outputs: MhcOutputs,
-        grad_inputs: MhcInputs,
-    ) -> None:
-        state = State(plan.spec, options, named_buffers(inputs, saved, grad_outputs, grad_inputs))
-        state.allocate_sums()
-        self.run(plan, state)
+        def run(tensors: dict[str, Tensor], num_tokens: int) -> None:
+            self.run(plan, MhcBuffers(plan, signature.options, tensors, num_tokens))
 
-    def run(self, plan: Plan[MhcSpec], state: State) -> None:
+        return run
+
+    def run(self, plan: Plan[MhcSpec], state: MhcBuffers) -> None:
         """Runs the tasks that hold tokens. Partial sums are added up in the order they run in."""
         ops = {op.name: op for op in plan.ops if isinstance(op, MhcOp)}
         num_tokens = len(state.residual)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from tileweave_kernels.common.mhc import MhcOptions
-from tileweave_kernels.torch.mhc.state import State
+from tileweave_kernels.torch.mhc.buffers import MhcBuffers
 
 
-def projection_scale(state: State, rows: slice) -> tuple[Tensor, Tensor]:
+def projection_scale(state: MhcBuffers, rows: slice) -> tuple[Tensor, Tensor]:
     """The factor that normalises the projection, and its gradient to a stream value x, over x."""
     width = state.spec.num_streams * state.spec.hidden_size
     mean_square, eps = state.square_sum[rows] / width, state.options.projection_eps
@@ -19,7 +19,7 @@ def projection_scale(state: State, rows: slice) -> tuple[Tensor, Tensor]:
     return scale, torch.where(rms > 0, scale**2 / (rms * -width), 0)
 
 
-def logits_of(state: State, normalised: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def logits_of(state: MhcBuffers, normalised: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """[T, K] in; [n, T], [n, T] and [n, n, T] out."""
     logits = torch.addcmul(state.bias, normalised, state.logit_alpha).T.contiguous()
     pre, post, mix = logits.split(state.logit_counts)
@@ -49,7 +49,7 @@ def sinkhorn_grad(grad: Tensor, logits: Tensor, options: MhcOptions) -> Tensor:
     return probabilities * (grad - (grad * probabilities).sum(1, keepdim=True))
 
 
-def mapping(state: State, rows: slice, columns: slice) -> None:
+def mapping(state: MhcBuffers, rows: slice, columns: slice) -> None:
     scale, _ = projection_scale(state, rows)
     pre, post, mix = logits_of(state, state.projected[rows] * scale[:, None])
     state.pre_mix[rows] = pre.sigmoid().T + state.options.hc_eps
@@ -57,7 +57,7 @@ def mapping(state: State, rows: slice, columns: slice) -> None:
     state.residual_mix[rows] = sinkhorn(mix.softmax(1), state.options).permute(2, 0, 1)
 
 
-def mapping_grad(state: State, rows: slice, columns: slice) -> None:
+def mapping_grad(state: MhcBuffers, rows: slice, columns: slice) -> None:
     projected = state.projected[rows]
     scale, slope = projection_scale(state, rows)
     normalised = projected * scale[:, None]

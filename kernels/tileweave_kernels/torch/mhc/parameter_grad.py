@@ -1,23 +1,23 @@
 """The backward's steps toward the parameters. Each takes a tile's tokens and its columns."""
 
-from tileweave_kernels.torch.mhc.state import State
+from tileweave_kernels.torch.mhc.buffers import MhcBuffers
 from tileweave_kernels.torch.mhc.streams_grad import normalised_v
 
 
-def norm_grad(state: State, rows: slice, columns: slice) -> None:
+def norm_grad(state: MhcBuffers, rows: slice, columns: slice) -> None:
     grad = state.grad_block_input[rows, columns].float()
     products = state.shared(normalised_v, rows, columns) * grad
     state.norm_weight_sums[columns] += products.sum(0)
     state.overlap[rows] += products @ state.norm_weight[columns].float()
 
 
-def phi_grad(state: State, rows: slice, columns: slice) -> None:
+def phi_grad(state: MhcBuffers, rows: slice, columns: slice) -> None:
     streams = state.stream_tile(rows, columns)
     product = state.grad_projected[rows].T @ streams.flatten(1)
     state.phi_sums[:, :, columns] += product.unflatten(1, streams.shape[1:])
 
 
-def parameter_sum(state: State, rows: slice, columns: slice) -> None:
+def parameter_sum(state: MhcBuffers, rows: slice, columns: slice) -> None:
     state.grad_phi.view_as(state.phi_sums)[:, :, columns] = state.phi_sums[:, :, columns]
     if state.spec.norm:
         state.grad_norm_weight[columns] = state.norm_weight_sums[columns]

@@ -5,16 +5,16 @@ v is the weighted sum of the streams, which the RMSNorm turns into the block's i
 
 from torch import Tensor
 
-from tileweave_kernels.torch.mhc.state import State
+from tileweave_kernels.torch.mhc.buffers import MhcBuffers
 
 
-def normalised_v(state: State, rows: slice, columns: slice) -> Tensor:
+def normalised_v(state: MhcBuffers, rows: slice, columns: slice) -> Tensor:
     """v over its RMS."""
     weights = state.pre[rows] * state.norm_scale[rows, None]
     return (weights[:, None] @ state.stream_tile(rows, columns))[:, 0]
 
 
-def _grad_v(state: State, rows: slice, columns: slice, overlap: Tensor | None) -> Tensor:
+def _grad_v(state: MhcBuffers, rows: slice, columns: slice, overlap: Tensor | None) -> Tensor:
     """`overlap` is the normalised v dotted with its gradient; None where the tile is whole rows."""
     grad = state.grad_block_input[rows, columns].float()
     if not state.spec.norm:
@@ -26,19 +26,19 @@ def _grad_v(state: State, rows: slice, columns: slice, overlap: Tensor | None) -
     return grad.mul_(state.norm_scale[rows, None])
 
 
-def pre_grad(state: State, rows: slice, columns: slice) -> None:
+def pre_grad(state: MhcBuffers, rows: slice, columns: slice) -> None:
     grad_v = _grad_v(state, rows, columns, None)
     state.pre_sums[rows] = (grad_v[:, None] @ state.stream_tile(rows, columns).mT)[:, 0]
 
 
-def projection_grad(state: State, rows: slice, columns: slice) -> None:
+def projection_grad(state: MhcBuffers, rows: slice, columns: slice) -> None:
     grad = state.grad_streams(rows, columns)
     phi = state.phi[:, :, columns].flatten(1)
     grad.view(len(grad), -1).addmm_(state.grad_projected[rows], phi)
     grad.addcmul_(state.stream_tile(rows, columns), state.stream_gain[rows, None, None])
 
 
-def input_mix_grad(state: State, rows: slice, columns: slice) -> None:
+def input_mix_grad(state: MhcBuffers, rows: slice, columns: slice) -> None:
     streams = state.stream_tile(rows, columns)
     grad_v = _grad_v(state, rows, columns, state.overlap if state.spec.norm else None)
     state.grad_streams(rows, columns).addcmul_(state.pre[rows, :, None].float(), grad_v[:, None])
@@ -46,7 +46,7 @@ def input_mix_grad(state: State, rows: slice, columns: slice) -> None:
         state.pre_sums[rows] += (grad_v[:, None] @ streams.mT)[:, 0]
 
 
-def post_mix_grad(state: State, rows: slice, columns: slice) -> None:
+def post_mix_grad(state: MhcBuffers, rows: slice, columns: slice) -> None:
     grad = state.grad_streams(rows, columns, last=True)
     if state.spec.opens:
         state.grad_residual[rows, :, columns] = grad
@@ -58,7 +58,7 @@ def post_mix_grad(state: State, rows: slice, columns: slice) -> None:
     state.post_sums[rows] += (state.previous_output[rows, None, columns].float() @ grad.mT)[:, 0]
 
 
-def mix_sum(state: State, rows: slice, columns: slice) -> None:
+def mix_sum(state: MhcBuffers, rows: slice, columns: slice) -> None:
     if state.spec.shifted:
         state.grad_previous_pre_mix[rows] = state.pre_sums[rows]
     if not state.spec.opens:

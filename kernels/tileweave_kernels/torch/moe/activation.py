@@ -49,10 +49,14 @@ def _gate(raw: Tensor, activation: Activation, wants_slope: bool) -> tuple[Tenso
     gate = raw if limit is None or after else raw.clamp(max=limit)
     capped, cap_slope = _capped(gate, activation.gate_cap)
     inner = gate if activation.gated else capped
+    if activation.function.startswith("relu"):  # Minus infinity times a share of zero is NaN.
+        capped = capped.clamp(min=0)
     share = _share(inner, activation)
     value, slope = capped * share, cap_slope
     if wants_slope:
-        rise = capped * _share_slope(inner, share, activation)
+        rise = (
+            0 if activation.function == "relu" else capped * _share_slope(inner, share, activation)
+        )
         total = share * cap_slope + rise if activation.gated else (share + rise) * cap_slope
         slope = total if limit is None else total.masked_fill((value if after else raw) > limit, 0)
     return value.clamp(max=limit) if after else value, slope
@@ -93,6 +97,4 @@ def _share_slope(gate: Tensor, share: Tensor, activation: Activation) -> Tensor 
             return (-0.5 * gate * gate).exp() / math.sqrt(2 * math.pi)
         case "gelu_tanh":
             return _STEEPNESS * (1 + 3 * _CUBIC * gate * gate) * share * (1 - share)
-        case "relu":
-            return 0.0
     return gate > 0

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileweave_kernels.common.moe import Stacks
+from tileweave_kernels.common.moe import Tensors, parts_of
 from tileweave_plan.moe.spec import FP8_BLOCK
 
 _EXPONENT = 0x7F800000
@@ -37,12 +37,10 @@ def _scales(largest: Tensor) -> Tensor:
     return scales.masked_fill(~largest.isfinite(), torch.nan)
 
 
-def cast_weights(experts: Stacks, halves: int) -> Stacks:
+def cast_weights(tensors: Tensors, halves: int) -> Tensors:
     """No block holds rows of both the gate and the up projection, unless they are interleaved."""
-    first = torch.cat(experts.parts("w1"), 1).unflatten(1, (halves, -1))
-    others = {name: stack for name, stack in experts.items() if name != "up"}
-    return Stacks(
-        others,
-        w1=cast(first, FP8_BLOCK, FP8_BLOCK).flatten(1, 2),
-        w2=cast(experts.down, FP8_BLOCK, FP8_BLOCK),
-    )
+    first = torch.cat(parts_of(tensors, "w1"), 1).unflatten(1, (halves, -1))
+    return {name: tensor for name, tensor in tensors.items() if name != "up"} | {
+        "w1": cast(first, FP8_BLOCK, FP8_BLOCK).flatten(1, 2),
+        "w2": cast(tensors["w2"], FP8_BLOCK, FP8_BLOCK),
+    }

@@ -3,43 +3,47 @@
 import torch
 from torch import Tensor
 
-from tileweave_kernels.common import observe
 from tileweave_kernels.common.host_loop import run_tasks
 from tileweave_kernels.common.host_signals import HostSignals
-from tileweave_kernels.common.link import Place
-from tileweave_kernels.common.moe import Launch, MoeProgram
-from tileweave_kernels.common.moe_executable import Pass, Program
-from tileweave_kernels.common.sorted_rows import SortedRows
+from tileweave_kernels.common.link import Link
+from tileweave_kernels.common.moe import Executable, LaunchMode, PassSignature, Tensors
+from tileweave_kernels.common.moe_program import MoeKernels, MoeProgram, PlanExecutable
+from tileweave_kernels.common.workspace import Placement
 from tileweave_kernels.torch.moe import links, matmuls, movement
+from tileweave_kernels.torch.moe.buffers import MoeBuffers
 from tileweave_kernels.torch.moe.casts import cast_weights
-from tileweave_kernels.torch.moe.routing import build_routing, routing_of_sorted, routing_size
-from tileweave_kernels.torch.moe.state import State
 from tileweave_plan import Task
-from tileweave_plan.moe import MoeSpec, cpu_split
-from tileweave_plan.moe.graph import ROW_MATMULS
+from tileweave_plan.moe import MoeSpec, MoeSplit, cpu_split
 
 
-class TorchMoeProgram(Program):
+class TorchMoe(MoeKernels):
+    def program(self, spec: MoeSpec, device: torch.device, launch: LaunchMode) -> MoeProgram:
+        return TorchMoeProgram(spec, cpu_split(spec))
+
+
+class TorchMoeProgram(MoeProgram):
     """On one rank any split will do, so the plans of the `sm90` target run here too."""
 
-    def route(self, topk_ids: Tensor) -> Tensor:
-        return build_routing(topk_ids, self.num_ranks * self.spec.num_experts)
+    def __init__(self, spec: MoeSpec, split: MoeSplit) -> None:
+        super().__init__(spec)
+        self.split = split
 
-    def route_sorted(self, rows: SortedRows) -> Tensor:
-        return routing_of_sorted(rows)
+    def bind(self, signature: PassSignature) -> Executable:
+        return TorchMoeExecutable(self.spec, self.split, signature)
 
-    def run(self, job: Pass) -> Tensor | None:
-        if not self.spec.fp8:
-            return self._run(job)
-        if any(op.name in ROW_MATMULS for op in job.plan.ops):
-            job = job._replace(experts=cast_weights(job.experts, job.activation.halves))
-        with torch.autocast(job.routing.device.type, enabled=False):
-            return self._run(job)
+    def transports(self, device: torch.device) -> tuple[str, ...]:
+        return ("push", "pull") if device.type == "cpu" and self.split.block_rows is None else ()
 
-    def _run(self, job: Pass) -> Tensor | None:
-        state = State(job, self.rows_per_expert(job).tolist())
-        signals = job.link and HostSignals(job.plan, job.link)
-        functions = matmuls.TASKS | (links.TASKS if job.link else movement.TASKS)
+
+class TorchMoeExecutable(PlanExecutable):
+    def launch(self, tensors: Tensors, placement: Placement, link: Link | None) -> Tensor | None:
+        tensors, signature = placement.views(tensors), self.signature
+        if self.spec.fp8 and signature.part != "wgrad":
+            tensors = cast_weights(tensors, self.spec.activation.halves)
+        rows_per_expert = self.rows_per_expert(tensors).tolist()
+        state = MoeBuffers(self.plan, tensors, rows_per_expert, signature.accumulate, link)
+        signals = link and HostSignals(self.plan, link)
+        functions = matmuls.TASKS | (links.TASKS if link else movement.TASKS)
 
         def run(task: Task) -> None:
             if state.ops[task.op].writes:
@@ -48,21 +52,7 @@ class TorchMoeProgram(Program):
                 signals.give(task)
 
         wait = signals.wait if signals else None
-        times = run_tasks(job.plan, run, job.routing.device, wait, bool(observe.observers))
+        times = run_tasks(self.plan, run, signature.device, wait, bool(signature.observed))
         if signals:
             signals.reset()
         return times
-
-
-class TorchMoe:
-    counts_on_device = False
-    routing_size = staticmethod(routing_size)
-    sum_routes = staticmethod(movement.sum_routes)
-
-    def program(self, spec: MoeSpec, device: torch.device, launch: Launch) -> MoeProgram:
-        return TorchMoeProgram(spec, cpu_split(spec))
-
-    def linked_program(
-        self, spec: MoeSpec, device: torch.device, place: Place, launch: Launch
-    ) -> Program:
-        return TorchMoeProgram(spec, cpu_split(spec), place)

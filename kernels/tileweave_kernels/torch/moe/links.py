@@ -5,19 +5,18 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from tileweave_kernels.torch.moe import movement
-from tileweave_kernels.torch.moe.state import State, TaskFunction, gather, part
+from tileweave_kernels.torch.moe.buffers import MoeBuffers, TaskFunction, gather, part
 from tileweave_plan import Op, Tile
 
 
-def _window(state: State, rank: int) -> Mapping[str, Tensor]:
-    assert state.job.link is not None
-    return state.job.link.windows[rank]
+def _window(state: MoeBuffers, rank: int) -> Mapping[str, Tensor]:
+    assert state.link is not None
+    return state.link.windows[rank]
 
 
-def _segment(state: State, source: int, owner: int, expert: int) -> tuple[slice, slice]:
+def _segment(state: MoeBuffers, source: int, owner: int, expert: int) -> tuple[slice, slice]:
     """The same rows, as the source and as the owner number them."""
-    assert state.job.link is not None
-    (counts,) = state.job.link.tables
+    counts = state.buffers["agreed_counts"]
     first = owner * state.shape.num_experts
     sent = int(counts[source, : first + expert].sum())
     received = int(counts[:, first : first + expert].sum() + counts[:source, first + expert].sum())
@@ -25,9 +24,9 @@ def _segment(state: State, source: int, owner: int, expert: int) -> tuple[slice,
     return slice(sent, sent + length), slice(received, received + length)
 
 
-def send(state: State, op: Op, tile: Tile) -> None:
+def send(state: MoeBuffers, op: Op, tile: Tile) -> None:
     """dispatch and redispatch: gathers a segment's tokens into the owner's rows."""
-    rank, pulls = state.job.plan.rank, state.job.plan.spec.transport == "pull"
+    rank, pulls = state.plan.rank, state.plan.spec.transport == "pull"
     source, owner = (tile.peer, rank) if pulls else (rank, tile.peer)
     sent, received = _segment(state, source, owner, tile.row)
     tokens = _window(state, source) if pulls else state.buffers
@@ -37,16 +36,16 @@ def send(state: State, op: Op, tile: Tile) -> None:
         _window(state, owner)[written][received] = rows
 
 
-def send_home(state: State, op: Op, tile: Tile) -> None:
+def send_home(state: MoeBuffers, op: Op, tile: Tile) -> None:
     """combine: pushes a segment's results to its source."""
-    sent, received = _segment(state, tile.peer, state.job.plan.rank, tile.row)
+    sent, received = _segment(state, tile.peer, state.plan.rank, tile.row)
     for read, written in zip(op.reads, op.writes, strict=True):
         rows = state.buffers[read][received]
         is_parts = read == "dweight_parts"
         _window(state, tile.peer)[written][sent] = rows.sum(1, keepdim=True) if is_parts else rows
 
 
-def publish(state: State, op: Op, tile: Tile) -> None:
+def publish(state: MoeBuffers, op: Op, tile: Tile) -> None:
     """Copies a run of tokens, and as many rows' routes, to where peers can read them."""
     tokens = part(tile.row, state.split.combine)
     for read, written in zip(op.reads, op.writes, strict=True):

@@ -5,9 +5,10 @@ from functools import partial
 
 from torch import Tensor
 
+from tileweave_kernels.common.moe import parts_of
 from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up, joined
+from tileweave_kernels.torch.moe.buffers import MoeBuffers, TaskFunction, part
 from tileweave_kernels.torch.moe.casts import cast
-from tileweave_kernels.torch.moe.state import State, TaskFunction, part
 from tileweave_plan import Op, Tile
 from tileweave_plan.moe.graph import (
     CASTS,
@@ -26,7 +27,7 @@ from tileweave_plan.sizes import ceil_div
 type Split = Callable[[Tensor], Sequence[Tensor]]
 
 
-def _locate(state: State, op: Op, tile: Tile) -> tuple[int, slice, slice]:
+def _locate(state: MoeBuffers, op: Op, tile: Tile) -> tuple[int, slice, slice]:
     """A tile's expert, rows and columns."""
     return *state.block(tile.row), part(tile.column, state.split.columns(op.name))
 
@@ -36,12 +37,12 @@ def _cut(stacks: Sequence[Tensor], split: Split) -> Sequence[Tensor]:
     return split(stacks[0]) if len(stacks) == 1 else stacks
 
 
-def _outputs(state: State, op: Op, tile: Tile, split: Split) -> list[Tensor]:
+def _outputs(state: MoeBuffers, op: Op, tile: Tile, split: Split) -> list[Tensor]:
     """rows · matrixᵀ, summed over the op's terms, and its bias: for each part of the outputs."""
-    (expert, rows, columns), experts = _locate(state, op, tile), state.job.experts
+    expert, rows, columns = _locate(state, op, tile)
 
     def tiles(name: str) -> list[Tensor]:
-        return [stack[expert, columns] for stack in _cut(experts.parts(name), split)]
+        return [stack[expert, columns] for stack in _cut(parts_of(state.buffers, name), split)]
 
     (left, right), *others = ((state.read(name, rows), tiles(m)) for name, m in terms_of(op))
     totals = [left @ matrix.T for matrix in right]
@@ -52,12 +53,12 @@ def _outputs(state: State, op: Op, tile: Tile, split: Split) -> list[Tensor]:
     return totals
 
 
-def _input_grads(state: State, op: Op, tile: Tile) -> Tensor:
+def _input_grads(state: MoeBuffers, op: Op, tile: Tile) -> Tensor:
     """rows · matrix, summed over the op's terms."""
     expert, rows, columns = _locate(state, op, tile)
     terms: list[tuple[Tensor, Tensor]] = []
     for name, matrix in terms_of(op):
-        right = [stack[expert, :, columns] for stack in state.job.experts.parts(matrix)]
+        right = [stack[expert, :, columns] for stack in parts_of(state.buffers, matrix)]
         terms += zip(state.read(name, rows).chunk(len(right), 1), right, strict=True)
     total = terms[0][0] @ terms[0][1]
     for term in terms[1:]:
@@ -65,11 +66,13 @@ def _input_grads(state: State, op: Op, tile: Tile) -> Tensor:
     return total
 
 
-def _parts(state: State, name: str, rows: slice, columns: slice) -> list[Tensor]:
-    return [p[:, columns] for p in gate_and_up(state.buffers[name][rows], state.job.activation)]
+def _parts(state: MoeBuffers, name: str, rows: slice, columns: slice) -> list[Tensor]:
+    return [p[:, columns] for p in gate_and_up(state.buffers[name][rows], state.shape.activation)]
 
 
-def _write(state: State, op: Op, name: str, rows: slice, columns: slice, *halves: Tensor) -> None:
+def _write(
+    state: MoeBuffers, op: Op, name: str, rows: slice, columns: slice, *halves: Tensor
+) -> None:
     """Rounds a tile to the activations' dtype, and stores each form of it that the op writes."""
     forms = {name: None, cast_of(name): (1, FP8_BLOCK), cast_of(name, True): (FP8_BLOCK, 1)}
     for form, block in forms.items():
@@ -80,14 +83,14 @@ def _write(state: State, op: Op, name: str, rows: slice, columns: slice, *halves
                 target[:, columns] = cast(values, *block) if block else values
 
 
-def cast_rows(state: State, op: Op, tile: Tile) -> None:
+def cast_rows(state: MoeBuffers, op: Op, tile: Tile) -> None:
     _, rows, columns = _locate(state, op, tile)
     values = state.read(op.reads[0], rows)[:, columns]
     _write(state, op, op.name.removeprefix("cast_"), rows, columns, values)
 
 
-def up_proj(state: State, op: Op, tile: Tile) -> None:
-    (_, rows, columns), activation = _locate(state, op, tile), state.job.activation
+def up_proj(state: MoeBuffers, op: Op, tile: Tile) -> None:
+    (_, rows, columns), activation = _locate(state, op, tile), state.shape.activation
     z = _outputs(state, op, tile, partial(gate_and_up, activation=activation))
     z = [values.to(state.buffers["x"].dtype) for values in z]
     _write(state, op, "a", rows, columns, activate(z, activation))
@@ -96,7 +99,7 @@ def up_proj(state: State, op: Op, tile: Tile) -> None:
             kept.copy_(values)
 
 
-def project(state: State, op: Op, tile: Tile) -> None:
+def project(state: MoeBuffers, op: Op, tile: Tile) -> None:
     """Any matmul on a block that has nothing fused into it."""
     (_, rows, columns), scale = _locate(state, op, tile), scale_of(op.name, state.shape)
     if op.name in TRANSPOSING:
@@ -106,9 +109,9 @@ def project(state: State, op: Op, tile: Tile) -> None:
     state.buffers[op.writes[0]][rows, columns] = total if scale == 1 else scale * total
 
 
-def act_grad(state: State, op: Op, tile: Tile) -> None:
+def act_grad(state: MoeBuffers, op: Op, tile: Tile) -> None:
     """da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient."""
-    (expert, rows, columns), activation = _locate(state, op, tile), state.job.activation
+    (expert, rows, columns), activation = _locate(state, op, tile), state.shape.activation
     da, z = _input_grads(state, op, tile).float(), _parts(state, "z", rows, columns)
     weights = state.read(op.reads[-1], rows)
     grads = activation_grad(da * weights, z, activation)
@@ -122,14 +125,13 @@ def act_grad(state: State, op: Op, tile: Tile) -> None:
     products = (da * a).sum(1)
     if (bias := bias_of(op)) and tile.column == 0:
         dy = state.read("dy" if "dy" in op.reads else "dy_rows", rows).float()
-        products += (dy * state.job.experts[bias][expert].T).sum(1)
+        products += (dy * state.buffers[bias][expert].T).sum(1)
     state.buffers["dweight_parts"][rows, tile.column] = products
 
 
-def parameter_grad(state: State, op: Op, tile: Tile) -> None:
+def parameter_grad(state: MoeBuffers, op: Op, tile: Tile) -> None:
     """A bias's input is 1, or where the routing weight comes after it, that weight."""
-    grads, name = state.job.weight_grads, op.name.removesuffix("_grad")
-    if grads is None or name not in grads.into:
+    if (name := op.writes[0]) not in state.buffers:
         return
     extent, rows = state.split.extent(op.name), state.expert_rows[tile.expert]
     _, halves, height, *_ = state.layouts[name]
@@ -137,9 +139,9 @@ def parameter_grad(state: State, op: Op, tile: Tile) -> None:
     outputs, columns = part(row, extent.rows), part(tile.column, extent.columns)
     dout, *given = (state.read(buffer, rows) for buffer in factors_of(op))
     inputs = given[0] if given else dout.new_ones((len(dout), 1))
-    into = _cut(grads.into.parts(name), lambda stack: stack.chunk(halves, 1))[half]
+    into = _cut(parts_of(state.buffers, name), lambda stack: stack.chunk(halves, 1))[half]
     dout = dout.chunk(halves, 1)[half][:, outputs].to(inputs.dtype)
-    weight_grad(dout, inputs[:, columns], into[tile.expert, outputs, columns], grads.accumulate)
+    weight_grad(dout, inputs[:, columns], into[tile.expert, outputs, columns], state.accumulate)
 
 
 def weight_grad(dout: Tensor, inputs: Tensor, into: Tensor, accumulate: bool) -> None:

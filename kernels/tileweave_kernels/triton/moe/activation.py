@@ -38,6 +38,8 @@ def terms_of(raw_gate: tl.tensor, raw_up: tl.tensor, A: tl.constexpr) -> tuple:
         up = tl.clamp(up, -A.limit, A.limit, propagate_nan=tl.PropagateNan.ALL)
     capped = _cap(gate, A.gate_cap)
     share = _share(gate if A.gated else capped, A)
+    if A.function == "relu" or A.function == "relu2":  # Minus infinity times zero is NaN.
+        capped = tl.maximum(capped, 0.0, propagate_nan=tl.PropagateNan.ALL)
     return Terms(raw_gate, raw_up, gate, up, capped, _cap(up, A.up_cap), share, capped * share)
 
 

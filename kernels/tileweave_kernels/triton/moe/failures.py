@@ -7,8 +7,8 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tileweave_kernels.common.link import overflow
-from tileweave_kernels.common.moe import bad_expert_id
 from tileweave_kernels.common.peer_error import PeerError, Wait, peer_error, timed_out
+from tileweave_kernels.common.routing import bad_expert_id
 from tileweave_kernels.common.status import DeferredError
 from tileweave_plan import Plan
 

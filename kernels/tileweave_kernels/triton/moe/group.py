@@ -2,21 +2,17 @@
 
 import zlib
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave_kernels.common.link import Link
 from tileweave_kernels.common.status import RECORD_SIZE
+from tileweave_kernels.common.workspace import Shapes
 from tileweave_kernels.triton.constants import as_constants
-from tileweave_kernels.triton.moe import barrier, failures, segments
-from tileweave_kernels.triton.moe.routing import build_routing, new_table
-from tileweave_kernels.triton.relaunch import launch, signature
+from tileweave_kernels.triton.launcher import Kernel, Pointer, Size
+from tileweave_kernels.triton.moe import barrier, failures, routing, segments
 from tileweave_plan import Plan, codec
-from tileweave_plan.cache import PLANS_KEPT
-from tileweave_plan.moe import MoeSplit
 from tileweave_plan.sizes import ceil_div
 
 _LONGEST_TIMEOUT_MS = 2**31 - 1
@@ -37,30 +33,19 @@ class Group:
 class Peers(NamedTuple):
     """The parts of this rank's window that no `Call` holds, and how to reach the others'."""
 
-    addresses: Tensor
-    arrivals: Tensor
-    counts: Tensor
-    counters: Tensor
-    published_x: Tensor
-    published_dy: Tensor
-    published_weights: Tensor
-    published_routes: Tensor
-    agreed_counts: Tensor
-    segments: Tensor
-    timed_out: Tensor
-    refused: Tensor
-    watchdog: Tensor
-
-
-class Tables(NamedTuple):
-    """A link's."""
-
-    owner: Tensor
-    """The routing of the rows received."""
-    agreed_counts: Tensor
-    segments: Tensor
-    bad_id: Tensor
-    """A record in which the source's routing has reported one."""
+    addresses: Any
+    arrivals: Any
+    counts: Any
+    counters: Any
+    published_x: Any
+    published_dy: Any
+    published_weights: Any
+    published_routes: Any
+    agreed_counts: Any
+    segments: Any
+    timed_out: Any
+    refused: Any
+    watchdog: Any
 
 
 def group_of(plan: Plan) -> Group:
@@ -73,56 +58,59 @@ def constants_of(plan: Plan) -> Any:
     return as_constants(replace(group_of(plan), pulls=pulls, backward=backward))
 
 
-def peers_of(link: Link, rank: int, tables: Tables) -> Peers:
-    home, device = link.windows[rank], link.addresses.device
-    return Peers(
-        addresses=link.addresses,
-        watchdog=link.watchdog,
-        agreed_counts=tables.agreed_counts,
-        segments=tables.segments,
-        timed_out=failures.TIMED_OUT.record(device),
-        refused=failures.REFUSED.record(device),
-        **{name: home[name] for name in Peers._fields if name in home},
-    )
+def peers_on(device: torch.device) -> Peers:
+    records = (failures.TIMED_OUT.record(device), failures.REFUSED.record(device), Size("watchdog"))
+    return Peers._make((*map(Pointer, Peers._fields[: -len(records)]), *records))
 
 
 def milliseconds(seconds: float) -> int:
     return min(max(round(1000 * seconds), 1), _LONGEST_TIMEOUT_MS)
 
 
-def connect(plan: Plan, topk_ids: Tensor) -> tuple[Tensor, ...]:
-    """The source's routing, then `Tables` for the forward's `open_pass` to fill."""
-    group, owner = group_of(plan), plan.spec.owner
-    num_experts = group.num_ranks * group.num_experts
-    bad_id = topk_ids.new_zeros(RECORD_SIZE, dtype=torch.int64)
-    source = build_routing(topk_ids, num_experts, segments.SOURCE_ROWS.value, bad_id)
-    return source, *Tables(
-        owner=new_table(source, owner.num_rows, group.num_experts),
-        agreed_counts=source.new_empty(group.num_ranks * num_experts + 1),
-        segments=source.new_empty((owner.num_blocks, group.num_ranks, 2, 4)),
-        bad_id=bad_id,
-    )
+def new_tables(plan: Plan, like: Tensor) -> dict[str, Tensor]:
+    """What a forward fills in beside its own routing. "owner" routes the rows received."""
+    group, owner, int32 = group_of(plan), plan.spec.owner, torch.int32
+    size = routing.routing_size(owner.num_rows, group.num_experts)
+    return {
+        "owner": like.new_zeros(size, dtype=int32),
+        "agreed_counts": like.new_empty(group.num_ranks**2 * group.num_experts + 1, dtype=int32),
+        "segments": like.new_empty((owner.num_blocks, group.num_ranks, 2, 4), dtype=int32),
+        "bad_id": like.new_zeros(RECORD_SIZE, dtype=torch.int64),
+    }
 
 
-def open_pass(plan: Plan, link: Link, peers: Peers, source: Tensor) -> None:
-    """The barrier. In a forward the kernels exchange the counts, even if the hosts have."""
-    group, rank, tables = group_of(plan), plan.rank, Tables(*link.tables)
-    constants = as_constants(group)
-    key = (source.device, constants, signature(peers.published_x, *tables))
-    opening = (peers, rank, len(plan.events) + 1, milliseconds(link.timeout))
+def open_pass(plan: Plan, device: torch.device) -> tuple[list[Kernel], Shapes]:
+    """The barrier, and the buffers that it needs. In a forward the kernels exchange the counts,
+    even if the hosts have."""
+    group, rank, constants = group_of(plan), plan.rank, as_constants(group_of(plan))
+    opening = (peers_on(device), rank, len(plan.events) + 1, Size("timeout"))
     if plan.direction == "backward":
-        launch(barrier.open_backward, 1, key, *opening, constants)
-        return
-    agreed, num_rows, num_blocks = tables.agreed_counts, plan.spec.num_rows, len(tables.segments)
-    message = (source, tables.bad_id, num_rows, _checksum(plan.spec.split))
-    launch(barrier.open_forward, 1, key, *opening, *message, agreed, constants)
-    runs = 2 * group.num_ranks * ceil_div(num_blocks, segments.AT_ONCE.value)
-    launch(segments.fill_segments, runs, key, agreed, tables.segments, rank, num_blocks, constants)
-    ids, runs = source.new_empty((num_rows, 1)), ceil_div(num_rows, segments.ROWS_AT_ONCE.value)
-    launch(segments.fill_row_experts, runs, key, agreed, ids, rank, num_rows, constants)
-    build_routing(ids, group.num_experts, group.block_rows, table=tables.owner)
-
-
-@lru_cache(maxsize=PLANS_KEPT)
-def _checksum(split: MoeSplit) -> int:
-    return zlib.crc32(repr(codec.encode(split)).encode()) >> 1
+        return [Kernel(barrier.open_backward, 1, (*opening, constants))], {}
+    agreed, num_rows, num_blocks = (
+        Pointer("agreed_counts"),
+        plan.spec.num_rows,
+        plan.spec.owner.num_blocks,
+    )
+    checksum = zlib.crc32(repr(codec.encode(plan.spec.split)).encode()) >> 1
+    message = (Pointer("routing"), Pointer("bad_id"), num_rows, checksum)
+    segment_runs = 2 * group.num_ranks * ceil_div(num_blocks, segments.AT_ONCE.value)
+    row_runs = ceil_div(num_rows, segments.ROWS_AT_ONCE.value)
+    sizes, record = routing.sort_sizes(num_rows, group.num_experts), routing.BAD_ID.record(device)
+    kernels = [
+        Kernel(barrier.open_forward, 1, (*opening, *message, agreed, constants)),
+        Kernel(
+            segments.fill_segments,
+            segment_runs,
+            (agreed, Pointer("segments"), rank, num_blocks, constants),
+        ),
+        Kernel(
+            segments.fill_row_experts,
+            row_runs,
+            (agreed, Pointer("row_ids"), rank, num_rows, constants),
+        ),
+        *routing.sort_kernels(
+            ("row_ids", "row_counts", "owner"), record, sizes, group.num_experts, group.block_rows
+        ),
+    ]
+    shapes = {"row_ids": (num_rows,), "row_counts": (group.num_experts, sizes["chunks"])}
+    return kernels, {name: (shape, torch.int32) for name, shape in shapes.items()}

@@ -4,15 +4,16 @@ Every operand is a stack [matrix, half, row, column]. The matrix is an expert or
 Those along the first matmul's outputs have the activation's halves; the others have one.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from tileweave_kernels.common.moe import UP_OF, Stack
 from tileweave_kernels.triton.device import narrow, prefetch
+from tileweave_kernels.triton.launcher import Pointer, Size, TensorMap
 
 Access = Literal["tma", "pointers", "gather"]
 Operand: TypeAlias = tl.core.base_value  # noqa: UP040  Triton cannot read a `type` statement.
@@ -40,31 +41,29 @@ class View:
     """Tasks go on to a multiple of this many columns: an epilogue cuts one tile into several."""
 
 
-class Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Triton's checks would repeat, on every launch, what made the view's access "tma"."""
-
-
 def fits_tma(strides: tuple[int, ...], itemsize: int) -> bool:
     *outer, inner = strides
     return inner == 1 and all(s > 0 and s * itemsize % _TMA_ALIGNMENT == 0 for s in outer)
 
 
-def is_aligned(tensor: Tensor) -> bool:
-    return tensor.data_ptr() % _TMA_ALIGNMENT == 0
+def bind(view: View, num_experts: int, stacks: Mapping[str, Stack], itemsize: int) -> Any:
+    """The argument for a view of one [matrices, halves·height, width], or of a (gate, up) pair.
 
-
-def bind(view: View, tensors: tuple[Tensor, ...]) -> Any:
-    """The kernel argument for a view of one [matrices, halves·height, width] or of two halves."""
-    first = tensors[0]
+    `itemsize` is that of the activations.
+    """
+    name, half = view.name, view.height * view.row_stride
     if view.access == "tma":
-        return Descriptor(
-            first,
-            [first.shape[0], view.halves, view.height, view.width],
-            [view.matrix_stride, view.height * view.row_stride, view.row_stride, 1],
-            [1, view.tile_halves, view.tile_rows, view.tile_columns],
-        )
-    return tensors if len(tensors) == view.halves else (first, first[:, view.height :])
+        count = num_experts if name in stacks else Size("num_blocks")
+        shape = (1, view.halves, view.height, view.width)
+        block = (1, view.tile_halves, view.tile_rows, view.tile_columns)
+        return TensorMap(name, count, shape, (view.matrix_stride, half, view.row_stride, 1), block)
+    if view.halves == 1:
+        return (Pointer(name),)
+    if (up := UP_OF.get(name, "")) in stacks:
+        return Pointer(name), Pointer(up)
+    return Pointer(name), Pointer(
+        name, half * (stacks[name].dtype.itemsize if name in stacks else itemsize)
+    )
 
 
 @triton.jit

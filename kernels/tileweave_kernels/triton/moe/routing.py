@@ -13,27 +13,30 @@ The table is int32, and zero wherever nothing is written:
     blocks     for each block: its expert, its first row of z, its number of rows
 """
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from tileweave_kernels.common.moe import bad_expert_id
-from tileweave_kernels.common.sorted_rows import SortedRows, bad_counts
+from tileweave_kernels.common.moe import PassSignature
+from tileweave_kernels.common.routing import bad_counts, bad_expert_id, host_counts
 from tileweave_kernels.common.status import DeferredError
 from tileweave_kernels.triton.device import report
-from tileweave_kernels.triton.relaunch import launch, signature
+from tileweave_kernels.triton.launcher import Kernel, Pointer, Size
 from tileweave_kernels.triton.tile_table import BLOCK_ROWS
-from tileweave_plan.sizes import ceil_div
 
+SOURCE_ROWS = tl.constexpr(16)
+"""In a group, the block that a source pads each expert's routes to."""
 _MOST_ROWS = tl.constexpr(max(BLOCK_ROWS))
-_CHUNK = tl.constexpr(128)
+ROUTES_A_CHUNK = 128
+_CHUNK = tl.constexpr(ROUTES_A_CHUNK)
 _EXPERTS_AT_ONCE = tl.constexpr(32)
 _CHUNKS_AT_ONCE = tl.constexpr(1024)
 _ROWS_AT_ONCE = tl.constexpr(1024)
-_BAD_ID = DeferredError(lambda details: bad_expert_id(*details[:2]))
+BAD_ID = DeferredError(lambda details: bad_expert_id(*details[:2]))
 _BAD_COUNTS = DeferredError(lambda details: bad_counts(*details[:3]))
 
 
@@ -44,49 +47,60 @@ def routing_size(num_routes: int, num_experts: int) -> int:
     return 2 + 2 * num_experts + num_routes + num_rows + 3 * num_blocks
 
 
-def new_table(like: Tensor, num_routes: int, num_experts: int) -> Tensor:
-    return like.new_zeros(routing_size(num_routes, num_experts), dtype=torch.int32)
+def sort_sizes(num_routes: int, num_experts: int) -> dict[str, int]:
+    """For `sort_kernels`, which have nothing to do without routes."""
+    num_chunks, num_scans = -(-num_routes // ROUTES_A_CHUNK), num_experts * (num_routes > 0)
+    return {
+        "routes": num_routes,
+        "chunks": num_chunks,
+        "scans": num_scans,
+        "places": num_chunks + num_scans,
+    }
 
 
-def build_routing(
-    topk_ids: Tensor,
+def sort_kernels(
+    names: tuple[str, str, str],
+    record: Any,
+    sizes: Mapping[str, Any],
     num_experts: int,
     block_rows: int,
-    record: Tensor | None = None,
-    table: Tensor | None = None,
-) -> Tensor:
-    """A bad id gets no row. It is reported: to the host, or else in slot 1 of `record`."""
-    num_routes = topk_ids.numel()
-    table = new_table(topk_ids, num_routes, num_experts) if table is None else table
-    if num_routes:
-        num_chunks = ceil_div(num_routes, _CHUNK.value)
-        counts = table.new_empty((num_experts, num_chunks))
-        record = _BAD_ID.record(table.device) if record is None else record
-        key = (table.device, signature(topk_ids), num_experts, block_rows)
-        launch(_count, num_chunks, key, topk_ids, counts, record, num_routes, num_experts)
-        launch(_scan, num_experts, key, counts, table, num_chunks)
-        arguments = (topk_ids, counts, table, num_routes, num_experts, block_rows)
-        launch(_place, num_chunks + num_experts, key, *arguments, num_warps=8)
-    return table
+) -> list[Kernel]:
+    """`names` are those of the ids, of room for int32 [experts, chunks], and of the zeroed table.
+    A bad id gets no row, and is reported."""
+    (ids, counts, table), num_routes = map(Pointer, names), sizes["routes"]
+    placing = (ids, counts, table, num_routes, num_experts, block_rows)
+    return [
+        Kernel(_count, sizes["chunks"], (ids, counts, record, num_routes, num_experts)),
+        Kernel(_scan, sizes["scans"], (counts, table, sizes["chunks"])),
+        Kernel(_place, sizes["places"], placing, {"num_warps": 8}),
+    ]
 
 
-def routing_of_sorted(rows: SortedRows, num_experts: int, block_rows: int) -> Tensor:
-    """Bad counts on the device give no expert a row, and are reported."""
-    counts, num_rows, reverse, device = rows
-    table = torch.zeros(routing_size(num_rows, num_experts), dtype=torch.int32, device=device)
-    if counts.device != device:
-        counts = rows.host_counts()
-        if table.is_cuda and torch.cuda.is_current_stream_capturing():
-            # A captured copy would read the host's memory again in each replay.
-            counts = torch.stack([table.new_full((), count) for count in counts.tolist()])
-        counts = counts.to(device, torch.int64, non_blocking=True)
-    key, shape = (
-        (device, signature(counts), num_experts, block_rows, reverse),
-        (num_experts, reverse),
-    )
-    launch(_take_counts, 1, key, counts, table, _BAD_COUNTS.record(device), num_rows, *shape)
-    launch(_place_sorted, num_experts, key, table, num_rows, *shape, block_rows)
-    return table
+def routing_kernels(signature: PassSignature, num_experts: int, block_rows: int) -> list[Kernel]:
+    """They fill a forward's "routing". In a group, a bad id goes to slot 1 of "bad_id"."""
+    sizes = {name: Size(name) for name in sort_sizes(0, 0)}
+    if signature.rows == "routed":
+        record = Pointer("bad_id") if signature.place else BAD_ID.record(signature.device)
+        block_rows = SOURCE_ROWS.value if signature.place else block_rows
+        return sort_kernels(
+            ("ids", "chunk_counts", "routing"), record, sizes, num_experts, block_rows
+        )
+    # Bad counts on the device give no expert a row, and are reported.
+    table, record = Pointer("routing"), _BAD_COUNTS.record(signature.device)
+    shape = (sizes["routes"], num_experts, signature.rows == "reversed")
+    return [
+        Kernel(_take_counts, 1, (Pointer("ids"), table, record, *shape)),
+        Kernel(_place_sorted, num_experts, (table, *shape, block_rows)),
+    ]
+
+
+def uploaded(counts: Tensor, rows: Tensor) -> Tensor:
+    """Counts from the host, checked, on the device of `rows`."""
+    checked = host_counts(counts, len(rows))
+    if rows.is_cuda and torch.cuda.is_current_stream_capturing():
+        # A captured copy would read the host's memory again in each replay.
+        checked = torch.stack([rows.new_full((), n, dtype=counts.dtype) for n in checked.tolist()])
+    return checked.to(rows.device, counts.dtype, non_blocking=True)
 
 
 def rows_per_expert(table: Tensor, num_experts: int) -> Tensor:

@@ -9,8 +9,9 @@ without padding. A source pads each expert's rows to a multiple of `SOURCE_ROWS`
 import triton
 import triton.language as tl
 
+from tileweave_kernels.triton.moe.routing import SOURCE_ROWS
+
 SENT, RECEIVED = tl.constexpr(0), tl.constexpr(1)
-SOURCE_ROWS = tl.constexpr(16)
 AT_ONCE = tl.constexpr(32)
 ROWS_AT_ONCE = tl.constexpr(128)
 

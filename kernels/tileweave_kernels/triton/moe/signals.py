@@ -14,7 +14,7 @@ from tileweave_kernels.triton.moe.task_table import read_wait
 _PAGE = tl.constexpr(256)
 """Windows lie a multiple of this many bytes apart, which lets copies use wide accesses."""
 _POLLS_A_LOOK = tl.constexpr(16 if INTERPRETED.value else 4096)
-"""At the alarm, which lies across the bus in host memory."""
+"""At the watchdog's word, which lies across the bus in host memory."""
 
 
 @triton.jit
@@ -81,18 +81,18 @@ def poll(
             nap()
             short = target - tl.atomic_add(word, 0, sem="acquire", scope="sys")
             polls += 1
-            alarm = tl.load(peers.watchdog, polls % _POLLS_A_LOOK == 0, 0, volatile=True)
+            gone = tl.load(peers.watchdog, polls % _POLLS_A_LOOK == 0, 0, volatile=True)
             # Each thread reads its own time. One thread runs the atomic, and all get its answer.
-            expired = ((now() > deadline) | (alarm != 0)) & (short > 0)
+            expired = ((now() > deadline) | (gone != 0)) & (short > 0)
             stop = tl.atomic_or(_health(peers, G), expired.to(tl.int32), sem="relaxed")
     return short
 
 
 @triton.jit
 def why_ended(peers: tl.tuple, timeout_ms: tl.tensor) -> tl.tensor:
-    """For a failed wait's report: its limit, or minus the alarm."""
-    alarm = tl.load(peers.watchdog, volatile=True)
-    return tl.where(alarm != 0, -alarm, timeout_ms)
+    """For a failed wait's report: its limit, or minus the watchdog's word."""
+    gone = tl.load(peers.watchdog, volatile=True)
+    return tl.where(gone != 0, -gone, timeout_ms)
 
 
 @triton.jit

@@ -1,10 +1,13 @@
 """Fits a tiling to a shape: the planner's split, and each op's compile-time constants."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import torch
 from triton import next_power_of_2
 
+from tileweave_kernels.common.moe import UP_OF, Stack
 from tileweave_kernels.triton.moe.fp8.tiles import Tiles, count_tiles
 from tileweave_kernels.triton.moe.fp8.weights import tiles_of_weights
 from tileweave_kernels.triton.moe.operands import View, fits_tma
@@ -109,22 +112,13 @@ class Megakernel:
     hoist: bool
 
 
-class Storage(NamedTuple):
-    """How a caller's stack of matrices lies in memory."""
-
-    strides: tuple[int, ...]
-    itemsize: int
-    one_aligned_tensor: bool
-
-
 class Variant(NamedTuple):
-    """What a call's kernels depend on, beyond the shape."""
+    """What a pass's kernels depend on, beyond the spec."""
 
-    stacks: tuple[tuple[str, Storage], ...]
+    stacks: Mapping[str, Stack]
     """The parameters, and the gradients that are wanted."""
     accumulate: bool
-    activation: Activation
-    precision: str
+    tf32: bool
     sends_x: bool
 
 
@@ -227,8 +221,8 @@ def _matmul(op: Op, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
         span=tile.span,
         epilogue=tile.epilogue,
         warps=tile.warps,
-        precision=variant.precision,
-        activation=variant.activation if op.name in ("up_proj", "act_grad") else None,
+        precision="tf32" if variant.tf32 else "ieee",
+        activation=spec.activation if op.name in ("up_proj", "act_grad") else None,
         accumulate=variant.accumulate and op.name in ON_EXPERTS,
         scale=scale_of(op.name, spec),
         **(views.on_expert(op) if op.name in ON_EXPERTS else views.on_block(op)),
@@ -249,7 +243,7 @@ def _fp8(op: Op, spec: MoeSpec, tiling: Tiling, variant: Variant) -> Stage:
 
 def stages_of(plan: Plan[Problem], tiling: Tiling, variant: Variant) -> list[Stage]:
     """Of the ops that have work, in the plan's order. Frozen parameters get no gradients."""
-    shape, stacks = plan.spec.shape, dict(variant.stacks)
+    shape, stacks = plan.spec.shape, variant.stacks
     source = replace(shape, num_experts=plan.num_ranks * shape.num_experts)
 
     def has_work(op: Op) -> bool:
@@ -288,7 +282,7 @@ class _Views(NamedTuple):
 
     def on_block(self, op: Op) -> dict[str, Any]:
         activation, height, columns = (
-            self.variant.activation,
+            self.spec.activation,
             self.tiling.block_rows,
             self.tile.columns,
         )
@@ -333,8 +327,10 @@ class _Views(NamedTuple):
         shape, (*_, reach) = (halves, height, width), tile
         if axis == "tokens":
             return View(name, "gather", *shape, 0, width, 1, *tile, reach)
-        dense = Storage((halves * height * width, width, 1), 4 if dtype == "float32" else 2, True)
-        strides, itemsize, whole = dict(self.variant.stacks).get(name, dense)
+        stacks = self.variant.stacks
+        dense = Stack(name, (halves * height * width, width, 1), getattr(torch, dtype), 0)
+        _, strides, stored, misalignment = stacks.get(name, dense)
+        whole, itemsize = not misalignment and UP_OF.get(name) not in stacks, stored.itemsize
         # A descriptor costs host time at each launch, which a small operand does not repay.
         is_small = any(word in name for word in ("low", "lora", "bias"))
         tma = tma and self.tiling.tma and whole and not is_small and fits_tma(strides, itemsize)
@@ -353,7 +349,7 @@ class _Fp8Views(_Views):
         if op.name in ("down_proj", "gate_grad"):
             views["out"] = self._out(op.writes[0], FP8_BLOCK, columns)
         elif "dz" in op.writes:
-            stride = 2 if self.variant.activation.interleaved else 1
+            stride = 2 if self.spec.activation.interleaved else 1
             views["out"] = self._out("dz", FP8_BLOCK, FP8_BLOCK, stride)
         return views
 

@@ -5,81 +5,96 @@ backward, and it costs less host time.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileweave.machinery import first_order, is_traced, no_grad, refuse_transforms
-from tileweave.mhc.ops import NUM_INPUTS, backward_op, computed_results, forward_op, settings_of
-from tileweave.mhc.run import Settings, run_backward, run_forward
-from tileweave_kernels.common.mhc import MhcInputs, MhcOutputs
+from tileweave.mhc import signature
+from tileweave.mhc.checks import Settings, check_inputs
+from tileweave.mhc.ops import NUM_INPUTS, computed_results, mhc_backward, mhc_forward, unflatten
+from tileweave.tensors import ACTIVATION_DTYPES, check_storage
+from tileweave.tracing import direct_apply, first_order, is_traced, refuse_transforms
+from tileweave_kernels.common.mhc import MhcInputs
 
 
-def boundary(inputs: MhcInputs, settings: Settings) -> tuple[MhcOutputs, Tensor | None]:
-    """The differentiable results, and the statistics."""
+def boundary(inputs: Sequence[Any], settings: Settings) -> Sequence[Any]:
+    """The five differentiable results, and the statistics."""
     refuse_transforms("mega_mhc")
-    if is_traced(*inputs):
-        results = computed_results(inputs, forward_op(*inputs, *settings.flat()))
-    else:
-        results = _Boundary.apply(settings, *inputs)
-    streams, *others, statistics = results
-    return MhcOutputs(inputs.residual if streams is None else streams, *others), statistics
+    inputs = autocast(inputs)
+    if not is_traced(*inputs):
+        return _apply(settings, *inputs)
+    check_inputs(MhcInputs(*inputs), closes=inputs[5] is None)
+    streams, *others = computed_results(inputs, mhc_forward(*inputs, *settings.flat()))
+    return inputs[1] if streams is None else streams, *others
 
 
-def gradients(
-    grads: MhcOutputs, inputs: MhcInputs, kept: Sequence[Any], settings: Settings
-) -> Sequence[Tensor | None]:
-    """Of the inputs. `kept` is new_residual, pre_mix and the statistics."""
-    new_residual, pre_mix, statistics = kept
-    with no_grad():
-        if not is_traced(inputs.residual, *grads):
-            return run_backward(grads, inputs, new_residual, pre_mix, statistics, settings)
-        results = backward_op(*inputs, *grads, *kept, *settings.flat())
-    return [None if x is None else grad for x, grad in zip(inputs, results, strict=True)]
+def autocast(inputs: Sequence[Any]) -> Sequence[Any]:
+    """Under autocast, `previous_output` takes the streams' dtype."""
+    output, residual, *others = inputs
+    if (
+        not (isinstance(output, Tensor) and isinstance(residual, Tensor))
+        or output.dtype == residual.dtype
+    ):
+        return inputs
+    if output.dtype not in ACTIVATION_DTYPES or not torch.is_autocast_enabled(output.device.type):
+        return inputs
+    if not is_traced(output):
+        check_storage(output, "previous_output")
+    return output.to(residual.dtype), residual, *others
+
+
+def gradients(given: Sequence[Any], settings: Settings) -> Sequence[Any]:
+    """As `signature.run`."""
+    if not is_traced(*given):
+        return signature.run(given, settings)
+    results = mhc_backward(*given, *settings.flat())
+    return [None if x is None else grad for x, grad in zip(given, results, strict=False)]
 
 
 class _Boundary(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Settings, *tensors: Any) -> tuple[Tensor | None, ...]:
-        inputs = MhcInputs(*tensors)
-        outputs, statistics = run_forward(inputs, settings)
-        _save(ctx, settings, inputs, outputs, statistics)
-        streams, *others = outputs
-        return inputs.residual if streams is None else streams, *others, statistics
+    def forward(ctx: Any, settings: Settings, *inputs: Any) -> tuple[Tensor | None, ...]:
+        streams, *others = results = signature.run(inputs, settings)
+        _save(ctx, settings, inputs, results)
+        return inputs[1] if streams is None else streams, *others
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return None, *_differentiate(ctx, grads)
+        return None, *_differentiate(ctx, grads[:-1])
 
 
-def _save(
-    ctx: Any, settings: Settings, inputs: MhcInputs, outputs: MhcOutputs, statistics: Tensor | None
-) -> None:
+_apply = direct_apply(_Boundary)
+
+
+def _save(ctx: Any, settings: Settings, inputs: Sequence[Any], results: Sequence[Any]) -> None:
+    new_residual, pre_mix, *_, statistics = results
     ctx.settings = settings
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*inputs, outputs.new_residual, outputs.pre_mix, statistics)
+    ctx.save_for_backward(*inputs, new_residual, pre_mix, statistics)
     if statistics is not None:
         ctx.mark_non_differentiable(statistics)
 
 
-def _differentiate(ctx: Any, grads: Sequence[Any]) -> tuple[Tensor | None, ...]:
-    (*inputs, new_residual, pre_mix, statistics), (*grad_outputs, _) = ctx.saved_tensors, grads
-    kept = (new_residual, pre_mix, statistics)
-    results = gradients(MhcOutputs(*grad_outputs), MhcInputs(*inputs), kept, ctx.settings)
-    return first_order("mega_mhc", results, (*grad_outputs, *inputs))
+def _differentiate(ctx: Any, grads: Sequence[Any]) -> Sequence[Tensor | None]:
+    saved = ctx.saved_tensors
+    given = (*saved[:NUM_INPUTS], *grads, *saved[NUM_INPUTS:])
+    if not torch.is_grad_enabled():
+        return gradients(given, ctx.settings)
+    sources = (*grads, *saved[:NUM_INPUTS])
+    return first_order("mega_mhc", partial(gradients, given, ctx.settings), sources)
 
 
 def _set_up_operator(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-    tensors = MhcInputs(*inputs[:NUM_INPUTS])
-    *outputs, statistics = computed_results(tensors, output)
-    ctx.computed = [result is not None for result in (*outputs, statistics)]
-    _save(ctx, settings_of(inputs), tensors, MhcOutputs(*outputs), statistics)
+    results = computed_results(inputs, output)
+    ctx.computed = [result is not None for result in results]
+    _save(ctx, unflatten(inputs), inputs[:NUM_INPUTS], results)
 
 
 def _operator_backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     real = [grad if computed else None for grad, computed in zip(grads, ctx.computed, strict=True)]
-    return *_differentiate(ctx, real), *[None] * len(ctx.settings.flat())
+    return *_differentiate(ctx, real[:-1]), *[None] * len(ctx.settings.flat())
 
 
-forward_op.register_autograd(_operator_backward, setup_context=_set_up_operator)
+mhc_forward.register_autograd(_operator_backward, setup_context=_set_up_operator)

@@ -1,17 +1,28 @@
 """Turns a caller's mistake into an error that names the argument, the value and the fix."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave.machinery import ACTIVATION_DTYPES, check_counts
-from tileweave.mhc.run import Settings
-from tileweave_kernels.common.mhc import MhcInputs, MhcOptions, MhcOutputs
+from tileweave.tensors import ACTIVATION_DTYPES, MOST_ROWS, check_counts, check_dense
+from tileweave_kernels.common.mhc import MhcInputs, MhcOptions
 
+MOST_ITERS = 1000
+"""The backward holds every iteration's matrix."""
 _PREVIOUS = ("previous_output", "previous_post_mix", "previous_residual_mix")
+
+
+class Settings(NamedTuple):
+    options: MhcOptions
+    token_tile: int | None
+    backend: str
+
+    def flat(self) -> tuple[object, ...]:
+        """As the operators take them."""
+        return *self.options, self.token_tile, self.backend
 
 
 def checked_settings(
@@ -33,6 +44,8 @@ def checked_settings(
         if not 0 <= value < math.inf:
             raise ValueError(f"{name}={value} is out of range; pass a finite value of 0 or more")
     check_counts(num_iters=num_iters, token_tile=1 if token_tile is None else token_tile)
+    if num_iters > MOST_ITERS:
+        raise ValueError(f"num_iters={num_iters} is over the limit; pass at most {MOST_ITERS}")
     if not isinstance(backend, str):
         raise TypeError(f"backend={backend!r} is not a name; pass a string such as 'auto'")
     options = MhcOptions(
@@ -43,14 +56,12 @@ def checked_settings(
         bool(eps_inside_sqrt),
         bool(round_mixes),
     )
-    return Settings(options, token_tile, backend)
+    return Settings(options, token_tile and min(token_tile, MOST_ROWS), backend)
 
 
-def checked_inputs(inputs: MhcInputs, closes: bool = False) -> MhcInputs:
-    """The inputs as given, except that autocast's `previous_output` takes the streams' dtype."""
+def check_inputs(inputs: MhcInputs, closes: bool = False) -> None:
     residual = inputs.residual
-    if not isinstance(residual, Tensor):
-        raise TypeError(f"residual is a {type(residual).__name__}; pass a tensor")
+    check_dense("residual", residual)
     if residual.dim() < 2 or 0 in residual.shape[-2:]:
         raise ValueError(
             f"residual has shape {list(residual.shape)}; pass [..., num_streams, hidden_size], "
@@ -59,6 +70,10 @@ def checked_inputs(inputs: MhcInputs, closes: bool = False) -> MhcInputs:
     if residual.dtype not in ACTIVATION_DTYPES:
         raise TypeError(f"residual has dtype {residual.dtype}; use one of {ACTIVATION_DTYPES}")
     *leading, n, hidden = residual.shape
+    if math.prod(leading) > MOST_ROWS:
+        raise ValueError(
+            f"residual has {math.prod(leading)} tokens; pass at most {MOST_ROWS} a call"
+        )
     dtype = residual.dtype
     narrow, fp32, either = (dtype,), (torch.float32,), (torch.float32, dtype)
 
@@ -69,10 +84,6 @@ def checked_inputs(inputs: MhcInputs, closes: bool = False) -> MhcInputs:
             "chain"
         )
     if not missing:
-        output = inputs.previous_output
-        mixed = isinstance(output, Tensor) and output.dtype != residual.dtype
-        if mixed and output is not None and _autocast_applies(output):
-            inputs = inputs._replace(previous_output=output.to(residual.dtype))
         _check("previous_output", inputs.previous_output, (*leading, hidden), narrow, residual)
         _check("previous_post_mix", inputs.previous_post_mix, (*leading, n), either, residual)
         mix = inputs.previous_residual_mix
@@ -85,20 +96,30 @@ def checked_inputs(inputs: MhcInputs, closes: bool = False) -> MhcInputs:
         _check("bias", inputs.bias, (n * (n + 2),), fp32, residual)
     if inputs.norm_weight is not None:
         _check("norm_weight", inputs.norm_weight, (hidden,), ACTIVATION_DTYPES, residual)
-    return inputs
 
 
-def check_grads(grads: MhcOutputs, residual: Tensor) -> None:
+def check_results(inputs: MhcInputs, given: Mapping[str, Tensor | None]) -> None:
+    """Of a backward: the results' gradients, and the results that it reads."""
+    residual, prepares = inputs.residual, inputs.phi is not None
     *leading, n, hidden = residual.shape
-    shapes = ((n, hidden), (n,), (n,), (n, n), (hidden,))
-    for name, grad, shape in zip(MhcOutputs._fields, grads, shapes, strict=True):
-        if grad is not None:
-            dtypes = (torch.float32, residual.dtype) if name.endswith("mix") else (residual.dtype,)
-            _check(f"grad_{name}", grad, (*leading, *shape), dtypes, residual)
-
-
-def _autocast_applies(tensor: Tensor) -> bool:
-    return tensor.dtype in ACTIVATION_DTYPES and torch.is_autocast_enabled(tensor.device.type)
+    shapes = {
+        "new_residual": (n, hidden),
+        "pre_mix": (n,),
+        "post_mix": (n,),
+        "residual_mix": (n, n),
+    }
+    shapes |= {"block_input": (hidden,), "statistics": (n * (n + 2) + 2,)}
+    needed = {
+        "new_residual": inputs.previous_output is not None,
+        "pre_mix": prepares,
+        "statistics": prepares,
+    }
+    for name, tensor in given.items():
+        if tensor is not None or needed.get(name):
+            dtypes = [torch.float32] * name.endswith(("mix", "statistics"))
+            dtypes += [residual.dtype] * (name != "statistics")
+            shape = (*leading, *shapes[name.removeprefix("grad_")])
+            _check(name, tensor, shape, dtypes, residual)
 
 
 def _check(
@@ -106,6 +127,7 @@ def _check(
 ) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} is a {type(value).__name__}; pass a tensor of {list(shape)}")
+    check_dense(name, value)
     if value.shape != shape:
         raise ValueError(
             f"{name} has shape {list(value.shape)}; beside a residual of {list(residual.shape)} "

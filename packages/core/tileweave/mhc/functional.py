@@ -1,19 +1,15 @@
-"""The boundary's public functions. They check their arguments and fold the leading axes."""
+"""The boundary's public functions."""
 
-import math
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave.mhc.autograd import boundary, gradients
-from tileweave.mhc.checks import check_grads, checked_inputs, checked_settings
-from tileweave.mhc.run import Settings
-from tileweave_kernels.common.mhc import MhcInputs, MhcOutputs
-
-_NUM_PER_TOKEN = 5
-"""The first five inputs, like all five results, have the leading axes."""
+from tileweave.mhc.autograd import autocast, boundary, gradients
+from tileweave.mhc.checks import Settings, check_inputs, checked_settings
+from tileweave.tensors import check_dense
+from tileweave.tracing import remembered
+from tileweave_kernels.common.mhc import MhcInputs
 
 
 class MhcCache(NamedTuple):
@@ -61,7 +57,7 @@ def mega_mhc(
         norm_weight: [H], or None to leave `block_input` unnormalised.
         hc_eps: added to the pre mix and to Sinkhorn's entries and divisors.
         norm_eps: the RMSNorm's epsilon.
-        num_iters: Sinkhorn iterations.
+        num_iters: Sinkhorn iterations, from 1 to 1000.
         projection_eps: the epsilon that normalises the projection; None means `norm_eps`.
         eps_inside_sqrt: False adds `projection_eps` to the RMS instead of the mean square.
         round_mixes: rounds the three mixes to the residual's dtype and returns them in it.
@@ -73,18 +69,18 @@ def mega_mhc(
         new_residual, pre_mix, post_mix, residual_mix and block_input.
     """
     maths = (hc_eps, norm_eps, num_iters, projection_eps, eps_inside_sqrt, round_mixes)
-    settings = checked_settings(*maths, token_tile, backend)
-    state = (previous_output, residual, previous_pre_mix, previous_post_mix, previous_residual_mix)
-    inputs = checked_inputs(MhcInputs(*state, phi, alpha, bias, norm_weight))
-    outputs, statistics = boundary(MhcInputs(*_fold(inputs, residual)), settings)
-    results = _unfold(outputs, residual)
-    if not return_cache:
-        return results
-    assert statistics is not None
-    new_residual, pre_mix, *_ = results
-    return *results, MhcCache(
-        new_residual.detach(), pre_mix.detach(), statistics, settings, _form(inputs)
-    )
+    settings = remembered(checked_settings, *maths, token_tile, backend)
+    mixes = (previous_pre_mix, previous_post_mix, previous_residual_mix)
+    inputs = (previous_output, residual, *mixes, phi, alpha, bias, norm_weight)
+    if phi is None:  # Below, that would mean the end of a chain.
+        check_inputs(MhcInputs(*inputs))
+    *results, statistics = boundary(inputs, settings)
+    if return_cache:
+        form = tuple(x is None for x in inputs)
+        results.append(
+            MhcCache(results[0].detach(), results[1].detach(), statistics, settings, form)
+        )
+    return tuple(results)
 
 
 def mhc_post_mix(
@@ -99,15 +95,11 @@ def mhc_post_mix(
     if previous_output is None:
         raise TypeError("previous_output is None; pass the output of the sublayer to finish")
     state = (previous_output, residual, None, previous_post_mix, previous_residual_mix)
-    return close_chain(state, checked_settings(backend=backend))[0]
+    return boundary((*state, None, None, None, None), remembered(_settings_for, backend))[0]
 
 
-def close_chain(state: Sequence[Any], settings: Settings) -> tuple[Tensor, Tensor | None]:
-    """The final streams and, where the five arguments hold a pre mix, their weighted sum."""
-    inputs = checked_inputs(MhcInputs._make([*state, None, None, None, None]), closes=True)
-    outputs, _ = boundary(MhcInputs(*_fold(inputs, inputs.residual)), settings)
-    new_residual, *_, block_input = _unfold(outputs, inputs.residual)
-    return new_residual, block_input
+def _settings_for(backend: str) -> Settings:
+    return checked_settings(backend=backend)
 
 
 class MegaMhcGrad:
@@ -142,25 +134,29 @@ class MegaMhcGrad:
                 "mega_mhc(..., return_cache=True)"
             )
         mixes = (previous_pre_mix, previous_post_mix, previous_residual_mix)
-        inputs = MhcInputs(previous_output, residual, *mixes, phi, alpha, bias, norm_weight)
-        grads = MhcOutputs(
-            grad_new_residual, grad_pre_mix, grad_post_mix, grad_residual_mix, grad_block_input
+        grads = (
+            grad_new_residual,
+            grad_pre_mix,
+            grad_post_mix,
+            grad_residual_mix,
+            grad_block_input,
         )
         with torch.no_grad():
-            inputs = checked_inputs(inputs)
-            check_grads(grads, residual)
+            inputs = MhcInputs(
+                *autocast((previous_output, residual, *mixes, phi, alpha, bias, norm_weight))
+            )
             _check_cache(cache, inputs)
-            kept = (*_fold((cache.new_residual, cache.pre_mix), residual), cache.statistics)
-            folded = MhcOutputs(*_fold(grads, residual)), MhcInputs(*_fold(inputs, residual))
-            grad_inputs = gradients(*folded, kept, cache.settings)
-        return _unfold(grad_inputs, residual)
-
-
-def _form(inputs: MhcInputs) -> tuple[bool, ...]:
-    return tuple(x is None for x in inputs)
+            streams = None if previous_output is None else cache.new_residual
+            given = (*inputs, *grads, streams, cache.pre_mix, cache.statistics)
+            return tuple(gradients(given, cache.settings))
 
 
 def _check_cache(cache: MhcCache, inputs: MhcInputs) -> None:
+    if cache.form != tuple(x is None for x in inputs):
+        raise ValueError(
+            "cache is from a forward in which other inputs were None; pass that forward's inputs"
+        )
+    check_dense("residual", inputs.residual)
     ours, theirs = (
         f"{list(x.shape)}, {x.dtype}, {x.device}" for x in (inputs.residual, cache.new_residual)
     )
@@ -168,30 +164,3 @@ def _check_cache(cache: MhcCache, inputs: MhcInputs) -> None:
         raise ValueError(
             f"cache is for a residual of {theirs}, not {ours}; pass the cache of these inputs"
         )
-    if cache.form != _form(inputs):
-        raise ValueError(
-            "cache is from a forward in which other inputs were None; pass that forward's inputs"
-        )
-
-
-def _fold(tensors: Sequence[Any], residual: Tensor) -> tuple[Any, ...]:
-    """Makes one token axis of the leading axes."""
-    num_leading = residual.dim() - 2
-    if num_leading == 1:
-        return tuple(tensors)
-    num_tokens = math.prod(residual.shape[:-2])
-    folded = [
-        None if x is None else x.reshape(num_tokens, *x.shape[num_leading:])
-        for x in tensors[:_NUM_PER_TOKEN]
-    ]
-    return *folded, *tensors[_NUM_PER_TOKEN:]
-
-
-def _unfold(tensors: Sequence[Any], residual: Tensor) -> tuple[Any, ...]:
-    if residual.dim() == 3:
-        return tuple(tensors)
-    unfolded = [
-        None if x is None else x.view(*residual.shape[:-2], *x.shape[1:])
-        for x in tensors[:_NUM_PER_TOKEN]
-    ]
-    return *unfolded, *tensors[_NUM_PER_TOKEN:]

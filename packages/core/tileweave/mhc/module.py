@@ -6,9 +6,11 @@ from typing import Any, ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-from tileweave.machinery import check_counts
+from tileweave.mhc.autograd import boundary
 from tileweave.mhc.checks import checked_settings
-from tileweave.mhc.functional import close_chain, mega_mhc
+from tileweave.mhc.functional import mega_mhc
+from tileweave.tensors import check_counts
+from tileweave.tracing import remembered
 
 _INITIAL_ALPHA = 0.01
 
@@ -134,10 +136,8 @@ class MegaMhc(nn.Module):
                     f"[..., {self.num_streams}, {self.hidden_size}]"
                 )
         mixes = (previous_pre_mix, previous_post_mix, previous_residual_mix)
-        settings = checked_settings(**self._keywords)
-        _, summed = close_chain((previous_output, residual, *mixes), settings)
-        assert summed is not None
-        return summed
+        settings = remembered(checked_settings, *self._keywords.values())
+        return boundary((previous_output, residual, *mixes, None, None, None, None), settings)[4]
 
     def extra_repr(self) -> str:
         norm = self.norm_weight is not None

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave.mhc.run import Settings, run_backward, run_forward
-from tileweave_kernels.common.mhc import MhcInputs, MhcOptions, MhcOutputs, allocate_outputs
+from tileweave.mhc import signature
+from tileweave.mhc.checks import Settings
+from tileweave_kernels.common.mhc import MhcInputs, MhcOptions, MhcOutputs
 
 _INPUTS = ", ".join(
     f"Tensor{'' if name == 'residual' else '?'} {name}" for name in MhcInputs._fields
@@ -23,7 +24,7 @@ _SETTINGS = (
 NUM_INPUTS, NUM_OUTPUTS = len(MhcInputs._fields), len(MhcOutputs._fields)
 
 
-def settings_of(arguments: Sequence[Any]) -> Settings:
+def unflatten(arguments: Sequence[Any]) -> Settings:
     *options, token_tile, backend = arguments[-len(MhcOptions._fields) - 2 :]
     return Settings(MhcOptions(*options), token_tile, backend)
 
@@ -32,11 +33,12 @@ def _filled(tensors: Iterable[Tensor | None], like: Tensor) -> tuple[Tensor, ...
     return tuple(like.new_empty(0) if x is None else x for x in tensors)
 
 
-def computed_results(inputs: MhcInputs, results: Sequence[Any]) -> list[Any]:
+def computed_results(inputs: Sequence[Any], results: Sequence[Any]) -> list[Any]:
     """The forward op's six results, or their gradients, with None for the stand-ins."""
-    prepares = inputs.phi is not None
-    sums = prepares or inputs.previous_pre_mix is not None
-    computed = (inputs.previous_output is not None, prepares, prepares, prepares, sums, prepares)
+    output, _, pre_mix, _, _, phi, *_ = inputs
+    prepares = phi is not None
+    sums = prepares or pre_mix is not None
+    computed = (output is not None, prepares, prepares, prepares, sums, prepares)
     return [x if real else None for x, real in zip(results, computed, strict=True)]
 
 
@@ -45,17 +47,18 @@ def computed_results(inputs: MhcInputs, results: Sequence[Any]) -> list[Any]:
     mutates_args=(),
     schema=f"({_INPUTS}, {_SETTINGS}) -> ({', '.join(['Tensor'] * (NUM_OUTPUTS + 1))})",
 )
-def forward_op(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = MhcInputs(*arguments[:NUM_INPUTS])
-    outputs, statistics = run_forward(inputs, settings_of(arguments))
-    return _filled((*outputs, statistics), inputs.residual)
+def mhc_forward(*arguments: Any) -> tuple[Tensor, ...]:
+    return _filled(signature.run(arguments[:NUM_INPUTS], unflatten(arguments)), arguments[1])
 
 
-@forward_op.register_fake
+@mhc_forward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = MhcInputs(*arguments[:NUM_INPUTS])
-    outputs, statistics = allocate_outputs(inputs, settings_of(arguments).options)
-    return _filled((*outputs, statistics), inputs.residual)
+    residual = arguments[1]
+    layouts = signature.forward_layouts(arguments, unflatten(arguments).options.round_mixes)
+    results = {
+        n: residual.new_empty(*residual.shape[:-2], *s, dtype=d) for n, (s, d) in layouts.items()
+    }
+    return _filled(map(results.get, (*MhcOutputs._fields, "statistics")), residual)
 
 
 @torch.library.custom_op(
@@ -64,21 +67,12 @@ def _(*arguments: Any) -> tuple[Tensor, ...]:
     schema=f"({_INPUTS}, {_GRADS}, Tensor? new_residual, Tensor? pre_mix, Tensor? statistics, "
     f"{_SETTINGS}) -> ({', '.join(['Tensor'] * NUM_INPUTS)})",
 )
-def backward_op(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, rest = MhcInputs(*arguments[:NUM_INPUTS]), arguments[NUM_INPUTS:]
-    new_residual, pre_mix, statistics = rest[NUM_OUTPUTS : NUM_OUTPUTS + 3]
-    grads = run_backward(
-        MhcOutputs(*rest[:NUM_OUTPUTS]),
-        inputs,
-        new_residual,
-        pre_mix,
-        statistics,
-        settings_of(rest),
-    )
-    return _filled(grads, inputs.residual)
+def mhc_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    given = arguments[: NUM_INPUTS + NUM_OUTPUTS + 3]
+    return _filled(signature.run(given, unflatten(arguments)), arguments[1])
 
 
-@backward_op.register_fake
+@mhc_backward.register_fake
 def _(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs = MhcInputs(*arguments[:NUM_INPUTS])
-    return _filled((None if x is None else x.new_empty(x.shape) for x in inputs), inputs.residual)
+    grads = (None if x is None else x.new_empty(x.shape) for x in arguments[:NUM_INPUTS])
+    return _filled(grads, arguments[1])

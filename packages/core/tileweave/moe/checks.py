@@ -1,219 +1,143 @@
-"""Checks the arguments of `mega_moe` and `grouped_experts`, and brings them into one form."""
+"""Turns a caller's mistake into an error that names the argument, the value and the fix."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tileweave.backends import check_fp8_backend
-from tileweave.machinery import ACTIVATION_DTYPES
-from tileweave.moe.parameters import ADDED, check_shapes, checked_main_grads, name_parameters
-from tileweave_kernels.common.moe import Stacks
-from tileweave_plan.moe.activation import Activation, activation_of
+from tileweave.tensors import ACTIVATION_DTYPES, MOST_ROWS, check_dense
+from tileweave_plan.moe.activation import Activation, as_float
 from tileweave_plan.moe.spec import FP8_RECIPES
 
-_NUMBERS: dict[str, Callable[[float], Any]] = {
-    "limit_after": bool,
-    "interleaved": bool,
-    "alpha": float,
-    "offset": float,
-    "gate_cap": lambda cap: cap or None,
-    "up_cap": lambda cap: cap or None,
-}
-"""The fields of an activation that the operators take as a list, and how each is read back."""
 _CHOICES = {
     "layout": ("EOI", "EIO"),
-    "transport": ("auto", "collective", "push", "pull"),
     "launch": ("auto", "megakernel", "staged"),
     "fp8": (None, *FP8_RECIPES),
 }
+_PARAMETERS = {
+    "up": "gate_up_weight[1]",
+    "w2": "down_weight",
+    "bias1": "gate_up_bias",
+    "bias2": "down_bias",
+    **{f"lora_{factor}{n + 1}": f"lora[{n}].{factor}" for factor in "ab" for n in (0, 1)},
+}
+_ROUTED = {"call": "mega_moe", "x": "x", "ids": "topk_ids", "weights": "topk_weights"}
+_SORTED = {
+    "call": "grouped_experts",
+    "x": "rows",
+    "ids": "tokens_per_expert",
+    "weights": "row_weights",
+}
 
 
-class MoeOptions(NamedTuple):
+class Options(NamedTuple):
     layout: str
     activation: Activation
     backend: str
-    launch: str
-    rows: str = "routed"
-    """Or "sorted" or "reversed", for `grouped_experts`: counts then stand in for `topk_ids`."""
-    added: str = ""
-    """The graph's names of the tensors that follow the weights, with spaces between them."""
-    scales: tuple[float, ...] = (1.0, 1.0)
+    launch: Any
+    fp8: str | None
+    rows: str
+    """As in `PassSignature`."""
+    names: tuple[str, ...]
+    """The graph's, of the call's parameters."""
+    scales: tuple[float, ...]
     """Of each matrix's LoRA."""
-    fp8: str | None = None
 
-    @classmethod
-    def of(
-        cls, activation: Any, swiglu_limit: Any, backend: Any, rows: str = "routed", **choices: Any
-    ) -> "MoeOptions":
-        """Checks a caller's keywords."""
-        if not isinstance(backend, str):
-            raise TypeError(f"backend={backend!r} must be a backend's name, or 'auto'")
-        for name, value in choices.items():
-            if value not in _CHOICES[name]:
-                raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
-        activation = activation_of(activation, swiglu_limit)
-        if fp8 := choices.get("fp8"):
-            check_fp8_backend(fp8, backend)
-        return MoeOptions(choices["layout"], activation, backend, choices["launch"], rows, fp8=fp8)
-
-    def flat(self) -> tuple[Any, ...]:
-        """As the operators take them."""
-        activation = self.activation
-        numbers = [float(getattr(activation, name) or 0) for name in _NUMBERS] + [*self.scales]
-        first = (self.layout, activation.limit, self.backend, self.launch, self.rows)
-        return *first, self.added, activation.name, numbers, self.fp8
-
-    @classmethod
-    def from_flat(
-        cls,
-        layout: str,
-        limit: float | None,
-        backend: str,
-        launch: str,
-        rows: str = "routed",
-        added: str = "",
-        name: str = "swiglu",
-        numbers: Sequence[float] | None = None,
-        fp8: str | None = None,
-    ) -> "MoeOptions":
-        values = zip(_NUMBERS.items(), numbers or (), strict=False)
-        activation = Activation(name, limit, **{field: read(v) for (field, read), v in values})
-        scales = tuple(numbers[-2:]) if numbers else (1.0, 1.0)
-        return MoeOptions(layout, activation, backend, launch, rows, added, scales, fp8)
-
-    def num_weights(self, tensors: Sequence[Any]) -> int:
-        return len(tensors) - len(self.added.split())
-
-    def stacks(self, tensors: Sequence[Tensor]) -> Stacks:
-        """Of a `MoeCall`'s parameters, or of their gradients less the empty ones."""
-        if len(tensors) == 2 and self.layout == "EOI" and tensors[0].dim() == 3:
-            return Stacks(w1=tensors[0], w2=tensors[1])
-        weights, stacks = (
-            ("w1", "w2") if self.num_weights(tensors) == 2 else ("w1", "up", "w2"),
-            Stacks(),
-        )
-        for name, tensor in zip((*weights, *self.added.split()), tensors, strict=True):
-            if tensor.dim() == 2:
-                stacks[name] = tensor[:, :, None]
-            elif tensor.dim() == 3:
-                stacks[name] = tensor.mT if name in weights and self.layout == "EIO" else tensor
-        return stacks
-
-    @property
-    def names(self) -> "Names":
-        return _ROUTED if self.rows == "routed" else _SORTED
+    def labels(self) -> dict[str, str]:
+        """What the caller knows each tensor as."""
+        first = "gate_up_weight[0]" if "up" in self.names else "gate_up_weight"
+        labels = {"w1": first, "dy": "the gradient of y", **_PARAMETERS}
+        return labels | (_ROUTED if self.rows == "routed" else _SORTED)
 
 
-class Names(NamedTuple):
-    """Of the public call and its first arguments, for messages."""
-
-    call: str
-    x: str
-    routes: str
-    weights: str
-
-
-_ROUTED = Names("mega_moe", "x", "topk_ids", "topk_weights")
-_SORTED = Names("grouped_experts", "rows", "tokens_per_expert", "row_weights")
-
-
-class MoeCall(NamedTuple):
-    """A checked call, with the leading axes flattened."""
-
+class Call(NamedTuple):
     x: Tensor
-    """[T, H]"""
-    topk_ids: Tensor
-    """[T, K], or the [L] counts of sorted rows"""
-    topk_weights: Tensor
-    """[T, K]"""
-    experts: list[Tensor]
-    """[gate_up, down] or [gate, up, down], in `options.layout`, and then `options.added`"""
-    main_grads: list[Tensor]
-    """Empty, or one for each of `experts`: an empty tensor where no gradient is wanted."""
-    options: MoeOptions
-
-    @property
-    def down(self) -> Tensor:
-        return self.experts[self.options.num_weights(self.experts) - 1]
-
-    def trained(self) -> list[bool]:
-        """Which of `experts` get gradients. The weights get all theirs, or none."""
-        wanted, count = (
-            [t.requires_grad for t in self.experts],
-            self.options.num_weights(self.experts),
-        )
-        return [any(wanted[:count])] * count + wanted[count:]
+    ids: Tensor
+    """Or the counts of sorted rows."""
+    weights: Tensor
+    parameters: Sequence[Tensor]
+    main_grads: Sequence[Tensor | None] | None
+    options: Options
 
 
-def make_call(
-    x: Tensor,
-    topk_ids: Tensor,
-    topk_weights: Tensor,
-    parameters: Sequence[Any],
-    main_grads: Sequence[Tensor | None] | None,
-    options: MoeOptions,
-) -> MoeCall:
-    """`parameters` are the weights, the biases and `lora`, as the caller gave them."""
-    (experts, scales), names = name_parameters(*parameters), options.names
-    if added := " ".join([ADDED[name] for name in experts if name in ADDED]):
-        options = options._replace(added=added, scales=scales)
-    if options.fp8 and "lora" in added:
-        raise ValueError(f"fp8={options.fp8!r} is not built for lora; leave out one of the two")
-    is_routed = options.rows == "routed"
-    _check_tensors({names.x: x, names.routes: topk_ids, names.weights: topk_weights, **experts})
-    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
-        dtype = torch.get_autocast_dtype(x.device.type)
-        x = _autocast(x, dtype)
-        experts = {name: _autocast(weight, dtype) for name, weight in experts.items()}
-    _check_dtypes(x, topk_ids, topk_weights, experts, names)
-    (_check_routes if is_routed else _check_rows)(x, topk_ids, topk_weights)
-    check_shapes(experts, x.shape[-1], names.x, options.layout, options.activation)
-    grads = [] if main_grads is None else checked_main_grads(main_grads, experts)
-    if not is_routed:
-        _check_counts(topk_ids, len(experts["down_weight"]))
-        topk_weights = topk_weights[:, None]
-    elif x.dim() != 2:
-        x, topk_ids, topk_weights = (
-            t.reshape(-1, t.shape[-1]) for t in (x, topk_ids, topk_weights)
-        )
-    return MoeCall(x, topk_ids, topk_weights, [*experts.values()], grads, options)
+def checked_options(
+    layout: Any,
+    activation: Any,
+    limit: Any,
+    backend: Any,
+    launch: Any,
+    fp8: Any,
+    rows: str = "routed",
+    names: tuple[str, ...] = (),
+    scale1: Any = 1.0,
+    scale2: Any = 1.0,
+) -> Options:
+    """From a caller's keywords. `limit` is `swiglu_limit`."""
+    if not isinstance(backend, str):
+        raise TypeError(f"backend={backend!r} must be a backend's name, or 'auto'")
+    for name, value in (("layout", layout), ("launch", launch), ("fp8", fp8)):
+        if not isinstance(value, (str, bool, type(None))) or value not in _CHOICES[name]:
+            raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
+    if fp8 and ("lora_a1" in names or "lora_a2" in names):
+        raise ValueError(f"fp8={fp8!r} is not built for lora; leave out one of the two")
+    scales = (as_float("lora[0].scale", scale1, False), as_float("lora[1].scale", scale2, False))
+    return Options(
+        layout, _activation_of(activation, limit), backend, launch, fp8, rows, names, scales
+    )
 
 
-def _autocast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor.to(dtype) if tensor.dtype in ACTIVATION_DTYPES else tensor
+def _activation_of(activation: Any, limit: Any) -> Activation:
+    if isinstance(activation, str):
+        activation = Activation(activation)
+    if not isinstance(activation, Activation):
+        raise TypeError(f"activation={activation!r} must be a name or a tileweave.Activation")
+    if limit is None:
+        return activation
+    if activation.limit is not None:
+        raise ValueError(f"swiglu_limit={limit!r} is given, and {activation} has its own")
+    return replace(activation, limit=as_float("swiglu_limit", limit))
 
 
-def _check_tensors(tensors: dict[str, Tensor]) -> None:
-    first, x = next(iter(tensors.items()))
-    device = getattr(x, "device", None)
-    for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} is a {type(tensor).__name__}; pass a tensor")
-        if tensor.layout != torch.strided:
-            raise TypeError(f"{name} has layout {tensor.layout}; pass a dense tensor")
-        if tensor.device != device and not (name == _SORTED.routes and tensor.is_cpu):
+def check_call(call: Call, autocast: bool) -> None:
+    """It reads no values and allocates nothing, and the compiler can trace it."""
+    x, ids, weights, parameters, main_grads, options = call
+    labels, named = options.labels(), dict(zip(options.names, parameters, strict=True))
+    for name, tensor in {"x": x, "ids": ids, "weights": weights, **named}.items():
+        check_dense(labels[name], tensor)
+        on_host = name == "ids" and options.rows != "routed" and tensor.is_cpu
+        if tensor.device != x.device and not on_host:
             raise ValueError(
-                f"{name} is on device {tensor.device} and {first} on {x.device}; "
+                f"{labels[name]} is on device {tensor.device} and {labels['x']} on {x.device}; "
                 "move them to one device"
             )
-
-
-def _check_dtypes(
-    x: Tensor, ids: Tensor, weights: Tensor, experts: dict[str, Tensor], names: Names
-) -> None:
-    for name, tensor in ((names.x, x), (names.weights, weights)):
+    for name, tensor in (("x", x), ("weights", weights)):
         if tensor.dtype not in ACTIVATION_DTYPES:
-            raise TypeError(f"{name} has dtype {tensor.dtype}; use bfloat16, float16 or float32")
-    if ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{names.routes} has dtype {ids.dtype}; use int32 or int64")
-    for name, weight in experts.items():
-        if weight.dtype != x.dtype:
             raise TypeError(
-                f"{name} has dtype {weight.dtype} and {names.x} has {x.dtype}; cast one, or use "
-                "autocast"
+                f"{labels[name]} has dtype {tensor.dtype}; use bfloat16, float16 or float32"
             )
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{labels['ids']} has dtype {ids.dtype}; use int32 or int64")
+    for name, tensor in named.items():
+        if tensor.dtype not in (ACTIVATION_DTYPES if autocast else (x.dtype,)):
+            raise TypeError(
+                f"{labels[name]} has dtype {tensor.dtype} and {labels['x']} has {x.dtype}; "
+                "cast one, or use autocast"
+            )
+    (_check_routes if options.rows == "routed" else _check_rows)(x, ids, weights)
+    if weights.numel() > MOST_ROWS:
+        raise ValueError(
+            f"{labels['weights']} has {weights.numel()} routes; pass at most {MOST_ROWS} a call"
+        )
+    _check_parameters(named, x.shape[-1], labels, options)
+    if options.rows != "routed" and ids.shape != named["w2"].shape[:1]:
+        raise ValueError(
+            f"tokens_per_expert has shape {tuple(ids.shape)}; it must have one count for each "
+            f"expert of down_weight, ({len(named['w2'])},)"
+        )
+    if main_grads is not None:
+        check_main_grads(main_grads, parameters, options)
 
 
 def _check_routes(x: Tensor, ids: Tensor, weights: Tensor) -> None:
@@ -232,11 +156,8 @@ def _check_routes(x: Tensor, ids: Tensor, weights: Tensor) -> None:
 
 
 def _check_rows(rows: Tensor, _: Tensor, weights: Tensor) -> None:
-    if rows.dim() != 2 or rows.shape[1] == 0 or rows.shape[0] >= 2**31:
-        raise ValueError(
-            f"rows has shape {tuple(rows.shape)}; it must be [R, H] with R below 2**31 and H at "
-            "least 1"
-        )
+    if rows.dim() != 2 or rows.shape[1] == 0:
+        raise ValueError(f"rows has shape {tuple(rows.shape)}; it must be [R, H] with H at least 1")
     if weights.shape != rows.shape[:1]:
         raise ValueError(
             f"row_weights has shape {tuple(weights.shape)}; it must have one value for each row, "
@@ -244,9 +165,60 @@ def _check_rows(rows: Tensor, _: Tensor, weights: Tensor) -> None:
         )
 
 
-def _check_counts(counts: Tensor, num_experts: int) -> None:
-    if counts.shape != (num_experts,):
+def _check_parameters(
+    named: Mapping[str, Tensor], hidden_size: int, labels: Mapping[str, str], options: Options
+) -> None:
+    down, layout, activation = named["w2"], options.layout, options.activation
+    hidden_axis, width_axis = (1, 2) if layout == "EOI" else (2, 1)
+    if down.dim() != 3 or down.shape[hidden_axis] != hidden_size or down.numel() == 0:
+        wanted = "[L, H, I]" if layout == "EOI" else "[L, I, H]"
         raise ValueError(
-            f"tokens_per_expert has shape {tuple(counts.shape)}; it must have one count for each "
-            f"expert of down_weight, ({num_experts},)"
+            f"down_weight has shape {tuple(down.shape)}; layout={layout!r} needs {wanted} with "
+            f"H = {hidden_size}, the last axis of {labels['x']}, and no empty axis"
         )
+    width, is_pair = down.shape[width_axis], "up" in named
+    if is_pair and activation.halves != 2:
+        raise TypeError(f"gate_up_weight is a pair; {activation} needs one tensor")
+    outputs = activation.arity * width
+    matrix = (width if is_pair else outputs, hidden_size)[:: 1 if layout == "EOI" else -1]
+    shapes: dict[str, tuple[int, ...]] = {"bias1": (outputs,), "bias2": (hidden_size,)}
+    for n, (rows, columns) in enumerate(((outputs, hidden_size), (hidden_size, width)), 1):
+        if (a := named.get(f"lora_a{n}")) is not None:
+            rank = max(a.shape[1], 1) if a.dim() == 3 else 1
+            shapes[f"lora_a{n}"], shapes[f"lora_b{n}"] = (rank, columns), (rows, rank)
+    for name, tensor in named.items():
+        shape = (down.shape[0], *shapes.get(name, matrix))
+        if name != "w2" and tensor.shape != shape:
+            raise ValueError(
+                f"{labels[name]} has shape {tuple(tensor.shape)}; with layout={layout!r}, "
+                f"activation={activation.name!r} and down_weight of shape {tuple(down.shape)} "
+                "it must be "
+                f"{shape}"
+            )
+
+
+def check_main_grads(main_grads: Any, parameters: Sequence[Tensor], options: Options) -> None:
+    labels = [options.labels()[name] for name in options.names]
+    if not isinstance(main_grads, (tuple, list)) or len(main_grads) != len(labels):
+        raise TypeError(f"main_grads must be a tuple with one tensor for each of {labels}")
+    for index, (label, grad, weight) in enumerate(zip(labels, main_grads, parameters, strict=True)):
+        if grad is None and not weight.requires_grad:
+            continue
+        if not isinstance(grad, Tensor) or grad.dtype != torch.float32:
+            found = grad.dtype if isinstance(grad, Tensor) else type(grad).__name__
+            raise TypeError(
+                f"main_grads[{index}] is {found}; pass a float32 tensor, "
+                f"or None if {label} is frozen"
+            )
+        check_dense(f"main_grads[{index}]", grad)
+        if grad.shape != weight.shape or grad.device != weight.device:
+            raise ValueError(
+                f"main_grads[{index}] has shape {tuple(grad.shape)} on {grad.device}; it must be "
+                f"like {label}, {tuple(weight.shape)} on {weight.device}"
+            )
+        strides = grad.stride()
+        if 0 in strides and any(n > 1 for n, s in zip(grad.shape, strides, strict=True) if not s):
+            raise ValueError(
+                f"main_grads[{index}] has strides {strides}, so its elements share memory; "
+                "pass a tensor that is not expanded"
+            )

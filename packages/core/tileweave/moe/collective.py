@@ -6,62 +6,57 @@ program, each route that it gets is a token with one route.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import cast
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from tileweave.backends import load_backend, reaches_peers, select_backend
-from tileweave.moe.run import ONE_RANK, Exchange, Operands
+from tileweave.moe.signature import Signature
 from tileweave.transports.agreement import Disagreement
 from tileweave.transports.options import GroupOptions
 from tileweave.transports.session import session_for
 from tileweave_kernels.common import observe
 from tileweave_kernels.common.host_loop import run_tasks
 from tileweave_kernels.common.link import overflow
-from tileweave_kernels.common.moe import Grads, Stacks, bad_expert_id
-from tileweave_kernels.common.moe_executable import LinkedKernels
+from tileweave_kernels.common.moe import GRADS, STACKS, Tensors
 from tileweave_kernels.common.peer_error import Wait, name_experts
+from tileweave_kernels.common.routing import bad_expert_id
 from tileweave_plan import Direction, Task
 from tileweave_plan.moe import CollectiveMoe, plan_collective_moe
 from tileweave_plan.sizes import ceil_div
 
 
 @dataclass
-class CollectiveExchange(Exchange):
+class CollectiveExchange:
+    signature: Signature
     options: GroupOptions
     timeout: float
     most_tokens: int
 
-    def forward(
-        self, operands: Operands, topk_ids: Tensor, keep: bool
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        self.spec = CollectiveMoe.of(operands.spec(self.most_tokens), self.options.group.size())
-        slot_row, counts = _find_rows(topk_ids, self.spec)
-        self._read_counts(counts, topk_ids)
-        state = _Forward(self, operands, topk_ids, slot_row, keep)
-        state.run_plan()
-        return state.y, state.saved
-
-    def backward(
-        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: Grads | None
-    ) -> tuple[Tensor, Tensor]:
-        totals = grads
-        if grads and not grads.accumulate and self.spec.num_chunks > 1:
-            wide = {
-                n: torch.zeros_like(grad, dtype=torch.float32) for n, grad in grads.into.items()
+    def __call__(self, direction: Direction, tensors: Tensors, **fields: Any) -> Tensors:
+        if direction == "forward":
+            shape = self.signature.program(self.most_tokens).spec
+            self.spec = CollectiveMoe.of(shape, self.options.group.size())
+            slot_row, counts = _find_rows(tensors["ids"], self.spec)
+            self._read_counts(counts, tensors["ids"])
+            forward = _Forward(self, tensors, slot_row, fields.get("keep", True))
+            forward.run_plan()
+            return forward.kept
+        accumulate, totals = fields["accumulate"], {}
+        if not accumulate and self.spec.num_chunks > 1:
+            totals = {
+                n: torch.zeros_like(t, dtype=torch.float32)
+                for n, t in tensors.items()
+                if n in GRADS
             }
-            totals = Grads(Stacks(wide), accumulate=True)
-        state = _Backward(self, operands._replace(x=dy), saved, totals)
-        state.run_plan()
-        if grads and totals and totals is not grads:
-            torch._foreach_copy_([*grads.into.values()], [*totals.into.values()])
-        return state.dx, state.dweights
+        _Backward(self, tensors | totals, accumulate or bool(totals)).run_plan()
+        for name, total in totals.items():
+            tensors[name].copy_(total)
+        return {}
 
     def _read_counts(self, counts: Tensor, ids: Tensor) -> None:
         """The one time that the host waits for the device. All ranks reach the same verdict."""
@@ -113,23 +108,22 @@ class _Chunks:
     slot_row: Tensor
     row_token: Tensor
 
-    def __init__(self, call: CollectiveExchange, inputs: Operands, direction: Direction) -> None:
-        self.call, self.inputs, device = call, inputs, inputs.x.device
-        self.session = session_for(call.options.group, device, call.timeout)
-        backend = select_backend(inputs.options.backend, device)
-        summing = backend if reaches_peers(backend.name, device) else load_backend("torch")
-        self.sum_routes = cast(LinkedKernels, summing.moe).sum_routes
+    def __init__(self, call: CollectiveExchange, tensors: Tensors, direction: Direction) -> None:
+        self.call, self.tensors, x = call, tensors, tensors["x"]
+        self.stacks = {name: tensor for name, tensor in tensors.items() if name in STACKS}
+        self.session = session_for(call.options.group, x.device, call.timeout)
+        self.sum_routes = call.signature.backend.moe.sum_routes
         self.plan = plan_collective_moe(call.spec, direction, self.session.rank)
         self.num_experts, self.top_k = call.spec.shape.num_experts, call.spec.shape.top_k
         self.first_expert = self.session.rank * self.num_experts
         bounds = [0, *accumulate(map(sum, call.num_sent))]
         self.rows, self.num_rows = list(map(slice, bounds, bounds[1:])), bounds[-1]
-        self.returned = inputs.x.new_empty((self.num_rows, inputs.x.shape[1]))
+        self.returned = x.new_empty((self.num_rows, x.shape[1]))
         self.in_flight: defaultdict[int, list[dist.Work]] = defaultdict(list)
         self.staged: dict[int, tuple[Tensor, ...]] = {}
 
     def run_plan(self) -> None:
-        device, timed = self.inputs.x.device, bool(observe.observers)
+        device, timed = self.returned.device, bool(observe.observers)
         times = run_tasks(self.plan, self.run, device, self.wait, timed)
         if times is not None:
             observe.report(self.plan, times)
@@ -162,24 +156,29 @@ class _Chunks:
     def by_route(self, rows: Tensor, route_slot: Tensor) -> Tensor:
         return rows.index_select(0, route_slot // self.top_k)
 
-    def sum_over_ranks(self) -> Tensor:
+    def by_row(self, routes: Tensor, slot_route: Tensor, weights: Tensor | None) -> Tensor:
+        rows = routes.new_empty((len(slot_route), routes.shape[1]))
+        self.sum_routes(routes, slot_route, weights, rows)
+        return rows
+
+    def sum_over_ranks(self, out: Tensor) -> None:
         """Each token's rows, once each and in order of rank."""
         rows = self.slot_row.sort(1).values
         repeated = F.pad(rows[:, 1:] == rows[:, :-1], (1, 0))
-        return self.sum_routes(self.returned, rows.masked_fill_(repeated, -1), None)
+        self.sum_routes(self.returned, rows.masked_fill_(repeated, -1), None, out)
 
 
 class _Forward(_Chunks):
     def __init__(
-        self, call: CollectiveExchange, inputs: Operands, ids: Tensor, slot_row: Tensor, keep: bool
+        self, call: CollectiveExchange, tensors: Tensors, slot_row: Tensor, keep: bool
     ) -> None:
-        super().__init__(call, inputs, "forward")
+        super().__init__(call, tensors, "forward")
         self.slot_row, self.row_token = slot_row, _places_of(slot_row, self.num_rows) // self.top_k
-        self.slots = torch.cat([ids.int(), inputs.weights.view(torch.int32)], 1)
-        self.keep, self.saved = keep, [self.slot_row, self.row_token]
+        self.slots = torch.cat([tensors["ids"].int(), tensors["weights"].view(torch.int32)], 1)
+        self.keep, self.kept = keep, {"slot_row": self.slot_row, "row_token": self.row_token}
 
     def dispatch(self, task: Task, chunk: int) -> None:
-        self.staged[chunk] = self.send(task, self.slots), self.send(task, self.inputs.x)
+        self.staged[chunk] = self.send(task, self.slots), self.send(task, self.tensors["x"])
 
     def experts(self, task: Task, chunk: int) -> None:
         slots, x_rows = self.staged[chunk]
@@ -188,47 +187,49 @@ class _Forward(_Chunks):
         weights = weights.view(torch.float32)
         slot_route = _numbered((ids >= 0) & (ids < self.num_experts))
         route_slot = _places_of(slot_route, self.call.num_routes[chunk])
-        ids = ids.reshape(-1, 1).index_select(0, route_slot)
+        ids, x = ids.reshape(-1, 1).index_select(0, route_slot), self.by_route(x_rows, route_slot)
         # The weights come in with the sum, so that a route's result is rounded once.
-        ones = torch.ones_like(ids, dtype=torch.float32)
-        operands = self.inputs._replace(x=self.by_route(x_rows, route_slot), weights=ones)
-        y_routes, saved = ONE_RANK.forward(operands, ids, self.keep)
-        self.staged[chunk] = (self.sum_routes(y_routes, slot_route, weights),)
-        self.saved += [x_rows, weights, slot_route, route_slot, *saved] if self.keep else []
+        ones, y = torch.ones_like(ids, dtype=torch.float32), torch.empty_like(x)
+        tensors = self.stacks | {"x": x, "ids": ids, "weights": ones, "y": y}
+        kept = self.call.signature.run("forward", tensors, keep=self.keep)
+        self.staged[chunk] = (self.by_row(y, slot_route, weights),)
+        kept |= {
+            "x": x_rows,
+            "weights": weights,
+            "slot_route": slot_route,
+            "route_slot": route_slot,
+        }
+        self.kept |= {f"{name} of chunk {chunk}": t for name, t in kept.items() if self.keep}
 
     def combine(self, task: Task, chunk: int) -> None:
         self.send_home(task, self.staged.pop(chunk)[0], self.returned)
 
     def reduce(self, task: Task, chunk: int) -> None:
-        self.y = self.sum_over_ranks()
+        self.sum_over_ranks(self.tensors["y"])
 
 
 class _Backward(_Chunks):
-    def __init__(
-        self,
-        call: CollectiveExchange,
-        inputs: Operands,
-        saved: Sequence[Tensor],
-        weight_grads: Grads | None,
-    ) -> None:
-        super().__init__(call, inputs, "backward")
-        self.slot_row, self.row_token, *rest = saved
-        size = len(rest) // call.spec.num_chunks
-        self.saved = [rest[first : first + size] for first in range(0, len(rest), size)]
-        self.weight_grads = weight_grads
+    def __init__(self, call: CollectiveExchange, tensors: Tensors, accumulate: bool) -> None:
+        super().__init__(call, tensors, "backward")
+        self.slot_row, self.row_token = tensors["slot_row"], tensors["row_token"]
+        self.accumulate = accumulate
         # The last row stays zero, for the slots with no route.
-        self.returned_dweights = inputs.weights.new_zeros((self.num_rows + 1, self.top_k))
+        self.returned_dweights = tensors["weights"].new_zeros((self.num_rows + 1, self.top_k))
 
     def dispatch(self, task: Task, chunk: int) -> None:
-        self.staged[chunk] = (self.send(task, self.inputs.x),)
+        self.staged[chunk] = (self.send(task, self.tensors["dy"]),)
 
     def experts(self, task: Task, chunk: int) -> None:
-        x_rows, weights, slot_route, route_slot, *saved = self.saved[chunk]
-        x, dy = (self.by_route(rows, route_slot) for rows in (x_rows, *self.staged[chunk]))
-        operands = self.inputs._replace(x=x, weights=weights.view(-1, 1)[route_slot])
-        dx, dweights = ONE_RANK.backward(operands, saved, dy, self.weight_grads)
+        suffix = f" of chunk {chunk}"
+        kept = {n.removesuffix(suffix): t for n, t in self.tensors.items() if n.endswith(suffix)}
+        slot_route, route_slot = kept.pop("slot_route"), kept.pop("route_slot")
+        x, dy = (self.by_route(rows, route_slot) for rows in (kept["x"], *self.staged[chunk]))
+        weights = kept["weights"].view(-1, 1)[route_slot]
+        dx, dweights = torch.empty_like(x), torch.empty_like(weights)
+        kept |= {"x": x, "weights": weights, "dy": dy, "dx": dx, "dweights": dweights}
+        self.call.signature.run("backward", self.stacks | kept, accumulate=self.accumulate)
         by_slot = F.pad(dweights.view(-1), (0, 1))[slot_route]
-        self.staged[chunk] = self.sum_routes(dx, slot_route, None), by_slot
+        self.staged[chunk] = self.by_row(dx, slot_route, None), by_slot
 
     def combine(self, task: Task, chunk: int) -> None:
         dx_rows, dweights = self.staged.pop(chunk)
@@ -236,5 +237,6 @@ class _Backward(_Chunks):
         self.send_home(task, dweights, self.returned_dweights)
 
     def reduce(self, task: Task, chunk: int) -> None:
-        self.dx = self.sum_over_ranks()
-        self.dweights = self.returned_dweights.gather(0, self.slot_row % (self.num_rows + 1))
+        self.sum_over_ranks(self.tensors["dx"])
+        rows = self.slot_row % (self.num_rows + 1)
+        torch.gather(self.returned_dweights, 0, rows, out=self.tensors["dweights"])

@@ -1,19 +1,32 @@
-"""`mega_moe`: the routed expert FFN as one call."""
+"""`mega_moe` and `grouped_experts`: the routed expert FFN as one call."""
 
 from collections.abc import Callable, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tileweave.machinery import refuse_transforms
-from tileweave.moe.autograd import moe
-from tileweave.moe.checks import MoeCall, MoeOptions, make_call
+from tileweave.moe.autograd import apply, bind
+from tileweave.moe.checks import Call, checked_options
+from tileweave.moe.delayed import DelayedGrads, delaying_moe
 from tileweave.moe.group import parallel_moe
-from tileweave.moe.parameters import Lora
+from tileweave.moe.signature import Signature
+from tileweave.tracing import remembered
 from tileweave.transports.agreement import Label
 from tileweave.transports.options import GroupOptions, check_group_options
 from tileweave_plan.moe import Activation
+
+
+class Lora(NamedTuple):
+    """Makes expert e's matrix W[e] + scale * b[e] @ a[e], in either `layout`."""
+
+    a: Tensor
+    """[L, rank, inputs]"""
+    b: Tensor
+    """[L, outputs, rank]"""
+    scale: float = 1.0
 
 
 def mega_moe(
@@ -59,7 +72,7 @@ def mega_moe(
         transport: How rows travel in `ep_group`: "auto", "collective", "push" or "pull".
         launch: On Triton, "megakernel" for one launch a pass or "staged" for one an op.
         main_grads: One FP32 tensor for each weight, bias and factor, in the same order and shape.
-            The backward adds their gradients to these and leaves their `.grad` alone.
+            They are added to exactly when, and in place of, `.grad`.
         capacity: The most rows (routes) that a rank of `ep_group` may receive; more is an error on
             every rank. With it, push and pull on Triton read nothing back from the device.
         timeout: Seconds to wait for another rank before raising `PeerError`. The default is
@@ -67,39 +80,131 @@ def mega_moe(
         layer: A name for this layer. Ranks that give different names have got out of step.
     """
 
-    def check() -> MoeCall:
-        options = MoeOptions.of(
-            activation,
-            swiglu_limit,
-            backend,
-            layout=layout,
-            transport=transport,
-            launch=launch,
-            fp8=fp8,
-        )
+    def bound(may_trace: bool) -> tuple[Call, Signature | None]:
+        keywords = (layout, activation, swiglu_limit, backend, launch, fp8, "routed")
         parameters = (gate_up_weight, down_weight, gate_up_bias, down_bias, lora)
-        return make_call(x, topk_ids, topk_weights, parameters, main_grads, options)
+        return bind(
+            make_call(x, topk_ids, topk_weights, parameters, main_grads, keywords), may_trace
+        )
 
-    group = GroupOptions(ep_group, transport, capacity, timeout)
     label = None if layer is None else Label("name", str(layer))
-    return run_call(check, group, label, x, down_weight)
+    return run_call(bound, (ep_group, transport, capacity, timeout), label, x, down_weight)
+
+
+def grouped_experts(
+    rows: Tensor,
+    tokens_per_expert: Tensor | Sequence[int],
+    row_weights: Tensor,
+    gate_up_weight: Tensor | Sequence[Tensor],
+    down_weight: Tensor,
+    *,
+    layout: str = "EOI",
+    swiglu_limit: float | None = None,
+    activation: Activation | str = "swiglu",
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    lora: Sequence[Lora | None] | None = None,
+    fp8: str | None = None,
+    backend: str = "auto",
+    launch: str = "auto",
+    main_grads: Sequence[Tensor | None] | None = None,
+    reverse: bool = False,
+    delayed: DelayedGrads | None = None,
+) -> Tensor:
+    """y[r] = row_weights[r] * W2[e] · act(W1[e] · rows[r]), where e is the expert of row r.
+
+    Args:
+        rows: [R, H]: the first expert's rows, then the second's, and so on. Any after the last
+            expert's are padding: they are not read, and get zeros and zero gradients.
+        tokens_per_expert: Each expert's number of rows: a list, or an int32 or int64 tensor on the
+            host or beside `rows`.
+        row_weights: [R].
+        reverse: The parameters and `main_grads` hold the last expert first.
+        delayed: Each backward leaves the weights' gradients to `delayed.backward_dw()`.
+
+    The other arguments are `mega_moe`'s.
+    """
+    if not isinstance(delayed, DelayedGrads | None):
+        raise TypeError(f"delayed={delayed!r} must be a tileweave.DelayedGrads, or None")
+    if not isinstance(reverse, bool):
+        raise TypeError(f"reverse={reverse!r} must be True or False")
+    if not isinstance(counts := tokens_per_expert, Tensor):
+        if not isinstance(counts, list | tuple) or not all(isinstance(n, Integral) for n in counts):
+            raise TypeError(f"tokens_per_expert={counts!r} must be a tensor, or a list of integers")
+        counts = torch.tensor(counts, dtype=torch.int64, device="cpu")
+    keywords = (
+        layout,
+        activation,
+        swiglu_limit,
+        backend,
+        launch,
+        fp8,
+        "reversed" if reverse else "sorted",
+    )
+    parameters = (gate_up_weight, down_weight, gate_up_bias, down_bias, lora)
+    call = make_call(rows, counts, row_weights, parameters, main_grads, keywords)
+    if delayed is None:
+        return apply(*bind(call))
+    # A compiled graph cannot hold on to what its backward leaves.
+    run = torch.compiler.disable(delaying_moe) if torch.compiler.is_compiling() else delaying_moe
+    return run(call, delayed)
+
+
+def make_call(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    given: Sequence[Any],
+    main_grads: Any,
+    keywords: Sequence[Any],
+) -> Call:
+    """`given` are the weights, the biases and `lora`. `keywords` are for `checked_options`."""
+    gate_up, down, *biases, lora = given
+    if isinstance(gate_up, Tensor):
+        named = {"w1": gate_up, "w2": down}
+    elif isinstance(gate_up, (tuple, list)) and len(gate_up) == 2:
+        named = {"w1": gate_up[0], "up": gate_up[1], "w2": down}
+    else:
+        raise TypeError(
+            f"gate_up_weight is a {type(gate_up).__name__}; pass one tensor or a (gate, up) pair"
+        )
+    for name, bias in zip(("bias1", "bias2"), biases, strict=True):
+        if bias is not None:
+            named[name] = bias
+    if lora is not None and (not isinstance(lora, (tuple, list)) or len(lora) != 2):
+        raise TypeError(
+            f"lora is a {type(lora).__name__}; pass a pair, for gate_up_weight and down_weight, "
+            "of a tileweave.Lora or None"
+        )
+    scales = [1.0, 1.0]
+    for index, factors in enumerate(lora or ()):
+        if isinstance(factors, (tuple, list)) and len(factors) == 3:
+            named[f"lora_a{index + 1}"], named[f"lora_b{index + 1}"], scales[index] = factors
+        elif factors is not None:
+            raise TypeError(
+                f"lora[{index}] is a {type(factors).__name__}; pass a tileweave.Lora, or None"
+            )
+    if main_grads is not None and not isinstance(main_grads, (tuple, list)):
+        raise TypeError(f"main_grads is a {type(main_grads).__name__}; pass a tuple of tensors")
+    options = remembered(checked_options, *keywords, tuple(named), *scales)
+    return Call(x, ids, weights, [*named.values()], main_grads, options)
 
 
 def run_call(
-    check: Callable[[], MoeCall], group: GroupOptions, label: Label | None, x: Tensor, down: Tensor
+    bound: Callable[[bool], tuple[Call, Signature | None]],
+    keywords: tuple[Any, Any, Any, Any],
+    label: Label | None,
+    x: Tensor,
+    down: Tensor,
 ) -> Tensor:
-    """Every check of the arguments is inside `check`, so that all ranks learn of its errors."""
-
-    def checked() -> MoeCall:
-        refuse_transforms("mega_moe")
-        check_group_options(group.group, group.capacity, group.timeout)
-        return check()
-
-    if not isinstance(group.group, dist.ProcessGroup) or group.group.size() == 1:
-        y = moe(checked())
-    else:
+    """`keywords` are `GroupOptions`. Every other check is inside `bound`, so that all ranks learn
+    of its errors."""
+    group, transport, capacity, timeout = keywords
+    if isinstance(group, dist.ProcessGroup) and group.size() > 1:
         # The ranks talk on the host in each pass, which a compiled graph cannot hold.
         compiling = torch.compiler.is_compiling()
         run = torch.compiler.disable(parallel_moe) if compiling else parallel_moe
-        y = run(checked, group, label, (x, down))
-    return y if x.dim() == 2 else y.view(x.shape)
+        return run(bound, GroupOptions(*keywords), label, x, down)
+    if not (group is None and transport == "auto" and capacity is None and timeout is None):
+        check_group_options(*keywords)
+    return apply(*bound(True))

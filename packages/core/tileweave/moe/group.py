@@ -1,143 +1,109 @@
 """A call over several ranks: they agree on it, pick a transport, and stay in step if one errs."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Parameter
 
-from tileweave.backends import select_backend
-from tileweave.machinery import unwatched
-from tileweave.moe.ascend import AscendExchange
-from tileweave.moe.autograd import moe
-from tileweave.moe.checks import MoeCall
+from tileweave.moe.autograd import apply
+from tileweave.moe.checks import Call
 from tileweave.moe.collective import CollectiveExchange
 from tileweave.moe.one_sided import OneSidedExchange
-from tileweave.moe.run import Exchange, Operands
 from tileweave.moe.self_test import self_test
+from tileweave.moe.signature import Run, Signature
+from tileweave.tracing import unwatched
 from tileweave.transports.agreement import Disagreement, Label
 from tileweave.transports.choice import choose
-from tileweave.transports.options import DEFAULT_TIMEOUT, GroupOptions, seconds_to_wait, spare_sms
+from tileweave.transports.options import (
+    DEFAULT_TIMEOUT,
+    GroupOptions,
+    check_group_options,
+    seconds_to_wait,
+    spare_sms,
+)
 from tileweave.transports.session import Session, session_for
 from tileweave_kernels.common import observe
-from tileweave_kernels.common.link import overflow
-from tileweave_kernels.common.moe import Grads, bad_expert_id
+from tileweave_kernels.common.link import Link, Place, overflow
+from tileweave_kernels.common.moe import GRADS, Tensors
+from tileweave_kernels.common.routing import bad_expert_id
 from tileweave_kernels.common.status import raise_deferred
-from tileweave_kernels.npu.moe.plans import AscendKernels
+from tileweave_plan import Direction
 
 
 def parallel_moe(
-    check: Callable[[], MoeCall], options: GroupOptions, label: Label | None, hints: Sequence[Any]
+    bound: Callable[[bool], tuple[Call, Any]],
+    options: GroupOptions,
+    label: Label | None,
+    x: Any,
+    down: Any,
 ) -> Tensor:
-    """y for the call that `check` returns. If that raises on one rank, all ranks raise.
+    """y for the call that `bound` returns. If that raises on one rank, all ranks raise.
 
-    `hints` are arguments, checked or not, among which a tensor shows the call's device.
+    `x` and `down` are the caller's, not yet checked.
     """
-    tensors = (hint for hint in hints if isinstance(hint, Tensor))
-    device = next(tensors, torch.empty(0)).device
+    device = next((t for t in (x, down) if isinstance(t, Tensor)), torch.empty(0)).device
     timeout = DEFAULT_TIMEOUT
-    with suppress(TypeError, ValueError):  # `check` raises these again, for all ranks to see.
+    with suppress(TypeError, ValueError):  # These are raised again below, for all ranks to see.
         timeout = seconds_to_wait(options.timeout)
     with unwatched():
         session = session_for(options.group, device, timeout)
     try:
-        call = check()
+        check_group_options(*options)
         seconds_to_wait(options.timeout)
         spare_sms()
+        call, signature = bound(False)
     except Exception:
         with unwatched(), session.turn(timeout):
             raise
-    return moe(call, GroupExchange(options, timeout, device, label, call.down))
+    is_lasting = isinstance(down, Parameter) or (down.is_leaf and down.requires_grad)
+    exchange = GroupExchange(signature, options, timeout, label, down if is_lasting else None)
+    return apply(call, signature, exchange)
 
 
-class GroupExchange(Exchange):
-    """Opens each pass, and leaves the rest to its transport's exchange."""
+class GroupExchange:
+    """Opens each pass, and leaves the rest to its transport."""
 
     def __init__(
         self,
+        signature: Signature,
         options: GroupOptions,
         timeout: float,
-        device: torch.device,
         label: Label | None,
-        weight: Tensor,
+        weight: Tensor | None,
     ) -> None:
-        self.options, self.timeout, self.device = options, timeout, device
-        self.label, self.weight = label, weight if isinstance(weight, Parameter) else None
-
-    @property
-    def group(self) -> dist.ProcessGroup:
-        return self.options.group
+        """A layer with no `label` goes by the first call with its `weight`."""
+        self.signature, self.options, self.timeout = signature, options, timeout
+        self.label, self.weight = label, weight
 
     @property
     def session(self) -> Session:
         """`close` may end one between a forward and its backward."""
-        return session_for(self.group, self.device, self.timeout)
+        return session_for(self.options.group, self.signature.device, self.timeout)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
         with unwatched(), self.session.turn(self.timeout):
             yield
 
-    def forward(
-        self, operands: Operands, topk_ids: Tensor, keep: bool
-    ) -> tuple[Tensor, Sequence[Tensor]]:
-        session, options, x = self.session, self.options, operands.x
-        backend = select_backend(operands.options.backend, x.device)
-        num_local, hidden_size, width = operands.experts.down.shape
-        shape = operands.spec(1)
-        terms = {
-            "hidden_size": hidden_size,
-            "intermediate_size": width,
-            "num_local_experts": num_local,
-            "top_k": topk_ids.shape[1],
-            "dtype": str(x.dtype),
-            "device_type": x.device.type,
-            "swiglu_limit": shape.activation.limit,
-            "activation": repr(shape.activation),
-            "what is added to gate_up_weight": repr(shape.gate_up),
-            "what is added to down_weight": repr(shape.down),
-            "fp8": shape.fp8,
-            "backend": backend.name,
-            "launch": operands.options.launch,
-            "transport": options.transport,
-            "capacity": options.capacity,
-        }
-        most_tokens = self._agree(terms, len(x))
-        trial = partial(self_test, options, self.timeout, x.device)
-        transport = choose(session, options, backend.name, x.device, self.timeout, trial)
-
-        kernels, num_experts = backend.moe, session.size * num_local
-        self.inner: Exchange
-        if isinstance(kernels, AscendKernels):
-            self._counts(topk_ids, num_experts)
-            self.inner = AscendExchange(self.group, kernels, most_tokens)
-        elif transport == "collective":
-            self.inner = CollectiveExchange(options, self.timeout, most_tokens)
-        else:
-            on_device = options.capacity and getattr(kernels, "counts_on_device", False)
-            counts = None if on_device else self._counts(topk_ids, num_experts)
-            self.inner = OneSidedExchange(options, self.timeout, transport, most_tokens, counts)
-        with observe.experts_from(session.rank * num_local):
-            return self.inner.forward(operands, topk_ids, keep)
-
-    def backward(
-        self, operands: Operands, saved: Sequence[Tensor], dy: Tensor, grads: Grads | None
-    ) -> tuple[Tensor, Tensor]:
+    def __call__(self, direction: Direction, tensors: Tensors, **fields: Any) -> Tensors:
         session = self.session
-        trainers = session.agree(self.step, {}, [grads is not None], self.timeout)
-        if isinstance(self.inner, OneSidedExchange):
-            self.inner.sends_x = bool(trainers.any())
-        with observe.experts_from(session.rank * len(operands.experts.down)):
-            return self.inner.backward(operands, saved, dy, grads)
+        if direction == "forward":
+            self.transport = self._transport(self._agree(len(tensors["x"])), tensors["ids"])
+        else:
+            trains = not GRADS.isdisjoint(tensors)
+            fields["sends_x"] = bool(session.agree(self.step, None, [trains], self.timeout).any())
+        with observe.experts_from(session.rank * self.signature.spec.num_experts):
+            return self.transport(direction, tensors, **fields)
 
-    def _agree(self, terms: dict[str, Any], num_tokens: int) -> int:
-        """The largest token count. A layer with no label goes by its weights' first call."""
-        session, weight = self.session, self.weight
+    def _agree(self, num_tokens: int) -> int:
+        """Returns the largest token count."""
+        session, weight, options = self.session, self.weight, self.options
+        terms = self.signature.terms.plus(transport=options.transport, capacity=options.capacity)
         label = self.label or (None if weight is None else session.labels.get(weight))
         own = [label is None, num_tokens]
         unlabelled, tokens = session.agree("forward", terms, own, self.timeout, label).T
@@ -147,13 +113,39 @@ class GroupExchange(Exchange):
             session.labels[weight] = Label("weights", f"the weights of call {session.num_calls}")
         return int(tokens.max())
 
+    def _transport(self, most_tokens: int, ids: Tensor) -> Run:
+        signature, options, timeout, session = (
+            self.signature,
+            self.options,
+            self.timeout,
+            self.session,
+        )
+        program, device, backend = (
+            signature.program(most_tokens),
+            signature.device,
+            signature.backend.name,
+        )
+        own, why_not = program.transports(device), None
+        if options.transport.replace("auto", "push") not in own:
+            why_not = f"backend {backend!r} cannot reach other ranks' {device.type} memory"
+        trial = partial(self_test, backend, options, timeout, device)
+        name = choose(session, options, why_not, device, timeout, trial)
+        if name not in own:
+            return CollectiveExchange(signature, options, timeout, most_tokens)
+        on_device = options.capacity and not program.needs_counts
+        counts = None if on_device else self._counts(ids, session.size * program.spec.num_experts)
+        if name != "collective":
+            return OneSidedExchange(signature, options, timeout, name, most_tokens, counts)
+        link = Link(Place(session.rank, session.size, 0, name), options.group, timeout, counts)
+        return partial(program.run, link=link)
+
     def _counts(self, topk_ids: Tensor, num_experts: int) -> np.ndarray:
         """Every rank's routes to each expert, [P, E]."""
         session, capacity = self.session, self.options.capacity
         session.reopen()
         own = _count_routes(topk_ids, num_experts)
         raise_deferred()  # After the read above, which has waited for earlier kernels.
-        counts = session.agree("forward", {}, own, self.timeout)
+        counts = session.agree("forward", None, own, self.timeout)
         received = counts.reshape(session.size, session.size, -1).sum((0, 2))
         if capacity is not None and received.max() > capacity:
             raise Disagreement(overflow(int(received.argmax()), int(received.max()), capacity))

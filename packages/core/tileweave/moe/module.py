@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from tileweave.backends import load_backend
-from tileweave.machinery import check_counts
-from tileweave.moe.checks import ACTIVATION_DTYPES, MoeCall, MoeOptions, make_call
-from tileweave.moe.functional import run_call
-from tileweave.moe.parameters import Lora
+from tileweave.moe.autograd import bind
+from tileweave.moe.checks import Call, checked_options
+from tileweave.moe.functional import Lora, make_call, run_call
+from tileweave.moe.signature import Signature
+from tileweave.tensors import ACTIVATION_DTYPES, check_counts
 from tileweave.transports.agreement import Label
-from tileweave.transports.options import GroupOptions, check_group_options
+from tileweave.transports.options import check_group_options
 from tileweave_plan.moe import Activation
 
 _num_built: WeakKeyDictionary[dist.ProcessGroup, list[int]] = WeakKeyDictionary()
@@ -54,8 +55,8 @@ class MegaMoe(nn.Module):
         super().__init__()
         self.layout, self.swiglu_limit, self.activation = layout, swiglu_limit, activation
         self.backend, self.transport, self.launch, self.fp8 = backend, transport, launch, fp8
-        arity = self._options().activation.arity
-        check_group_options(ep_group, capacity, timeout)
+        arity = checked_options(*self._keywords()).activation.arity
+        check_group_options(ep_group, transport, capacity, timeout)
         if backend != "auto":
             load_backend(backend)
         if dtype is not None and dtype not in ACTIVATION_DTYPES:
@@ -116,11 +117,9 @@ class MegaMoe(nn.Module):
         biases = (getattr(self, name, None) for name in ("gate_up_bias", "down_bias"))
         return self.gate_up_weight, self.down_weight, *biases
 
-    def _options(self) -> MoeOptions:
-        choices = {"layout": self.layout, "transport": self.transport, "launch": self.launch}
-        return MoeOptions.of(
-            self.activation, self.swiglu_limit, self.backend, fp8=self.fp8, **choices
-        )
+    def _keywords(self) -> tuple[Any, ...]:
+        kind = (self.layout, self.activation, self.swiglu_limit)
+        return *kind, self.backend, self.launch, self.fp8, "routed"
 
     def forward(
         self,
@@ -131,16 +130,17 @@ class MegaMoe(nn.Module):
     ) -> Tensor:
         stacks = self._stacks()
 
-        def check() -> MoeCall:
+        def bound(may_trace: bool) -> tuple[Call, Signature | None]:
             if isinstance(topk_ids, Tensor) and topk_ids.shape[-1:] != (self.top_k,):
                 raise ValueError(
                     f"topk_ids has shape {tuple(topk_ids.shape)}; its last axis must be "
                     f"top_k={self.top_k}, with -1 in the slots that have no route"
                 )
-            return make_call(x, topk_ids, topk_weights, (*stacks, lora), None, self._options())
+            call = make_call(x, topk_ids, topk_weights, (*stacks, lora), None, self._keywords())
+            return bind(call, may_trace)
 
-        group = GroupOptions(self.ep_group, self.transport, self.capacity, self.timeout)
-        return run_call(check, group, self._label(), x, stacks[1])
+        group = (self.ep_group, self.transport, self.capacity, self.timeout)
+        return run_call(bound, group, self._label(), x, stacks[1])
 
     def _label(self) -> Label | None:
         """Ranks that have built as many modules for a group have numbered them alike."""

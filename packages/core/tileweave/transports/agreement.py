@@ -1,7 +1,8 @@
 """The one message that opens every pass: do all ranks mean the same call, and with what numbers?"""
 
+import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +18,20 @@ class Label(NamedTuple):
     name: str
 
 
+class Terms(NamedTuple):
+    """What must be equal on all ranks. The values travel only if the digests differ."""
+
+    digest: str
+    values: dict[str, Any]
+
+    @classmethod
+    def of(cls, values: dict[str, Any]) -> "Terms":
+        return cls(hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32], values)
+
+    def plus(self, **more: Any) -> "Terms":
+        return Terms(f"{self.digest} {[*more.values()]}", self.values | more)
+
+
 class Disagreement(Exception):
     """Carries an error that every rank raises at the same point, so the group stays in step."""
 
@@ -24,19 +39,24 @@ class Disagreement(Exception):
 def agree(
     mailbox: Mailbox,
     step: str,
-    terms: Mapping[str, Any],
+    terms: Terms | None,
     numbers: Sequence[int],
     timeout: float,
     label: Label | None = None,
 ) -> np.ndarray:
     """Returns every rank's `numbers`, one row each, if all else is equal and nobody refused."""
-    heading = json.dumps([step, label, terms]).encode()
+    heading = json.dumps([step, label, terms and terms.digest]).encode()
     message = heading + b"\0" + np.array(numbers, np.int64).tobytes()
     messages = mailbox.all_gather(message, step, timeout)
     headings, bodies = zip(*(message.split(b"\0", 1) for message in messages), strict=True)
-    differ = headings.count(heading) < len(headings)
-    if differ and (error := _explain([json.loads(text) for text in headings], mailbox.rank)):
-        raise Disagreement(error)
+    if headings.count(heading) < len(headings):
+
+        def all_values() -> list[Any]:
+            own = json.dumps(terms and terms.values).encode()
+            return [*map(json.loads, mailbox.all_gather(own, step, timeout))]
+
+        if error := _explain([*map(json.loads, headings)], all_values, mailbox.rank):
+            raise Disagreement(error)
     return np.frombuffer(b"".join(bodies), np.int64).reshape(len(bodies), -1)
 
 
@@ -46,13 +66,16 @@ def refuse(mailbox: Mailbox, error: Exception, timeout: float) -> None:
     mailbox.all_gather(json.dumps(reason).encode() + b"\0", "forward", timeout)
 
 
-def _explain(headings: list[Any], own_rank: int) -> Exception | None:
+def _explain(
+    headings: list[Any], all_values: Callable[[], list[Any]], own_rank: int
+) -> Exception | None:
     for rank, heading in enumerate(headings):
         if isinstance(heading, str):
             return ValueError(f"rank {rank} of ep_group refused this call: {heading}")
-    steps, labels, terms = zip(*headings, strict=True)
+    steps, labels, digests = zip(*headings, strict=True)
     if len(set(steps)) > 1:
         return _out_of_step("ops", steps, own_rank)
+    terms = all_values() if len(set(digests)) > 1 else [{}]
     for name in terms[0]:
         if len(set(values := [own[name] for own in terms])) > 1:
             sides = _sides(values)

@@ -9,7 +9,7 @@ from tileweave.transports.session import Session
 _NATIVE_ATOMICS = 3  # CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
 
 
-def obstacle(session: Session, device: torch.device, timeout: float, may_share: bool) -> str | None:
+def why_not(session: Session, device: torch.device, timeout: float, may_share: bool) -> str | None:
     """A collective. Why kernels on the ranks' GPUs cannot safely signal each other, if so."""
     cards = session.all_gather(_card(device), "set-up", timeout)
     if len(set(cards)) < len(cards) and not may_share:

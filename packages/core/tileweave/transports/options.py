@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 _TIMEOUT_VARIABLE = "TILEWEAVE_TIMEOUT"
 _SPARE_VARIABLE = "TILEWEAVE_SPARE_SMS"
+_TRANSPORTS = ("auto", "collective", "push", "pull")
 DEFAULT_TIMEOUT = 600.0
 
 
@@ -21,7 +22,9 @@ class GroupOptions(NamedTuple):
     timeout: float | None
 
 
-def check_group_options(ep_group: Any, capacity: Any, timeout: Any) -> None:
+def check_group_options(ep_group: Any, transport: Any, capacity: Any, timeout: Any) -> None:
+    if transport not in _TRANSPORTS:
+        raise ValueError(f"transport={transport!r} is unknown; use one of {_TRANSPORTS}")
     if ep_group is not None and not isinstance(ep_group, dist.ProcessGroup):
         raise TypeError(
             f"ep_group={ep_group!r} must be a process group that this rank belongs to, or None"

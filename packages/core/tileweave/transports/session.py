@@ -3,8 +3,9 @@
 import atexit
 import json
 import logging
+import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -14,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tileweave.transports.agreement import Disagreement, Label, agree, refuse
+from tileweave.transports.agreement import Disagreement, Label, Terms, agree, refuse
 from tileweave.transports.buffers import Buffers
 from tileweave.transports.mailbox import Mailbox, SharedMailbox
 from tileweave.transports.over_group import GroupMailbox
@@ -23,6 +24,10 @@ from tileweave.transports.watchdog import Watchdog
 from tileweave_kernels.common.peer_error import PeerError
 
 _logger = logging.getLogger("tileweave")
+_TWO_THREADS = (
+    "two threads are using one ep_group at once, so its ranks cannot keep their calls in one "
+    "order; give each thread a process group of its own"
+)
 
 
 class _RefusedType(TypeError, ValueError):
@@ -44,6 +49,7 @@ class Session:
         self.labels = WeakTensorKeyDictionary()
         """Of parameters whose layers have no other."""
         self._awaited = False
+        self._in_use = threading.RLock()
         self._watchdogs: dict[str, Watchdog] = {}
         self.why_unshared = self._share_mailbox(timeout)
         if self.why_unshared and not self.over_group.has_gloo:
@@ -69,7 +75,10 @@ class Session:
         """Around work that all ranks do together. Leaving it alone ends the session."""
         if self.failure:
             raise PeerError(f"ep_group is unusable after an earlier failure: {self.failure}")
+        is_alone = self._in_use.acquire(blocking=False)
         try:
+            if not is_alone:  # The ranks could each let another thread's call go first.
+                raise RuntimeError(_TWO_THREADS)
             yield
         except Disagreement as disagreement:
             disagreement.args[0].known_to_all_ranks = True
@@ -80,6 +89,9 @@ class Session:
                 for mailbox in dict.fromkeys([self.mailbox, self.over_group]):
                     mailbox.give_up(error.ranks if isinstance(error, PeerError) else ())
             raise
+        finally:
+            if is_alone:
+                self._in_use.release()
 
     @contextmanager
     def turn(self, timeout: float) -> Iterator[None]:
@@ -104,7 +116,7 @@ class Session:
     def agree(
         self,
         step: str,
-        terms: Mapping[str, Any],
+        terms: Terms | None,
         numbers: Sequence[int],
         timeout: float,
         label: Label | None = None,
@@ -150,11 +162,14 @@ class Session:
 
 # A session goes with its group, and must not keep a destroyed group's threads alive.
 _sessions: weakref.WeakKeyDictionary[dist.ProcessGroup, Session] = weakref.WeakKeyDictionary()
+_opening: weakref.WeakKeyDictionary[dist.ProcessGroup, threading.Lock] = weakref.WeakKeyDictionary()
 
 
 def session_for(group: dist.ProcessGroup, device: torch.device, timeout: float) -> Session:
     if group not in _sessions:
-        _sessions[group] = Session(group, device, timeout)
+        with _opening.setdefault(group, threading.Lock()):
+            if group not in _sessions:
+                _sessions[group] = Session(group, device, timeout)
     return _sessions[group]
 
 

@@ -1,6 +1,6 @@
 """What an expert computes between its two matmuls."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -82,19 +82,3 @@ class Activation:
     def halves(self) -> int:
         """The blocks that those outputs lie in."""
         return 1 if self.interleaved else self.arity
-
-
-_BY_NAME = {name: Activation(name) for name in NAMES}
-
-
-def activation_of(activation: Any, swiglu_limit: Any) -> Activation:
-    """From a caller's two keywords."""
-    if isinstance(activation, str):
-        activation = _BY_NAME.get(activation) or Activation(activation)
-    if not isinstance(activation, Activation):
-        raise TypeError(f"activation={activation!r} must be a name or a tileweave.Activation")
-    if swiglu_limit is None:
-        return activation
-    if activation.limit is not None:
-        raise ValueError(f"swiglu_limit={swiglu_limit!r} is given, and {activation} has its own")
-    return replace(activation, limit=as_float("swiglu_limit", swiglu_limit))

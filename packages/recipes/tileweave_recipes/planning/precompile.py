@@ -1,21 +1,20 @@
 """Makes, on meta tensors, every Triton launch that a job's ranks will make."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tileweave.mhc.compile import precompile_mhc
+from tileweave.mhc.precompile import precompile_mhc
 from tileweave.moe.self_test import SPEC
 from tileweave_kernels.common.link import Place
-from tileweave_kernels.common.moe import Experts, Stacks, WeightGrads
-from tileweave_kernels.common.sorted_rows import SortedRows
+from tileweave_kernels.common.moe import STACKS, Tensors
+from tileweave_kernels.common.step import random_step
 from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.moe.precompile import rehearse
-from tileweave_kernels.triton.moe.routing import routing_of_sorted
 from tileweave_kernels.triton.tile_table import tiling_for
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Activation, MoeSpec
@@ -68,29 +67,18 @@ class _Moe:
         self._rehearse(self.spec)
 
     def on_sorted_rows(self) -> None:
-        spec, device = self.spec, torch.device("meta")
-        counts = _empty(spec.num_experts, dtype=torch.int64)
+        spec, rows = self.spec, "reversed" if self.spec.num_experts > 1 else "sorted"
         for num_rows in (1, self.config.layout.ep * spec.num_tokens * spec.top_k):
-            owner = replace(spec, num_tokens=token_bucket(num_rows), top_k=1)
-            self._rehearse(owner)
-            rows = SortedRows(counts, 1, spec.num_experts > 1, device)
-            routing_of_sorted(rows, spec.num_experts, tiling_for(owner, self.arch).block_rows)
+            self._rehearse(replace(spec, num_tokens=token_bucket(num_rows), top_k=1), rows=rows)
 
     def one_sided(self) -> None:
         config, pulls = self.config, self.config.kernels.transport == "pull"
-        self._rehearse(self.spec, Place(0, config.layout.ep, 1, "pull" if pulls else "push"))
+        self._rehearse(self.spec, place=Place(0, config.layout.ep, 1, "pull" if pulls else "push"))
 
     def self_test(self) -> None:
-        _, hidden, width, count, *_ = astuple(SPEC)
-        matrices = ((2 * width, hidden), (hidden, width))
-        stacks = [_empty(count, *matrix, dtype=torch.bfloat16) for matrix in matrices]
-        experts, place = (
-            Experts.from_tensors(stacks, "EOI"),
-            Place(0, self.config.layout.ep, 1, "push"),
-        )
-        rehearse(
-            SPEC, tiling_for(SPEC, self.arch), experts, WeightGrads(experts, False), place=place
-        )
+        stacks = {n: t for n, t in random_step(SPEC, torch.device("meta")).items() if n in STACKS}
+        place = Place(0, self.config.layout.ep, 1, "push")
+        rehearse(SPEC, tiling_for(SPEC, self.arch), stacks, place=place)
 
     def collective(self) -> None:
         """A chunk's routes are tokens with one route. It may receive none, or every rank's.
@@ -98,18 +86,18 @@ class _Moe:
         spec, ep = self.spec, self.config.layout.ep
         for num_routes in (1, ep * spec.num_tokens * spec.top_k):
             owner = replace(spec, num_tokens=token_bucket(num_routes), top_k=1)
-            for adds in {self.use.main_grads, True}:
-                rehearse(owner, tiling_for(owner, self.arch), *self._weights(adds))
+            for adds in (False, True):
+                self._rehearse(owner, adds)
         rows = _empty(spec.top_k, spec.hidden_size, dtype=self.dtype)
         route_row = _empty(1, spec.top_k, dtype=torch.int64)
         for weights in (route_row.float(), None):
-            TritonMoe().sum_routes(rows, route_row, weights)
+            TritonMoe().sum_routes(rows, route_row, weights, rows[:1])
 
-    def _rehearse(self, spec: MoeSpec, place: Place | None = None) -> None:
-        weights = self._weights(self.use.main_grads)
-        rehearse(spec, tiling_for(spec, self.arch), *weights, place=place)
+    def _rehearse(self, spec: MoeSpec, adds: bool = False, **keywords: Any) -> None:
+        adds = adds or self.use.main_grads
+        rehearse(spec, tiling_for(spec, self.arch), self._stacks(adds), accumulate=adds, **keywords)
 
-    def _weights(self, adds: bool) -> tuple[Any, WeightGrads]:
+    def _stacks(self, adds: bool) -> Tensors:
         hidden, width, use = self.spec.hidden_size, self.spec.intermediate_size, self.use
         stack = partial(_empty, self.spec.num_experts, dtype=self.dtype)
         gate_up = [(width, hidden)] * 2 if use.experts == "paired" else [(2 * width, hidden)]
@@ -117,20 +105,20 @@ class _Moe:
         if use.experts == "interleaved" and self.spec.num_experts > 1:
             flat = stack(3 * width * hidden)
             tensors = [flat.as_strided(t.shape, (flat.stride(0), t.shape[2], 1)) for t in tensors]
-        if use.lora.rank:
-            factors: Any = Stacks(
-                (name, stack(each.halves * each.height, each.width))
-                for name, each in layouts(self.spec).items()
-                if name.startswith("lora")
+        names = ("w1", "up", "w2") if use.experts == "paired" else ("w1", "w2")
+        stacks = dict(zip(names, tensors, strict=True))
+        factors = {
+            name: stack(each.halves * each.height, each.width)
+            for name, each in layouts(self.spec).items()
+            if name.startswith("lora") and use.lora.rank
+        }
+        dtype, trained = torch.float32 if adds else self.dtype, factors or stacks
+        for name, tensor in [*trained.items()]:
+            strides = (tensor if use.sorted_rows else tensor.contiguous()).stride()
+            stacks[f"d{name}"] = torch.empty_strided(
+                tensor.shape, strides, dtype=dtype, device="meta"
             )
-            return Stacks(factors, w1=tensors[0], w2=tensors[1]), WeightGrads(factors, False)
-        dtype = torch.float32 if adds else self.dtype
-        like = [t if use.sorted_rows else t.contiguous() for t in tensors]
-        empties = [
-            torch.empty_strided(t.shape, t.stride(), dtype=dtype, device="meta") for t in like
-        ]
-        grads = Experts.from_tensors(empties, "EOI")
-        return Experts.from_tensors(tensors, "EOI"), WeightGrads(grads, adds)
+        return stacks | factors
 
 
 def _empty(*shape: int, dtype: torch.dtype) -> Tensor:

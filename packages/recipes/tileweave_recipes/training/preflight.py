@@ -10,9 +10,9 @@ import torch
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from tileweave.backends import backend_names, check_fp8_backend, fp8_backend, select_backend
+from tileweave.backends import backend_names, select_backend
 from tileweave_kernels.triton.tile_table import read_table
-from tileweave_plan.moe.spec import FP8_RECIPES
+from tileweave_plan.moe.spec import FP8_RECIPES, MoeSpec
 from tileweave_recipes.config import Config
 from tileweave_recipes.data import tokenizers
 from tileweave_recipes.machine import devices
@@ -144,9 +144,10 @@ def _check_machine(config: Config, machine: Machine) -> None:
     if kernels.fp8 is not None:
         if kernels.fp8 not in FP8_RECIPES:
             raise ValueError(f"kernels.fp8={kernels.fp8} is not one of {', '.join(FP8_RECIPES)}")
-        check_fp8_backend(kernels.fp8, kernels.backend)
-        if device_type == "cuda":
-            fp8_backend(kernels.backend, torch.device(device_type))
+        if kernels.backend != "auto" or device_type == "cuda":
+            select_backend(
+                kernels.backend, torch.device(device_type), MoeSpec(1, 1, 1, 1, 1, fp8=kernels.fp8)
+            )
     if kernels.tile_table:
         if not Path(kernels.tile_table).is_file():
             raise ValueError(f"kernels.tile_table={kernels.tile_table} is not a file")

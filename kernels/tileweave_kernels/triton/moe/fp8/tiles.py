@@ -8,7 +8,6 @@ order of column. An expert's weights have theirs in order of line, then of the s
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import triton
@@ -16,7 +15,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tileweave_kernels.triton.device import INTERPRETED, prefetch
-from tileweave_kernels.triton.moe.operands import Descriptor, Operand
+from tileweave_kernels.triton.launcher import Pointer, Size, TensorMap
+from tileweave_kernels.triton.moe.operands import Operand
 from tileweave_plan.moe.graph import Layout
 from tileweave_plan.moe.spec import FP8_BLOCK
 from tileweave_plan.sizes import ceil_div
@@ -42,11 +42,12 @@ def count_tiles(size: int, halves: int = 1) -> int:
     return halves * ceil_div(size, FP8_BLOCK)
 
 
-def bind_tiles(view: Tiles, stack: Tensor) -> Any:
+def bind_tiles(view: Tiles, num_experts: int) -> Pointer | TensorMap:
     if not view.tma:
-        return stack
-    shape = [stack.numel() // FP8_BLOCK, FP8_BLOCK]
-    return Descriptor(stack, shape, [FP8_BLOCK, 1], [FP8_BLOCK, FP8_BLOCK])
+        return Pointer(view.name)
+    count = num_experts if view.name in ("w1_8", "w2_8") else Size("num_blocks")
+    shape = (view.across * view.down * SHAPE[0], FP8_BLOCK)
+    return TensorMap(view.name, count, shape, (FP8_BLOCK, 1), (FP8_BLOCK, FP8_BLOCK))
 
 
 def decoded(stack: Tensor, layout: Layout, transposed: bool) -> Tensor:

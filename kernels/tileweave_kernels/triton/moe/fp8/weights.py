@@ -1,13 +1,15 @@
 """Casts the experts' weights before each pass. Nothing is kept, so nothing can be out of date."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from tileweave_kernels.common.moe import Stack
+from tileweave_kernels.common.workspace import Shapes
 from tileweave_kernels.triton.constants import as_constants
+from tileweave_kernels.triton.launcher import Kernel, Pointer
 from tileweave_kernels.triton.moe.fp8.tiles import (
     DTYPE,
     SHAPE,
@@ -20,8 +22,6 @@ from tileweave_kernels.triton.moe.fp8.tiles import (
     store_values,
 )
 from tileweave_kernels.triton.moe.operands import Operand, View, bind, load_tile
-from tileweave_kernels.triton.relaunch import launch, signature
-from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import layouts
 from tileweave_plan.moe.spec import FP8_BLOCK
@@ -41,29 +41,29 @@ def tiles_of_weights(name: str, spec: MoeSpec, transposed: bool, tma: bool) -> T
     return Tiles(f"{name}_8", tma, *((outputs, inputs) if transposed else (inputs, outputs)))
 
 
-@lru_cache(PLANS_KEPT)
-def _cast_of(name: str, spec: MoeSpec, strides: tuple[int, int, int], transposed: bool) -> _Cast:
-    _, halves, height, width, _ = layouts(spec)[name]
-    tile = (1, FP8_BLOCK, FP8_BLOCK)
-    source = View(name, "pointers", halves, height, width, *strides, *tile, FP8_BLOCK)
-    return _Cast(source, tiles_of_weights(name, spec, transposed, False), transposed)
-
-
-def cast_weights(
-    stacks: dict[str, tuple[Tensor, ...]], spec: MoeSpec, transposed: bool
-) -> dict[str, tuple[Tensor, ...]]:
-    """Of "w1" and "w2", under the names of their `Tiles`."""
-    results: dict[str, tuple[Tensor, ...]] = {}
+def weight_casts(
+    spec: MoeSpec, stacks: Mapping[str, Stack], transposed: bool
+) -> tuple[list[Kernel], Shapes]:
+    """The kernels that cast "w1" and "w2", and the buffers that they write."""
+    shapes: Shapes = {}
+    kernels, tile = [], (1, FP8_BLOCK, FP8_BLOCK)
     for name in ("w1", "w2"):
-        first = stacks[name][0]
-        cast = _cast_of(name, spec, first.stride(), transposed)
-        num_tiles, constants = cast.target.across * cast.target.down, as_constants(cast)
-        target = first.new_empty((len(first), num_tiles, *SHAPE), dtype=DTYPE)
-        key = (first.device, constants, signature(*stacks[name]))
-        arguments = (bind(cast.source, stacks[name]), target, constants)
-        launch(cast_weights_kernel, len(first) * num_tiles, key, *arguments, num_warps=8)
-        results[cast.target.name] = (target,)
-    return results
+        sizes = (*layouts(spec)[name][1:4], *stacks[name].strides, *tile, FP8_BLOCK)
+        source, target = (
+            View(name, "pointers", *sizes),
+            tiles_of_weights(name, spec, transposed, False),
+        )
+        num_tiles, constants = (
+            target.across * target.down,
+            as_constants(_Cast(source, target, transposed)),
+        )
+        arguments = (bind(source, spec.num_experts, stacks, 0), Pointer(target.name), constants)
+        options = {"num_warps": 8}
+        kernels.append(
+            Kernel(cast_weights_kernel, spec.num_experts * num_tiles, arguments, options)
+        )
+        shapes[target.name] = (spec.num_experts, num_tiles, *SHAPE), DTYPE
+    return kernels, shapes
 
 
 @triton.jit

@@ -1,6 +1,5 @@
 """Both blocks under PyTorch's checkpoint policies, modes, hooks and transforms."""
 
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import product, starmap
@@ -17,6 +16,7 @@ from torch.utils.checkpoint import (
 from tileweave import mega_mhc, mega_moe
 from tileweave_testing.accuracy import BACKENDS, DEVICE
 from tileweave_testing.ep_cases import TRANSPORTS, SplitCase
+from tileweave_testing.memory import storage_freed
 from tileweave_testing.mhc_cases import mhc_case
 from tileweave_testing.moe_cases import EVERYTHING, assert_same_bits, grouped_case, moe_case
 from tileweave_testing.ranks import run_ranks
@@ -94,18 +94,6 @@ class Copying(TorchDispatchMode):
         result = function(*args, **kwargs or {})
         is_new = isinstance(result, torch.Tensor) and not function._schema.returns[0].alias_info
         return result.clone() if is_new else result
-
-
-@contextmanager
-def storage_freed(*tensors):
-    """As FSDP and Megatron's recompute do between the two passes."""
-    values = [tensor.detach().clone() for tensor in tensors]
-    for tensor in tensors:
-        tensor.untyped_storage().resize_(0)
-    yield
-    for tensor, kept in zip(tensors, values, strict=True):
-        tensor.untyped_storage().resize_(kept.nbytes)
-        tensor.data.copy_(kept)
 
 
 @pytest.mark.parametrize("saved", SAVED)

@@ -6,18 +6,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave_kernels.common.mhc import MhcOptions
+from tileweave_kernels.common.mhc import MhcOptions, MhcOutputs
+from tileweave_plan import Plan
 from tileweave_plan.mhc.graph import MhcSpec
 
-type TileFunction = Callable[[State, slice, slice], Tensor]
+type TileFunction = Callable[[MhcBuffers, slice, slice], Tensor]
 
 
-class State:
-    """Each buffer is an attribute, which is None where the form has no such buffer."""
+class MhcBuffers:
+    """Each buffer is an attribute. A result's gradient is None where it is zero."""
 
-    def __init__(self, spec: MhcSpec, options: MhcOptions, buffers: dict[str, Any]) -> None:
-        self.spec, self.options = spec, options
-        vars(self).update(buffers)
+    def __init__(
+        self, plan: Plan[MhcSpec], options: MhcOptions, tensors: dict[str, Tensor], num_tokens: int
+    ) -> None:
+        spec = self.spec = plan.spec
+        self.options, leading = options, tensors["residual"].dim() - 2
+        for name, tensor in tensors.items():
+            by_token = name.removeprefix("grad_") not in ("phi", "alpha", "bias", "norm_weight")
+            setattr(
+                self, name, tensor.view(num_tokens, *tensor.shape[leading:]) if by_token else tensor
+            )
+        if plan.direction == "backward":
+            self._allocate_sums()
+        elif not spec.closes:
+            self.statistics.zero_()
         self._grad_streams: dict[tuple[int, int], Tensor] = {}
         self._tile: tuple[slice, slice] | None = None
         self._shared: dict[TileFunction, Tensor] = {}
@@ -26,16 +38,18 @@ class State:
             self.projected = self.statistics[:, :-2]
             self.square_sum = self.statistics[:, -2]
             self.norm_scale = self.statistics[:, -1]
-            self.phi = buffers["phi"].unflatten(1, (n, -1))
+            self.phi = tensors["phi"].unflatten(1, (n, -1))
             self.logit_counts = [n, n, n * n]
             self.logit_alpha = torch.cat(
                 [self.alpha[part].expand(count) for part, count in enumerate(self.logit_counts)]
             )
 
     def __getattr__(self, name: str) -> Any:
+        if name.removeprefix("grad_") in MhcOutputs._fields:
+            return None
         raise AttributeError(f"this pass has no buffer called {name!r}")
 
-    def allocate_sums(self) -> None:
+    def _allocate_sums(self) -> None:
         """The backward's FP32 buffers, at zero."""
         num_tokens, n, hidden_size = self.residual.shape
         num_logits = self.spec.num_logits
@@ -80,5 +94,5 @@ class State:
         return self._grad_streams.pop(key) if last else self._grad_streams[key]
 
 
-def _wide_streams(state: State, rows: slice, columns: slice) -> Tensor:
+def _wide_streams(state: MhcBuffers, rows: slice, columns: slice) -> Tensor:
     return state.streams[rows, :, columns].float()

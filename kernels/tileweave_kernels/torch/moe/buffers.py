@@ -1,28 +1,36 @@
 """A pass's buffers, and the rows that the routing gives each block."""
 
+import itertools
 from collections.abc import Callable
-from itertools import accumulate, pairwise
+from typing import Any
 
 from torch import Tensor
 
-from tileweave_kernels.common.moe_executable import Pass
-from tileweave_plan import Op, Tile
+from tileweave_kernels.common.link import Link
+from tileweave_plan import Op, Plan, Tile
 from tileweave_plan.moe.graph import AXES, layouts
 
-type TaskFunction = Callable[[State, Op, Tile], None]
+type TaskFunction = Callable[[MoeBuffers, Op, Tile], None]
 
 
-class State:
-    def __init__(self, job: Pass, rows_per_expert: list[int]) -> None:
-        self.job, self.buffers = job, job.buffers
-        self.shape, self.split = job.plan.spec.shape, job.plan.spec.split
-        self.ops = {op.name: op for op in job.plan.ops}
+class MoeBuffers:
+    def __init__(
+        self,
+        plan: Plan[Any],
+        buffers: dict[str, Tensor],
+        rows_per_expert: list[int],
+        accumulate: bool,
+        link: Link | None,
+    ) -> None:
+        self.plan, self.buffers, self.accumulate, self.link = plan, buffers, accumulate, link
+        self.shape, self.split = plan.spec.shape, plan.spec.split
+        self.ops = {op.name: op for op in plan.ops}
         self.layouts = layouts(self.shape)
-        num_routes = job.buffers["weights"].numel()
-        self.row_route = job.routing[:num_routes]
-        self.route_row = job.routing[num_routes : 2 * num_routes].view(-1, self.shape.top_k)
-        bounds = [*accumulate(rows_per_expert, initial=0)]
-        self.expert_rows = [slice(*pair) for pair in pairwise(bounds)]
+        num_routes, routing = buffers["weights"].numel(), buffers["routing"]
+        self.row_route = routing[:num_routes]
+        self.route_row = routing[num_routes : 2 * num_routes].view(-1, self.shape.top_k)
+        bounds = [*itertools.accumulate(rows_per_expert, initial=0)]
+        self.expert_rows = [slice(*pair) for pair in itertools.pairwise(bounds)]
         self._blocks = [*enumerate(self.expert_rows)]
         if height := self.split.block_rows:
             self._blocks = [
@@ -30,8 +38,8 @@ class State:
                 for expert, rows in self._blocks
                 for start in range(rows.start, rows.stop, height)
             ]
-        if job.plan.direction == "forward" and "z" in job.buffers:
-            job.buffers["z"][bounds[-1] :] = 0
+        if plan.direction == "forward" and "z" in buffers:
+            buffers["z"][bounds[-1] :] = 0
 
     def block(self, index: int) -> tuple[int, slice]:
         """Its expert and its rows."""

@@ -33,13 +33,12 @@ struct Linear {
 };
 
 // A member that is named like a buffer of the graph is that buffer. A pass lacks the others'.
-struct State {
+struct Buffers {
   const Arguments& in;
 
   Index hidden = in.whole("hidden_size"), width = in.whole("intermediate_size");
   Index num_experts = in.whole("num_experts"), top_k = in.whole("top_k");
-  Index num_tokens = in.find("x")->size(0), num_ranks = in.whole("num_ranks"),
-        rank = in.whole("rank");
+  Index num_tokens = in.call.num_tokens, num_ranks = in.whole("num_ranks"), rank = in.whole("rank");
   bool backward = in.find("dy"), pulls = in.whole("pulls"), sends_x = in.whole("sends_x");
   bool accumulate = in.whole("accumulate"), pairs = in.whole("pairs");
   Activation activation{in};
@@ -101,16 +100,16 @@ struct State {
 
   // One tensor holds both halves, unless there is a `second`.
   Parameter parameter(const std::string& name, Index halves, const char* second = "") const {
-    const at::Tensor* tensor = in.find(name);
-    if (!tensor) {
+    const Operand* operand = in.find(name);
+    if (!operand) {
       return {};
     }
     const Stack first = in.stack(name);
     if (halves == 2 && in.find(second)) {
-      return {{first, in.stack(second)}, halves, tensor->size(1), tensor->size(2)};
+      return {{first, in.stack(second)}, halves, operand->height, operand->width};
     }
-    const Index height = tensor->size(1) / halves;
-    return {{first, {first.first.from(height), first.stride}}, halves, height, tensor->size(2)};
+    const Index height = operand->height / halves;
+    return {{first, {first.first.from(height), first.stride}}, halves, height, operand->width};
   }
 
   Linear linear(const std::string& number, Index halves, const Matrix& inputs, const Matrix& dout,
@@ -128,7 +127,7 @@ struct State {
             parameter("dbias" + number, halves),
             parameter("dlora_a" + number, 1),
             parameter("dlora_b" + number, halves),
-            in.real("scale" + number, 1)};
+            in.real("scale" + number)};
   }
 };
 

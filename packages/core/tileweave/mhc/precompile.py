@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tileweave.backends import load_backend
-from tileweave.machinery import check_counts
-from tileweave.mhc.checks import checked_inputs, checked_settings
-from tileweave.mhc.run import Settings, run_backward, run_forward
+from tileweave.mhc import signature
+from tileweave.mhc.checks import Settings, checked_settings
+from tileweave.tensors import check_counts
 from tileweave_kernels.common.mhc import MhcInputs
 
 
@@ -29,7 +28,8 @@ def precompile_mhc(
     The kernels serve every token count.
     """
     check_counts(num_tokens=num_tokens, hidden_size=hidden_size, num_streams=num_streams)
-    settings = checked_settings(**keywords)._replace(kernels=load_backend("triton").mhc)
+    keywords["backend"] = "triton"
+    settings = checked_settings(**keywords)
     n, mix_dtype = num_streams, dtype if settings.options.round_mixes else torch.float32
 
     def empty(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -52,21 +52,18 @@ def precompile_mhc(
     closing = inner._replace(phi=None, alpha=None, bias=None, norm_weight=None)
     # The weights that open a shifted chain, or average a classic one, are FP32 in any case.
     weights = empty(num_tokens, n)
-    forms = [checked_inputs(inner), opening, closing, closing._replace(previous_pre_mix=None)]
+    forms = [inner, opening, closing, closing._replace(previous_pre_mix=None)]
     forms.append((opening if shifted else closing)._replace(previous_pre_mix=weights))
     for inputs in forms:
         _both_passes(inputs, settings)
 
 
 def _both_passes(inputs: MhcInputs, settings: Settings) -> None:
-    outputs, statistics = run_forward(inputs, settings)
+    new_residual, pre_mix, *others, statistics = signature.run(inputs, settings)
     shifted = inputs.previous_pre_mix is not None
     # Nothing reads a classic chain's pre mix, nor the streams after their last sum.
-    grads = outputs._replace(
-        new_residual=None if shifted and inputs.phi is None else inputs.residual,
-        pre_mix=outputs.pre_mix if shifted else None,
-    )
-    kept = (outputs.new_residual, outputs.pre_mix, statistics)
-    run_backward(grads, inputs, *kept, settings)
+    rest = (pre_mix if shifted else None, *others, new_residual, pre_mix, statistics)
+    streams = None if shifted and inputs.phi is None else inputs.residual
+    signature.run((*inputs, streams, *rest), settings)
     if inputs.previous_output is None:  # Its caller may go on with the residual that it passed in.
-        run_backward(grads._replace(new_residual=None), inputs, *kept, settings)
+        signature.run((*inputs, None, *rest), settings)

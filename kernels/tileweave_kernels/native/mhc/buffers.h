@@ -10,11 +10,11 @@ namespace tileweave::mhc {
 constexpr Index kTile = 16;
 
 // A member that is named like a buffer of the graph is that buffer. A form lacks the others'.
-struct State {
+struct Buffers {
   const Arguments& in;
 
-  Index num_tokens = in.find("residual")->size(0), n = in.find("residual")->size(1);
-  Index hidden = in.find("residual")->size(2), flat = n * hidden, num_logits = n * (n + 2);
+  Index num_tokens = in.call.num_tokens, n = in.whole("n");
+  Index hidden = in.whole("hidden"), flat = n * hidden, num_logits = n * (n + 2);
   Index rows = in.whole("rows"), columns = in.whole("columns"), num_iters = in.whole("num_iters");
   float hc_eps = in.real("hc_eps"), norm_eps = in.real("norm_eps");
   float projection_eps = in.real("projection_eps");
@@ -71,22 +71,22 @@ struct Tile {
   float *previous{}, *mixed{};  // One token's n streams and its output, and their gradients.
   float *grad_logits{}, *pre_sums{}, *gains{}, *coefficients{};
 
-  static Tile of_this_thread(const State& s) {
+  static Tile of_this_thread(const Buffers& b) {
     thread_local std::vector<float> memory;
     Tile tile;
-    tile.stride = round_up(s.flat, 32) + 16;
-    const Index previous = s.flat + s.hidden;
+    tile.stride = round_up(b.flat, 32) + 16;
+    const Index previous = b.flat + b.hidden;
     const std::initializer_list<std::pair<float**, Index>> parts{
         {&tile.streams, kTile * tile.stride},
         {&tile.grad_streams, kTile * tile.stride},
-        {&tile.grad_v, kTile * s.hidden},
-        {&tile.token_grad, s.flat},
+        {&tile.grad_v, kTile * b.hidden},
+        {&tile.token_grad, b.flat},
         {&tile.previous, previous},
         {&tile.mixed, previous},
-        {&tile.grad_logits, 2 * kTile * s.num_logits},
-        {&tile.pre_sums, kTile * s.n},
+        {&tile.grad_logits, 2 * kTile * b.num_logits},
+        {&tile.pre_sums, kTile * b.n},
         {&tile.gains, kTile},
-        {&tile.coefficients, 2 * s.n * (s.n + 1)}};
+        {&tile.coefficients, 2 * b.n * (b.n + 1)}};
     Index size = 16;
     for (const auto& part : parts) {
       size += round_up(part.second, 16);
@@ -104,9 +104,9 @@ struct Tile {
 
   // Calls `step` for each tile of a task's tokens.
   template <class Step>
-  void for_task(const State& s, Index row, Step step) {
-    const Index end = std::min((row + 1) * s.rows, s.num_tokens);
-    for (first = row * s.rows; first < end; first += kTile) {
+  void for_task(const Buffers& b, Index row, Step step) {
+    const Index end = std::min((row + 1) * b.rows, b.num_tokens);
+    for (first = row * b.rows; first < end; first += kTile) {
       count = std::min(kTile, end - first);
       step();
     }
@@ -157,21 +157,21 @@ inline void cross(Rows left, Rows right, Index length, float* out, Index out_str
   }
 }
 
-inline void prefetch_next(const State& s, const Matrix& rows, Index token, Index count) {
-  if (rows && token + 1 < s.num_tokens) {
+inline void prefetch_next(const Buffers& b, const Matrix& rows, Index token, Index count) {
+  if (rows && token + 1 < b.num_tokens) {
     rows.prefetch(token + 1, count);
   }
 }
 
 // Loads a token's streams and output into `tile.previous`, and into `tile.coefficients` the
 // n + 1 rows that say how much of each goes to each new stream.
-inline void load_previous(const State& s, const Tile& tile, Index token) {
-  s.residual.load(token, tile.previous, s.flat);
-  s.previous_output.load(token, tile.previous + s.flat, s.hidden);
-  prefetch_next(s, s.residual, token, s.flat);
-  prefetch_next(s, s.previous_output, token, s.hidden);
-  s.previous.residual.load(token, tile.coefficients, s.n * s.n);
-  s.previous.post.load(token, tile.coefficients + s.n * s.n, s.n);
+inline void load_previous(const Buffers& b, const Tile& tile, Index token) {
+  b.residual.load(token, tile.previous, b.flat);
+  b.previous_output.load(token, tile.previous + b.flat, b.hidden);
+  prefetch_next(b, b.residual, token, b.flat);
+  prefetch_next(b, b.previous_output, token, b.hidden);
+  b.previous.residual.load(token, tile.coefficients, b.n * b.n);
+  b.previous.post.load(token, tile.coefficients + b.n * b.n, b.n);
 }
 
 inline void transpose(const float* values, Index rows, Index columns, float* out) {
