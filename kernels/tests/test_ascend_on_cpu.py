@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tileweave import mega_moe
 from tileweave.backends import load_backend
+from tileweave_kernels.common.signatures import forget_signatures
 from tileweave_kernels.npu.moe.on_cpu import TileByTile
 from tileweave_testing.accuracy import assert_matches
 from tileweave_testing.ep_cases import SplitCase
@@ -101,6 +102,7 @@ def test_the_backward_really_writes_dx_over_dy():
 
     case = moe_case(hidden=48)
     for interleave in (True, False):
+        forget_signatures()
         with patch.object(load_backend(BACKEND), "moe", Watching(backward_interleave=interleave)):
             case.check(case.run(backend=BACKEND))
     assert shared == [True, False]

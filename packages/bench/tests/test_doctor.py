@@ -1,4 +1,5 @@
 import re
+from functools import partial
 
 import pytest
 
@@ -14,16 +15,15 @@ class SkewedMoe(TorchMoe):
 
     def program(self, *arguments):
         program = super().program(*arguments)
+        bind = program.bind
 
-        run = program.run
-
-        def skewed(direction, tensors, **fields):
-            kept = run(direction, tensors, **fields)
-            if direction == "backward":
+        def skewed(signature, tensors, link):
+            kept = bind(signature)(tensors, link)
+            if signature.direction == "backward":
                 tensors["dweights"] *= 1.001
             return kept
 
-        program.run = skewed
+        program.bind = lambda signature: partial(skewed, signature)
         return program
 
 

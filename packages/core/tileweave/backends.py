@@ -41,6 +41,15 @@ def load_backend(name: str) -> Backend:
     return _registered()[name].load()()
 
 
+def check_backend(name: str, fp8: str | None) -> None:
+    """Refuses what it can before the device is known."""
+    backend = load_backend(name)
+    if fp8 and (
+        lacking := backend.moe.lacks(MoeSpec(1, 1, 1, 1, 1, fp8=fp8), torch.device("meta"))
+    ):
+        raise ValueError(f"backend={name!r} is not built for {lacking}")
+
+
 def select_backend(
     name: str, device: torch.device, spec: MoeSpec | MhcSpec | None = None
 ) -> Backend:

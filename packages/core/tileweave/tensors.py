@@ -64,7 +64,8 @@ def _check_like(tensor: Tensor, free: int | None) -> Callable[[Any], bool]:
     """Each tensor gets its own, since a joint check fails on a tensor that is given twice."""
     sizes: Any = [[None] * (free or 0) + [*tensor.shape[free or 0 :]]]
     strides: Any = [[*tensor.stride()] if free is None else [None] * tensor.dim()]
-    return TensorGuards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+    guards: Any = TensorGuards  # Its type stub leaves out the tensors.
+    return guards(tensor, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 
 def check_counts(**counts: Any) -> None:

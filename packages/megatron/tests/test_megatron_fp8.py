@@ -53,5 +53,5 @@ def test_a_backend_without_fp8_is_refused():
     config = transformer_config()
     spec = SPECS["layer"](config)
     vars(config).update(BLOCKWISE)
-    with pytest.raises(ValueError, match="not built for backend='native'"):
+    with pytest.raises(ValueError, match="backend='native' is not built for fp8"):
         with_tileweave(spec, config, backend="native")

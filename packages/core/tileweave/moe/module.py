@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from tileweave.backends import load_backend
+from tileweave.backends import check_backend
 from tileweave.moe.autograd import bind
 from tileweave.moe.checks import Call, checked_options
 from tileweave.moe.functional import Lora, make_call, run_call
@@ -58,7 +58,7 @@ class MegaMoe(nn.Module):
         arity = checked_options(*self._keywords()).activation.arity
         check_group_options(ep_group, transport, capacity, timeout)
         if backend != "auto":
-            load_backend(backend)
+            check_backend(backend, fp8)
         if dtype is not None and dtype not in ACTIVATION_DTYPES:
             raise TypeError(f"dtype={dtype!r} has no kernels; use bfloat16, float16 or float32")
         check_counts(

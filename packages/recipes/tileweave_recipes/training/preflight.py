@@ -144,6 +144,8 @@ def _check_machine(config: Config, machine: Machine) -> None:
     if kernels.fp8 is not None:
         if kernels.fp8 not in FP8_RECIPES:
             raise ValueError(f"kernels.fp8={kernels.fp8} is not one of {', '.join(FP8_RECIPES)}")
+        if kernels.backend == "stock":
+            raise ValueError("kernels.fp8 is not built for backend='stock'; use kernels=auto")
         if kernels.backend != "auto" or device_type == "cuda":
             select_backend(
                 kernels.backend, torch.device(device_type), MoeSpec(1, 1, 1, 1, 1, fp8=kernels.fp8)
