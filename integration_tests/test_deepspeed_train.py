@@ -92,10 +92,11 @@ def test_other_models_agree_with_stock(tmp_path):
     "framework", ["deepspeed", pytest.param("megatron", marks=pytest.mark.full)]
 )
 def test_answers_weigh_the_same_however_a_batch_is_split(tmp_path, framework):
-    """Some sequences hold no answer at all. The questions are random, and cannot be learnt."""
-    words = f"{NARROW} framework={framework} model.mhc=none model.num_layers=1 train.lr=0.03"
+    """Sequences hold unequal numbers of answers. The questions are random, and cannot be learnt."""
+    words = f"{NARROW} framework={framework} model.mhc=none model.num_layers=1 train.lr=0.01"
     words += f" data.path={save_chats(tmp_path / 'chats.jsonl')} train.steps=15"
     words += f" data.tokenizer={save_tokenizer(tmp_path / 'tokenizer')} train.global_batch_size=8"
+    words += " train.seq_length=26"
     rows = train(
         tmp_path,
         whole=f"{words} layout.ep=1 layout.tp=2",

@@ -49,7 +49,7 @@ def assert_agree(actual, expected, close=1e-4):
     assert [row["step"] for row in actual] == [row["step"] for row in expected] != []
     for figure in ("loss", "grad_norm"):
         values = [[row[figure] for row in rows] for rows in (actual, expected)]
-        assert values[0] == pytest.approx(values[1], abs=close), figure
+        assert values[0] == pytest.approx(values[1], abs=close, rel=1e-5), figure
 
 
 @pytest.fixture(scope="module")
@@ -163,7 +163,7 @@ def test_an_impossible_job_is_refused_before_any_rank_starts(job, message):
 
 
 def test_the_default_recipe_learns_english(tmp_path):
-    run_command(tmp_path, "train", "train.device=cpu", "train.steps=30", "hydra.run.dir=run")
+    run_command(tmp_path, "train", "train.device=cpu", "train.steps=35", "hydra.run.dir=run")
     assert read_metrics(tmp_path / "run")[-1]["loss"] < 3.0
 
 

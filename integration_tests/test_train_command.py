@@ -106,7 +106,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path, expected)
         assert named_shared_memory([command.process, *processes]) == []
         command.process.kill()
     assert_all_end(processes)
-    assert "resuming after step 2" in run_command(tmp_path, *words)
+    assert "resuming after step 2" in run_command(tmp_path, *words, "framework.stall_at_save=0")
     assert trace(read_metrics(tmp_path)) == expected
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000006"]
 

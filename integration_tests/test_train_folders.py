@@ -152,9 +152,10 @@ def test_a_corpus_may_hold_the_jobs_own_outputs(session, tmp_path):
         assert f" {len(text):,} tokens of" in session.run(*words, *more)
 
     (tmp_path / "report.txt").write_text("more\n")
-    output = session.run(*words, "train.steps=5", f"hydra.run.dir={tmp_path}")
+    words += ["train.steps=5", f"hydra.run.dir={tmp_path}"]
+    assert "has changed since this checkpoint" in session.run(*words, code=1)
+    output = session.run(*words, "data.accept_changes=true")
     assert f" {len(text) + 5:,} tokens of" in output
-    assert "the corpus is not the one" in output
 
 
 @pytest.mark.parametrize(

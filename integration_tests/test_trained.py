@@ -295,7 +295,7 @@ def test_a_chat_model_answers_and_stops(tmp_path):
     for layout in ("layout.pp=2", "layout.tp=2"):
         words = ["--chat", "--prompt=a b", "train.device=cpu", layout]
         assert run_command(tmp_path, "sample", "run", *words).endswith("hmm ü\n")
-    assert exported(tmp_path / "run").generation_config.eos_token_id == 0
+    assert exported(tmp_path / "run").generation_config.eos_token_id == [0, 1]
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "run.hf").chat_template
 
 

@@ -39,7 +39,7 @@ def _check_job(device, words):
     small = ["kernels=triton", "train.device=cpu", "train.global_batch_size=2"]
     config = load_config([*small, *words.split()])
     trainer = load_framework(config.framework.name).build(config, device)
-    batches = Batches(config).training(0, trainer.data_rank, device)
+    batches = Batches(config).training(trainer.data_rank, device)
     launched = _variants(
         [lambda: trainer.evaluate(batches), lambda: trainer.train_step(batches, 0)]
     )

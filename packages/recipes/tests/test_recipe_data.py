@@ -7,17 +7,19 @@ import tracemalloc
 import unicodedata
 from dataclasses import replace
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 import torch
 
 from tileweave_recipes.config import DataConfig
-from tileweave_recipes.data.batches import Batches, Sequences, mix, shuffle
+from tileweave_recipes.data.batches import Batches, WholeCorpus
 from tileweave_recipes.data.corpus import open_corpus
-from tileweave_recipes.data.tokenizers import UNSCORED
+from tileweave_recipes.data.order import Cursor, mix, shuffle
 from tileweave_recipes.trainers import NO_LABEL
-from tileweave_testing.chats import WORDS, record, save_tokenizer
+from tileweave_recipes.training.bookmarks import fingerprint
+from tileweave_testing.chats import save_tokenizer
 from tileweave_testing.jobs import toy_config
 
 LINES = ["First line, plain.", "  Grüße aus Köln, indented", "日本語のテキスト 🙂", "last\u2028one"]
@@ -47,8 +49,10 @@ def read(tmp_path):
         path = tmp_path / path
         if content is not None:
             path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
-        corpus = open_corpus(DataConfig(str(path), cache_dir=str(tmp_path / ".cache"), **settings))
-        return corpus.read(0, len(corpus)).tolist()
+        [source] = open_corpus(
+            DataConfig(str(path), cache_dir=str(tmp_path / ".cache"), **settings)
+        )
+        return source.read_text(0, source.num_text_tokens).tolist()
 
     return read
 
@@ -57,7 +61,9 @@ def read(tmp_path):
 def test_every_way_of_saving_gives_the_clean_tokens(read, form):
     files = {"a.txt": TEXT, "a.txt.gz": TEXT, "a.jsonl": RECORDS, "A.JSONL.gz": RECORDS}
     for name, text in files.items():
-        assert bytes(read(name, SAVED_AS[form](text))) == TEXT.encode(), name
+        is_content = form == "blank lines" and ".txt" in name
+        expected = SAVED_AS[form](TEXT) if is_content else TEXT.encode()
+        assert bytes(read(name, SAVED_AS[form](text))) == expected, name
 
 
 @pytest.mark.parametrize(
@@ -78,18 +84,16 @@ def test_text_that_resembles_json_lines_stays_text(read):
         assert bytes(read(name, text)) == text
 
 
-def test_corpora_that_differ_anywhere_have_other_fingerprints(tmp_path):
-    def corpus(name, end):
+def test_files_are_known_again_by_all_their_bytes(tmp_path):
+    def source(name, end):
         (path := tmp_path / name).write_text("a" * 70000 + end)
         os.utime(path, (0, 0))  # As after unpacking an archive.
-        return open_corpus(DataConfig(str(path), cache_dir=str(tmp_path / "cache")))
+        return open_corpus(DataConfig(str(path), cache_dir=str(tmp_path / "cache")))[0]
 
-    first = corpus("a.txt", "b").fingerprint()
-    assert corpus("moved.txt", "b").matches(first)
-    assert not corpus("a.txt", "c").matches(first)
-    first_release = "70002-29f728f3"
-    assert corpus("a.txt", "b").matches(first_release)
-    assert not corpus("a.txt", "bb").matches(first_release)
+    first = source("a.txt", "b")
+    assert source("moved.txt", "b").digest == first.digest != source("a.txt", "c").digest
+    released = fingerprint([source("a.txt", "b")], DataConfig(cache_dir=str(tmp_path / "cache")))
+    assert released.startswith("70002-29f728f3-")
 
 
 def test_json_escapes_another_field_and_a_named_encoding(read):
@@ -117,13 +121,13 @@ def test_a_folder_is_read_in_order_without_hidden_files(read, tmp_path):
     [
         ("a.jsonl", b'{"text": "a"}\n\n{"body": "b"}\n', r"line 3: no field 'text'.*'body'"),
         ("a.jsonl.gz", b'{"text": "a"}\r\n{"text": "b\r\n', "line 2: broken JSON"),
-        ("a.jsonl", b'{"text": null}', "line 1: field 'text' is null"),
+        ("a.jsonl", b'{"text": 7}', "line 1: field 'text' is 7"),
         ("a.jsonl", b'{"text": "\\ud83d"}', "line 1: .* surrogate"),
-        ("a.json", b'[{"text": "a"}]', "line 1: expected one object"),
+        ("a.json", b'[{"text": "a"}, "b"]', "record 2: expected an object"),
+        ("a.json", b'[{"text": "a"}, {"text": "b', "record 2: broken JSON"),
         ("a.jsonl.01", b'half"}\n{"text": "a"}', "line 1: broken JSON"),
         ("a.jl", b'{"body": "a"}', "line 1: no field 'text'"),
         ("a.txt", "fine\nKöln".encode("cp1252"), "line 2: .*data.encoding"),
-        ("a.txt", "fine\nfine\ncut".encode("utf-16")[:-1], "line 3: this is not utf-16"),
         ("a.pdf", b"%PDF\n\0\0\0", "line 2: .* a NUL byte"),
     ],
 )
@@ -135,7 +139,9 @@ def test_a_bad_file_is_named_with_its_line(read, tmp_path, name, content, messag
 
 def test_a_cut_archive_and_a_missing_path_are_named(read, tmp_path):
     (tmp_path / "a.txt.gz").write_bytes(gzip.compress(TEXT.encode())[:-12])
-    with pytest.raises(ValueError, match=r"a\.txt\.gz, line \d+: cannot read"):
+    with pytest.raises(ValueError, match=r"b\.txt: cannot read .* truncated data"):
+        read("b.txt", "fine\ncut".encode("utf-16")[:-1])
+    with pytest.raises(ValueError, match=r"a\.txt\.gz: cannot read"):
         read("a.txt.gz")
     with pytest.raises(ValueError, match=r"data\.path=.*absent"):
         read("absent")
@@ -185,11 +191,15 @@ def test_megatron_data_sets(read, tmp_path):
         (tmp_path / f"{prefix}.idx").write_bytes(index)
         (tmp_path / f"{prefix}.bin").write_bytes(data)
     assert read(".") == expected * 2
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(ValueError, match=r"both the Megatron data set .* such as .*notes\.txt"):
+        read(".")
+    (tmp_path / "notes.txt").unlink()
 
     config = toy_config(tmp_path, seq_length=2, global_batch_size=4)
     config.data.path = str(tmp_path)
     with pytest.raises(ValueError, match=r"a\.part\.bin, token 2: id 300 .* model\.vocab_size"):
-        Batches(config)
+        Batches(config).check_size()
     for name, content, message in (
         ("a.part.bin", data[:-2], r"a\.part\.bin has 12 bytes, but a\.part\.idx describes 14"),
         ("a.part.idx", index[:40], "cut short"),
@@ -200,18 +210,19 @@ def test_megatron_data_sets(read, tmp_path):
             read(name, content)
 
 
-@pytest.mark.parametrize("line", [b"no newline in sight ", b'{"text": "' + b"a" * 4000 + b'"}\n'])
-def test_memory_does_not_grow_with_the_corpus(tmp_path, line):
-    path = tmp_path / ("big.jsonl" if line.endswith(b"\n") else "big.txt")
-    path.write_bytes(line * (16_000_000 // len(line)))
+@pytest.mark.parametrize("name", ["big.txt", "big.jsonl", "big.json"])
+def test_memory_does_not_grow_with_the_corpus(tmp_path, name):
+    records, path = [{"text": "a" * 4000}] * 4000, tmp_path / name
+    texts = {".txt": "no newline in sight " * 800_000, ".json": json.dumps(records)}
+    path.write_text(texts.get(path.suffix) or "\n".join(map(json.dumps, records)))
     config = toy_config(tmp_path)
     config.data.path = str(path)
     tracemalloc.start()
     batches = Batches(config)
-    batches.training(0, 0, CPU)
+    batches.training(0, CPU)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert len(batches.corpus) > 15_000_000
+    assert batches.sources[0].num_tokens > 15_000_000
     assert peak < 2_000_000
 
 
@@ -221,9 +232,9 @@ def test_a_short_corpus_is_told_how_much_it_needs(tmp_path):
     for size in (0, 1088):
         Path(config.data.path).write_text("a" * max(size - 1, 0))
         with pytest.raises(ValueError, match=rf"short\.txt is too short.* {size} tokens.* 1089;"):
-            Batches(config)
+            Batches(config).check_size()
     Path(config.data.path).write_text("a" * 1088)
-    assert Batches(config).num_training == 16
+    assert Batches(config).sizes == [16]
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 64, 1000])
@@ -237,8 +248,10 @@ def test_batches_cover_an_epoch_once_whatever_the_layout(tmp_path):
     Path(config.data.path).write_bytes(bytes(range(33, 113)))
 
     def starts(config, position):
-        batches = Batches(config)
-        parts = [p for r in range(config.layout.ep) for p in batches.training(position, r, CPU)]
+        parts = []
+        for rank in range(config.layout.ep):
+            batches = Batches(config)
+            parts += [batches.training(rank, CPU) for _ in range(position // 8 + 1)][-1]
         return torch.cat([part.tokens[:, 0] for part in parts]).tolist()
 
     first, second = ([s for p in range(e, e + 32, 8) for s in starts(config, p)] for e in (0, 32))
@@ -272,7 +285,7 @@ def test_a_list_of_paths_is_mixed_and_each_holds_out_its_end(tmp_path, weights, 
     config.data = replace(config.data, path=paths, weights=weights, validation_fraction=0.5)
     batches = Batches(config)
     for parts, letters in (
-        (batches.training(160, 0, CPU), "ab"),
+        (batches.training(0, CPU), "ab"),
         (batches.validation(0, 0, CPU), "AB"),
     ):
         text = bytes(torch.cat([part.tokens for part in parts]).flatten().tolist()).decode()
@@ -280,7 +293,7 @@ def test_a_list_of_paths_is_mixed_and_each_holds_out_its_end(tmp_path, weights, 
 
     (tmp_path / "a.txt").write_text("short")
     with pytest.raises(ValueError, match=r"a\.txt is too short: it ends after 6 tokens"):
-        Batches(config)
+        Batches(config).check_size()
     config.data.path = ["0.7", *paths]
     with pytest.raises(ValueError, match=r"weights go in data\.weights"):
         Batches(config)
@@ -292,53 +305,104 @@ def test_a_whole_corpus_gives_every_label_once(tmp_path):
         (tmp_path / name).write_text(text)
     config = toy_config(tmp_path, seq_length=4, global_batch_size=3, micro_batch_size=1)
     config.data.path = [str(tmp_path / name) for name in texts]
-    data = Sequences(config)
+    data = WholeCorpus(config)
     parts = [p for n in range(data.num_validation_batches) for p in data.validation(n, 0, CPU)]
     labels = torch.cat([part.labels for part in parts])
     assert sorted(labels[labels != NO_LABEL].tolist()) == sorted(b"123456789\ny\n")
 
 
-def scored(ids):
-    """The words, with those that have a loss in capitals."""
-    return " ".join(WORDS[i - UNSCORED] if i >= UNSCORED else WORDS[i].upper() for i in ids)
+def test_a_cache_is_private_whole_and_without_stale_copies(read, tmp_path):
+    def entries():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob(".cache/*.tokens")}
+
+    (tmp_path / ".cache").mkdir()
+    (released := tmp_path / f".cache/{'0' * 32}.tokens").write_text("secret")
+    assert bytes(read("a.txt", b"secret\n")) == b"secret\n"
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.glob(".cache/*")} == {0o600}
+    released.unlink()
+    [kept] = before = entries()
+    (tmp_path / "a.txt").chmod(0o600)
+    read("a.txt")
+    assert entries() == before
+    for damaged in (b"sec", b"\0\0\0ret\n"):
+        kept.write_bytes(damaged)
+        assert bytes(read("a.txt")) == b"secret\n"
+
+    [in_use] = open_corpus(DataConfig(str(tmp_path / "a.txt"), cache_dir=str(kept.parent)))
+    read("a.txt", b"edited\n")
+    assert [path.read_bytes() for path in entries()] == [b"edited\n"]
+    assert bytes(in_use.read_text(0, 6).tolist()) == b"secret"
 
 
-@pytest.mark.parametrize(
-    ("turn", "expected"),
-    [
-        ("{{ m.content }} <done>", "assistant B Ü <DONE> user c <done> assistant D <DONE>"),
-        (
-            "{% if loop.last and m.role == 'assistant' %}hmm {% endif %}{{ m.content }} <done>",
-            "assistant B Ü <DONE> user c <done> assistant HMM D <DONE>",
-        ),
-        (
-            "{% if m.role == 'user' %}{{ m.content }}{% else %}"
-            "{% generation %}{{ m.content }}{% endgeneration %}{% endif %} <done>",
-            "assistant B Ü <done> user c <done> assistant D <done>",
-        ),
-    ],
-    ids=["plain", "another last turn", "marked"],
-)
-def test_only_the_assistants_turns_have_a_loss(read, tmp_path, turn, expected):
-    tokenizer = save_tokenizer(tmp_path / "tokenizer", turn)
-    records = record("a", "b ü", "c", "d") + '{"text": "e f", "messages": null}\n'
-    for form, save in SAVED_AS.items():
-        ids = read(f"{form}.txt", save(records), tokenizer=tokenizer)
-        assert scored(ids) == f"user a <done> {expected} E F <END>", form
+def trained_tokenizer(kind, text, folder):
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = {
+        "SentencePiece": pre_tokenizers.Metaspace(prepend_scheme="first", split=False),
+        "byte level": pre_tokenizers.ByteLevel(add_prefix_space=False),
+    }[kind]
+    trainer = trainers.BpeTrainer(
+        vocab_size=300, special_tokens=["<s>", "</s>"], show_progress=False
+    )
+    tokenizer.train_from_iterator([text[:6000], "a" * 64, "1234567890\n\n"], trainer)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    wrapped = PreTrainedTokenizerFast(tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>")
+    wrapped.save_pretrained(folder)
+    return wrapped
 
 
-@pytest.mark.parametrize(
-    ("turn", "line", "message"),
-    [
-        (None, record("a", "b"), "has no chat template"),
-        ("{{ raise_exception('no users') }}", record("a", "b"), "chat template of .*: no users"),
-        ("{{ messages | length }}", record("a", "b"), "turns cannot be found"),
-        ("a", record("a"), "no message has the role 'assistant'"),
-        ("a", record("a", None), "the content of message 2 is null"),
-        ("a", '{"messages": [{"from": "gpt"}]}', "a list of messages such as"),
-    ],
-)
-def test_a_bad_conversation_is_named_with_its_line(read, tmp_path, turn, line, message):
-    tokenizer = save_tokenizer(tmp_path / "tokenizer", turn)
-    with pytest.raises(ValueError, match=rf"a\.jsonl, line 2: .*{message}"):
-        read("a.jsonl", f"\n{line}".encode(), tokenizer=tokenizer)
+@pytest.mark.parametrize("kind", ["SentencePiece", "byte level"])
+def test_a_document_has_the_ids_that_the_tokenizer_gives_the_whole(read, tmp_path, kind):
+    """Its pieces end inside words, and inside a run that every cut would divide otherwise."""
+    prose = "\n\n \n".join(topics.values())
+    text = f"\n{prose[:70_001]}{'a' * 65_001}{prose[70_001:140_000]}."
+    tokenizer = trained_tokenizer(kind, text, folder := str(tmp_path / "tokenizer"))
+    expected = [*tokenizer(text).input_ids, 1]
+    assert expected[0] == 0
+    assert read("book.txt", text.encode(), tokenizer=folder) == expected
+    short = json.dumps({"text": "one\n\ntwo"}) + "\n"
+    assert (
+        read("a.jsonl", short.encode() * 2, tokenizer=folder)
+        == [*tokenizer("one\n\ntwo").input_ids, 1] * 2
+    )
+
+
+def test_an_accent_at_a_pieces_end_is_composed(read):
+    text = "a" * 65535 + "e\u0301\n"
+    assert bytes(read("a.txt", text.encode())) == ("a" * 65535 + "é\n").encode()
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_json_array_and_spread_out_records_are_read(read, form):
+    records = [{"text": line, "id": 2**40} for line in LINES]
+    for name, text in {
+        "one line.json": json.dumps(records, ensure_ascii=False),
+        "array.json.gz": json.dumps(records, ensure_ascii=False, indent=2),
+        "spread.jsonl": "\n".join(json.dumps(record, indent=1) for record in records),
+    }.items():
+        assert bytes(read(name, SAVED_AS[form](text))) == TEXT.encode(), name
+
+
+def test_parquet_is_read(read, tmp_path):
+    from pyarrow import parquet, table
+
+    parquet.write_table(table({"text": LINES}), tmp_path / "a.parquet", row_group_size=3)
+    assert bytes(read("a.parquet")) == TEXT.encode()
+    with pytest.raises(ValueError, match=r"a\.parquet, row 1: no field 'body'"):
+        read("a.parquet", text_field="body")
+    with pytest.raises(ValueError, match=r"a\.parquet: cannot read"):
+        read("a.parquet", (tmp_path / "a.parquet").read_bytes()[:-9])
+
+
+@pytest.mark.parametrize("new_size", [10, 20, 5, 7, 33])
+def test_an_epoch_that_is_cut_anew_reads_the_rest_and_nothing_twice(new_size):
+    cursor = Cursor()
+    before = {cursor.draw(10, 0) for _ in range(4)}
+    rest = {index for index in range(new_size) if index * 10 // new_size not in before}
+    skipping = replace(cursor)
+    assert sorted(cursor.draw(new_size, 0) for _ in rest) == sorted(rest)
+    assert sorted(cursor.draw(new_size, 0) for _ in range(new_size)) == [*range(new_size)]
+    skipping.skip(len(rest) + new_size, new_size, 0)
+    assert skipping.draw(new_size, 0) == cursor.draw(new_size, 0)

@@ -125,11 +125,13 @@ class KernelsConfig:
 class DataConfig:
     path: Any = None  # A file or folder, or a list. None is the text of Python's own help topics.
     weights: list[float] | None = None  # Each path's share of the sequences. None is by size.
-    text_field: str = "text"  # Of JSON Lines records.
+    text_field: str | None = None  # Of records. None is `text`, or the conversation.
     encoding: str | None = None  # None reads UTF-8, UTF-16 and UTF-32.
     tokenizer: str = BYTES  # Or a Hugging Face name or folder.
     validation_fraction: float = 0.05  # Held out from the end of each path.
     cache_dir: str | None = None  # For tokenized text. None is the user's cache folder.
+    pack: bool = True  # Several conversations to a sequence, where the model can keep them apart.
+    accept_changes: bool = False  # Resume although a path's files have changed.
 
     @property
     def paths(self) -> list[str | None]:

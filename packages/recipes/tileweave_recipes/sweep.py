@@ -32,6 +32,7 @@ class Sweep(Callback):
     def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
         """Says which jobs cannot run. Each is refused again, and recorded, when its turn comes."""
         from tileweave_recipes.training.preflight import Machine, prepare
+        from tileweave_recipes.training.resume import inherit
 
         launcher = config.hydra.launcher
         num_tasks = launcher.get("nodes", 1) * launcher.get("tasks_per_node", 1)
@@ -46,7 +47,8 @@ class Sweep(Callback):
         refusals, folders = [], []
         for number, overrides in zip(numbers.values(), jobs, strict=True):
             try:
-                job = prepare(hydra.compose(CONFIG_NAME, overrides), machine)
+                raw = hydra.compose(CONFIG_NAME, overrides)
+                job = prepare(inherit(raw, overrides, folder / str(number), machine), machine)
             except HydraException:
                 return  # Hydra says so itself, and starts nothing.
             except ValueError as error:

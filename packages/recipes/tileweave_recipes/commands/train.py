@@ -17,7 +17,7 @@ from tileweave_recipes.machine import config_folder
 from tileweave_recipes.machine.shell import spell
 
 # Under torchrun every rank runs Hydra. Only the first gets an output folder.
-_NO_FOLDER = ["hydra.run.dir=."]
+_NO_FOLDER = "hydra.run.dir=."
 
 
 def main(argv: list[str]) -> int:
@@ -38,7 +38,7 @@ def main(argv: list[str]) -> int:
         if arguments.multirun:
             parser.error("every rank would run the whole sweep; use -m without torchrun")
         if os.environ["RANK"] != "0":
-            overrides += _NO_FOLDER
+            overrides.append(_NO_FOLDER)
     register_schemas()
     # Hydra reads sys.argv, and takes overrides only as one unbroken run.
     original, sys.argv = sys.argv, [sys.argv[0], *overrides, *flags]
@@ -63,6 +63,11 @@ def _task(raw: DictConfig) -> None:
     texts = {f"{name}.yaml": OmegaConf.to_yaml(config) for name, config in configs.items()}
     folder = JobFolder(Path(settings.runtime.output_dir), texts)
     overrides = cast(list[str], OmegaConf.to_container(settings.overrides.task))
+    if os.environ.get("RANK", "0") != "0" and _NO_FOLDER in (own := [*settings.overrides.hydra]):
+        # It still takes its settings from the checkpoints in the first rank's folder.
+        own.remove(_NO_FOLDER)
+        first = hydra.compose(settings.job.config_name, own + overrides, return_hydra_config=True)
+        folder.path = Path(first.hydra.run.dir).absolute()
     in_sweep = settings.mode != RunMode.RUN
     record = run_job(raw, folder, overrides, sweep.preload, in_sweep)
     if not in_sweep:

@@ -1,134 +1,178 @@
-"""Which tokens each rank trains on. The whole position in the data is one integer."""
+"""Which tokens each rank trains or evaluates on."""
 
-import hashlib
 import math
-from collections.abc import Iterable, Sequence
-from fractions import Fraction
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from tileweave_recipes.config import Config
 from tileweave_recipes.data.corpus import Source, open_corpus
+from tileweave_recipes.data.order import Cursor, mix, shares, shuffle
+from tileweave_recipes.data.sequences import Mark, Sequences, end_of, held_out_from
 from tileweave_recipes.data.tokenizers import UNSCORED
-from tileweave_recipes.trainers import NO_LABEL, Batch
+from tileweave_recipes.trainers import NO_LABEL, Batch, load_framework
 
 
-class Sequences:
-    """Cuts each source into sequences. Here all are for validation, and read once, in order."""
+class WholeCorpus:
+    """Every sequence of every source once, in order, for evaluation."""
 
-    def __init__(self, config: Config) -> None:
-        self._config = config
-        self.corpus = open_corpus(config.data)
-        length = config.train.seq_length
-        self._sizes = [math.ceil(_num_labels(source) / length) for source in self.corpus.sources]
-        self.num_validation_batches = math.ceil(sum(self._sizes) / config.train.global_batch_size)
+    def __init__(self, config: Config, sources: list[Source] | None = None) -> None:
+        self._config, self.sources = config, sources or open_corpus(config.data)
+        self.name = " and ".join(source.name for source in self.sources)
+        self._packs = (
+            config.data.pack
+            and any(source.num_chats for source in self.sources)
+            and load_framework(config.framework.name).packs_conversations(config)
+        )
+        self._divide()
+
+    def _divide(self) -> None:
+        self._training: list[Sequences] = []
+        self._held_out = [self._between(one, Mark(0, 0), end_of(one)) for one in self.sources]
+        self.num_validation_batches = self._num_batches(self._held_out)
 
     def validation(self, number: int, data_rank: int, device: torch.device) -> list[Batch]:
+        sizes = [*map(len, self._held_out)]
         places = self._share(number * self._config.train.global_batch_size, data_rank)
-        return self._load((mix(place, self._sizes) for place in places), device)
+        found = (mix(place, sizes) if place < sum(sizes) else None for place in places)
+        return self._load((self._held_out[at[0]].read(at[1]) if at else [] for at in found), device)
+
+    def remarks(self) -> Iterator[str]:
+        """What of the data is not used."""
+        for number, source in enumerate(self.sources):
+            left_out = source.entry.summary.left_out if source.entry else {}
+            for what, count in left_out.items():
+                yield f"{source.name}: left out of {count:,} record(s): {what}"
+            parts = [*self._training[number : number + 1], self._held_out[number]]
+            if count := sum(part.num_too_long for part in parts):
+                yield (
+                    f"{source.name}: {count:,} of {source.num_chats:,} conversations are longer "
+                    f"than train.seq_length={self._config.train.seq_length}, and are left out; the "
+                    f"longest needs {max(part.longest for part in parts) - 1}"
+                )
+
+    def _between(self, source: Source, start: Mark, stop: Mark) -> Sequences:
+        return Sequences(source, start, stop, self._config, self._packs)
+
+    def _num_batches(self, parts: list[Sequences]) -> int:
+        return math.ceil(sum(map(len, parts)) / self._config.train.global_batch_size)
 
     def _share(self, position: int, data_rank: int) -> range:
         size = self._config.train.global_batch_size // self._config.layout.num_data_ranks
         return range(position + data_rank * size, position + (data_rank + 1) * size)
 
-    def _load(self, sequences: Iterable[tuple[int, int]], device: torch.device) -> list[Batch]:
-        rows = torch.from_numpy(np.stack([self._read(*where) for where in sequences])).to(device)
-        tokens = rows[:, :-1] & ~UNSCORED
-        labels = rows[:, 1:].masked_fill(rows[:, 1:] >= UNSCORED, NO_LABEL).contiguous()
-        size = self._config.train.micro_batch_size
-        return list(map(Batch, tokens.split(size), labels.split(size)))
+    def _load(self, sequences: Iterable[list[np.ndarray]], device: torch.device) -> list[Batch]:
+        train = self._config.train
+        joined = np.stack([_join(runs, train.seq_length + 1) for runs in sequences])
+        batches = []
+        for part in torch.from_numpy(joined).split(train.micro_batch_size):
+            rows, positions = part[:, 0].to(device), part[:, 1, :-1]
+            labels = rows[:, 1:].masked_fill(rows[:, 1:] >= UNSCORED, NO_LABEL).contiguous()
+            batches.append(batch := Batch(rows[:, :-1] & ~UNSCORED, labels))
+            if (positions[:, 1:] == 0).any():
+                batch.positions = positions.contiguous()
+        return batches
 
-    def _read(self, source: int, sequence: int) -> np.ndarray:
-        """Padded where it runs past the end of the source."""
-        length, vocab_size = self._config.train.seq_length, self._config.model.vocab_size
-        _, start, stop = self.corpus.sources[source]
-        start += sequence * length
-        row = self.corpus.read(start, min(length + 1, stop - start))
-        ids = row & ~UNSCORED
-        if (outside := np.flatnonzero((ids < 0) | (ids >= vocab_size))).size:
-            raise ValueError(
-                f"{self.corpus.locate(start + outside[0])}: id {row[outside[0]]} is "
-                f"outside the vocabulary of {vocab_size}; set model.vocab_size, or data.tokenizer "
-                "to the one that made the file"
+
+class Batches(WholeCorpus):
+    """Holds out the end of each source, and shuffles the rest anew in each epoch."""
+
+    def _divide(self) -> None:
+        fraction, length = self._config.data.validation_fraction, self._config.train.seq_length
+        marks = [held_out_from(source, fraction, length) for source in self.sources]
+        self.seek(0, marks, [Cursor() for _ in marks])
+
+    def seek(self, position: int, marks: Sequence[Mark], cursors: Sequence[Cursor]) -> None:
+        """`position` is the place in the blend, and `marks` are where held-out parts begin."""
+        self.position, self.cursors = position, [*map(replace, cursors)]
+        if [*marks] == getattr(self, "marks", None):
+            return
+        self.marks: list[Mark] = [*marks]
+        self._training, self._held_out = [], []
+        for source, mark in zip(self.sources, marks, strict=True):
+            end = end_of(source)
+            if (rest := end.label - mark.label) >= (length := self._config.train.seq_length):
+                end = end._replace(label=end.label - rest % length)
+            self._training.append(self._between(source, Mark(0, 0), mark))
+            holds_out = self._config.data.validation_fraction > 0
+            self._held_out.append(self._between(source, mark, end if holds_out else mark))
+        self.num_held_out = sum(map(len, self._held_out))
+        self.sizes = [*map(len, self._training)]
+        available = self._num_batches(self._held_out)
+        self.num_validation_batches = min(self._config.train.validation_batches, available)
+
+    def check_size(self) -> None:
+        """Text must fill a batch. A few conversations may come more than once in one."""
+        train, fraction = self._config.train, self._config.data.validation_fraction
+
+        def too_short(name: str, num_tokens: int, wanted: int, unit: str) -> ValueError:
+            needed = math.ceil(wanted / (1 - fraction)) * train.seq_length + 1
+            return ValueError(
+                f"{name} is too short: it ends after {num_tokens} tokens, and one {unit} with its "
+                f"validation share needs {needed}; add text, or lower train.seq_length="
+                f"{train.seq_length}" + f" or train.global_batch_size={wanted}" * (wanted > 1)
             )
-        return np.concatenate([row, np.full(length + 1 - len(row), UNSCORED)])
 
+        has_chats = any(source.num_chats for source in self.sources)
+        if sum(self.sizes) < train.global_batch_size and not has_chats:
+            num_tokens = sum(source.num_tokens for source in self.sources)
+            raise too_short(self.name, num_tokens, train.global_batch_size, "batch")
+        for source, sequences in zip(self.sources, self._training, strict=True):
+            if not sequences and source.num_chats:
+                raise ValueError(
+                    f"no conversation of {source.name} fits in train.seq_length="
+                    f"{train.seq_length}; the longest needs {sequences.longest - 1}"
+                )
+            if not sequences:
+                raise too_short(source.name, source.num_tokens, 1, "sequence")
+            sequences.read(0)
 
-class Batches(Sequences):
-    """Holds out each source's last sequences, and shuffles its others anew each time round."""
+    def training(self, data_rank: int, device: torch.device) -> list[Batch]:
+        """A rank's part of the next step."""
+        weights, seed = self._config.data.weights or self.sizes, self._config.train.seed
+        stop = self.position + self._config.train.global_batch_size
 
-    def __init__(self, config: Config) -> None:
-        super().__init__(config)
-        train, fraction = config.train, config.data.validation_fraction
-        sizes = [_num_labels(source) // train.seq_length for source in self.corpus.sources]
-        self._held_out = [math.ceil(size * fraction) for size in sizes]
-        self._training = [size - held for size, held in zip(sizes, self._held_out, strict=True)]
-        self.num_held_out, self.num_training = sum(self._held_out), sum(self._training)
-        available = math.ceil(self.num_held_out / train.global_batch_size)
-        self.num_validation_batches = min(train.validation_batches, available)
-        whole = Source(self.corpus.name, 0, len(self.corpus))
-        self._require(whole, self.num_training, train.global_batch_size, "batch")
-        for number, source in enumerate(self.corpus.sources):
-            self._require(source, self._training[number], 1, "sequence")
-            self._read(number, 0)
+        def skip_to(place: int) -> None:
+            counts = zip(shares(place, weights), shares(self.position, weights), strict=True)
+            for cursor, size, (after, before) in zip(self.cursors, self.sizes, counts, strict=True):
+                cursor.skip(after - before, size, seed)
+            self.position = place
 
-    def training(self, position: int, data_rank: int, device: torch.device) -> list[Batch]:
-        """A rank's part of the step that follows `position` sequences."""
-
-        def find(place: int) -> tuple[int, int]:
-            source, drawn = mix(place, self._config.data.weights or self._training)
-            epoch, index = divmod(drawn, size := self._training[source])
-            return source, shuffle(index, size, f"{self._config.train.seed}/{epoch}")
-
-        return self._load(map(find, self._share(position, data_rank)), device)
+        skip_to((places := self._share(self.position, data_rank)).start)
+        sequences = []
+        for source, _ in (mix(place, weights) for place in places):
+            index = self.cursors[source].draw(self.sizes[source], seed)
+            sequences.append(self._training[source].read(index))
+        self.position = places.stop
+        skip_to(stop)
+        return self._load(sequences, device)
 
     def validation(self, number: int, data_rank: int, device: torch.device) -> list[Batch]:
-        def find(place: int) -> tuple[int, int]:
-            source, drawn = mix(place, self._config.data.weights or self._held_out)
-            size = self._held_out[source]
-            return source, self._training[source] + shuffle(drawn % size, size, "held out")
+        """With weights, a source that runs out comes again. Without, each sequence comes once."""
+        sizes, given = [*map(len, self._held_out)], self._config.data.weights
+        weights = [w * bool(size) for w, size in zip(given or sizes, sizes, strict=True)]
+
+        def read(place: int) -> list[np.ndarray]:
+            if not any(weights) or (not given and place >= self.num_held_out):
+                return []
+            source, drawn = mix(place, weights)
+            index = shuffle(drawn % sizes[source], sizes[source], "held out")
+            return self._held_out[source].read(index)
 
         places = self._share(number * self._config.train.global_batch_size, data_rank)
-        return self._load(map(find, places), device)
-
-    def _require(self, source: Source, present: int, wanted: int, unit: str) -> None:
-        train, fraction = self._config.train, self._config.data.validation_fraction
-        if present < wanted:
-            needed = math.ceil(wanted / (1 - fraction)) * train.seq_length + 1
-            raise ValueError(
-                f"{source.name} is too short: it ends after {source.stop - source.start} tokens, "
-                f"and one {unit} with its validation share needs {needed}; add text, or lower "
-                f"train.seq_length={train.seq_length}"
-                + f" or train.global_batch_size={wanted}"
-                * (wanted > 1)
-            )
+        return self._load(map(read, places), device)
 
 
-def _num_labels(source: Source) -> int:
-    return max(source.stop - source.start - 1, 0)
+def _join(runs: list[np.ndarray], length: int) -> np.ndarray:
+    """[2, length]: the ids, and each one's position in its run.
 
-
-def mix(place: int, weights: Sequence[float]) -> tuple[int, int]:
-    """Which source has this place of an even blend, and how many earlier places it had."""
-    left = sum(map(Fraction, weights))
-    for source, weight in enumerate(map(Fraction, weights[:-1])):
-        had = place * weight // left
-        if (place + 1) * weight // left > had:
-            return source, had
-        place, left = place - had, left - weight
-    return len(weights) - 1, place
-
-
-def shuffle(index: int, size: int, key: str) -> int:
-    """Entry `index` of a permutation of range(size) that is never stored: a Feistel network."""
-    half = (size.bit_length() + 1) // 2
-    mask = (1 << half) - 1
-    while True:
-        left, right = index >> half, index & mask
-        for stage in range(4):
-            digest = hashlib.blake2b(f"{key}/{stage}/{right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ int.from_bytes(digest) & mask
-        index = left << half | right
-        if index < size:
-            return index
+    The padding repeats the runs without a loss, so that the routers see ordinary tokens.
+    """
+    runs = runs or [np.zeros(1, np.int64)]
+    ids, positions = np.concatenate(runs), np.concatenate([np.arange(len(run)) for run in runs])
+    ids = np.where(positions == 0, ids | UNSCORED, ids)
+    padded = np.resize(ids, length)
+    padded[len(ids) :] |= UNSCORED
+    return np.stack([padded, np.resize(positions, length) if runs[1:] else np.arange(length)])

@@ -1,7 +1,9 @@
 """Flat files of token ids, and Megatron's `.idx` files that describe them."""
 
+import os
 import struct
-from dataclasses import dataclass
+import weakref
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -12,17 +14,30 @@ _MAGIC = b"MMIDIDX\0\0"
 _DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-@dataclass(frozen=True)
 class TokenFile:
-    path: Path
-    dtype: np.dtype
+    """A `pinned` one stays open, so that it can be read after another job has deleted it."""
+
+    def __init__(self, path: Path, dtype: np.dtype, pinned: bool = False) -> None:
+        self.path, self.dtype = path, dtype
+        self._length = path.stat().st_size // dtype.itemsize
+        self._stream = path.open("rb", buffering=0) if pinned else None
+        if self._stream:
+            weakref.finalize(self, self._stream.close)
+
+    def __reduce__(self) -> tuple[type, tuple[Path, np.dtype, bool]]:
+        return TokenFile, (self.path, self.dtype, self._stream is not None)
 
     def __len__(self) -> int:
-        return self.path.stat().st_size // self.dtype.itemsize
+        return self._length
 
     def read(self, start: int, count: int) -> np.ndarray:
         # Read, not mapped: mapped pages would count towards a rank's memory.
-        return np.fromfile(self.path, self.dtype, count, offset=start * self.dtype.itemsize)
+        size = self.dtype.itemsize
+        with nullcontext(self._stream) if self._stream else self.path.open("rb") as stream:
+            data = os.pread(stream.fileno(), count * size, start * size)
+        if len(data) < count * size:
+            raise ValueError(f"{self.path} was cut short while the job was reading it")
+        return np.frombuffer(data, self.dtype).astype(np.int64)
 
 
 def open_indexed(prefix: Path) -> TokenFile:

@@ -35,7 +35,9 @@ def estimate(config: Config, ranks_per_host: int | None = None) -> Estimate:
     sliced, copied, experts = _parameters(model, range(model.num_layers))
     ends = model.vocab_size * model.hidden_size * (1 if model.tie_embeddings else 2)
     dense = ends + model.hidden_size + sliced + copied
-    use = load_framework(config.framework.name).memory_use(config)
+    framework = load_framework(config.framework.name)
+    dense, experts = framework.count_parameters(config) or (dense, experts)
+    use = framework.memory_use(config)
     token = Activations(config, use, place(config, ranks_per_host).transport)
     # A stage holds a micro-batch for itself and for each stage after it.
     stages = (
@@ -52,6 +54,8 @@ def estimate(config: Config, ranks_per_host: int | None = None) -> Estimate:
 def rank_parameters(config: Config, stage: range) -> tuple[float, float]:
     """What one rank of a stage computes with: the dense parameters, and the routed experts'."""
     model, layout = config.model, config.layout
+    if counts := load_framework(config.framework.name).count_parameters(config):
+        return counts[0] / layout.tp / layout.pp, counts[1] / layout.ep / layout.tp / layout.pp
     sliced, copied, routed = _parameters(model, stage)
     num_ends = (stage.start == 0) + (stage.stop == model.num_layers)
     tables = min(num_ends, 1 if model.tie_embeddings else 2) * model.vocab_size * model.hidden_size

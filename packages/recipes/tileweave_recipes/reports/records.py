@@ -14,7 +14,7 @@ _VERSION = 2  # Version 1 had no `settings_since`.
 
 CARRY_ON_KEYS = frozenset(
     {"train.steps", "train.validate_every", "train.tensorboard", "train.timeout_seconds"}
-    | {"checkpoint.every", "checkpoint.keep", "checkpoint.at_end"}
+    | {"checkpoint.every", "checkpoint.keep", "checkpoint.at_end", "data.accept_changes"}
 )
 """A job that is repeated with other values of these is still the same job."""
 

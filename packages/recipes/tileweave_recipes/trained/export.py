@@ -1,6 +1,7 @@
 """Writes a trained model and its tokenizer as a Hugging Face folder."""
 
 import json
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -13,11 +14,16 @@ from tileweave_recipes.machine.versions import missing_extra
 from tileweave_recipes.planning.estimate import estimate, format_bytes
 from tileweave_recipes.trained.run import Run
 from tileweave_recipes.trainers import load_framework
+from tileweave_recipes.trainers.huggingface.original import Original
+from tileweave_recipes.trainers.huggingface.stops import add_stops
 from tileweave_recipes.training.checkpoints import naming_failure
 from tileweave_recipes.training.folder import hold
 
 _SCRATCH = ".export.partial"
 _MOVING = "moving.txt"  # In the scratch folder: the names that may have left it.
+_SAMPLE = "A sample, with 1234 in Köln.\n\n  The end"
+
+_logger = logging.getLogger(__name__)
 
 
 def export(run: Run, target: Path) -> str:
@@ -39,7 +45,16 @@ def export(run: Run, target: Path) -> str:
         (tokenizer := tokenizers.for_transformers(config.data.tokenizer)).save_pretrained(partial)
         if not config.model.pretrained:
             _name_special_tokens(partial, tokenizer)
-    [kind] = json.loads((target / "config.json").read_bytes())["architectures"]
+        elif run.source and not run.state.pretrained:
+            _complete_old_export(partial, run.source)
+        if tokenizers.load(str(partial)).encode(_SAMPLE) != tokenizer.encode(_SAMPLE):
+            _logger.warning(
+                "AutoTokenizer forces another class on this type of model, which gives other ids; "
+                "load the tokenizer with %s",
+                type(tokenizer).__name__,
+            )
+        add_stops(partial, run.taught_stops())
+    kind = json.loads((target / "config.json").read_bytes())["architectures"][0]
     return f"wrote {run.checkpoint.name} to {target}, for transformers.{kind}"
 
 
@@ -83,6 +98,22 @@ def _filling(target: Path) -> Iterator[Path]:
                 target.rmdir()
             raise
         shutil.rmtree(partial.parent)
+
+
+def _complete_old_export(folder: Path, name: str) -> None:
+    """Before version 3, a checkpoint had only the tensors of the model's text part."""
+    try:
+        original = Original(name)
+    except (ValueError, OSError):
+        _logger.warning("%s is gone, so the export has only what the checkpoint holds", name)
+        return
+    trained = Original(str(folder))
+    if trained.tensors.keys() < original.tensors.keys() and not original.is_quantised:
+        for path in [*folder.glob("model*.safetensors*")]:
+            path.unlink()  # They stay mapped.
+        original.write_over(
+            trained.tensors, folder, json.loads(trained.files["config.json"])["dtype"]
+        )
 
 
 def _name_special_tokens(folder: Path, tokenizer: Any) -> None:

@@ -2,31 +2,29 @@
 
 import copy
 import math
-import os
 import shlex
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-import yaml
 from hydra.core.config_store import ConfigStore
 
 from tileweave_recipes.compose import compose
 from tileweave_recipes.config import BYTES, Config, DataConfig
+from tileweave_recipes.data import tokenizers
 from tileweave_recipes.data.corpus import is_tokenized
-from tileweave_recipes.reports import outputs
 from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.reports.report import find_jobs
 from tileweave_recipes.trainers import Model, load_framework
-from tileweave_recipes.training import checkpoints, ranks
+from tileweave_recipes.training import checkpoints, ranks, resume
 from tileweave_recipes.training.preflight import Machine, prepare
 
 _FREE_GROUPS = ("data.", "layout", "kernels")
 _FREE_TRAIN = ("device", "dtype", "seq_length", "global_batch_size", "micro_batch_size")
 _FREE_KEYS = [f"train.{key}" for key in (*_FREE_TRAIN, "validation_batches", "timeout_seconds")]
+_FREE_KEYS += ["model.pretrained"]  # Of an adapter.
 
 
 @dataclass
@@ -36,6 +34,7 @@ class Run:
     config: Config
     changed: set[str]  # The keys that were overridden.
     own_data: DataConfig
+    source: str | None  # The `model.pretrained` that it began with.
 
     @classmethod
     def open(cls, path: Path, overrides: Sequence[str], loads: bool = True) -> "Run":
@@ -50,11 +49,14 @@ class Run:
         checkpoint, job = _find(path.expanduser().absolute())
         state = _open(checkpoint, thorough=False)
         try:
-            saved = _settings(state.config, checkpoint, job)
+            settings = resume.saved_settings(checkpoint, state, job)
+            saved = _for_use(settings, checkpoint, job)
             own_data = DataConfig(**saved["data"])
             kernels = "stock" if state.config["kernels"]["backend"] == "stock" else "auto"
         except (KeyError, TypeError, AttributeError) as error:
             raise ValueError(f"{checkpoint} is damaged: its state.json lacks {error}") from error
+        if "model.pretrained" in changed and not saved["framework"].get("lora_rank"):
+            raise ValueError("model.pretrained cannot be set for a run that is not an adapter's")
         if "data.path" in changed:
             saved["data"].update(path=None, weights=None)
         ConfigStore.instance().store("_run", saved, "recipe", package="_global_")
@@ -68,7 +70,7 @@ class Run:
             config.train.micro_batch_size = math.gcd(
                 state.config["train"]["micro_batch_size"], share
             )
-        return cls(checkpoint, state, config, changed, own_data)
+        return cls(checkpoint, state, config, changed, own_data, settings["model"]["pretrained"])
 
     @property
     def folder(self) -> Path:
@@ -78,6 +80,18 @@ class Run:
         """Reads every file."""
         if ranks.is_first():
             _open(self.checkpoint, thorough=True)
+            if getattr(self.config.framework, "lora_rank", 0):
+                resume.check_pretrained(self.config, self.state)
+
+    def taught_stops(self) -> set[int]:
+        """Checkpoints before version 3 do not list them, so the tokenizer is asked."""
+        name = self.config.data.tokenizer
+        if self.state.sources and "data.tokenizer" not in self.changed:
+            return self.state.stops
+        stops = {*tokenizers.end_of_text(name)}
+        if tokenizers.has_template(name) and (stop := tokenizers.load_template(name).stop):
+            stops.add(tokenizers.load(name).convert_tokens_to_ids(stop))
+        return stops
 
     def require_tokenizer(self) -> None:
         is_named = self.config.data.tokenizer != BYTES or "data.tokenizer" in self.changed
@@ -104,49 +118,33 @@ def _find(path: Path) -> tuple[Path, Path]:
     """The newest checkpoint, and its job's folder."""
     if not path.is_dir():
         raise ValueError(f"{path} is not a folder; name a job's folder, or one of its checkpoints")
-    record, root = JobRecord.find(path), path
-    if record and record.config and (elsewhere := record.config["checkpoint"]["dir"]):
-        root = Path(_as_then(elsewhere, path)).expanduser()
-    if found := checkpoints.find_newest(root):
+    record = JobRecord.find(path)
+    if found := checkpoints.find_newest(path):
         return found, path if record else found.parent.parent
     if jobs := [job for job in find_jobs(path) if checkpoints.find_newest(job)]:
         raise ValueError(f"{path} is not one job's folder; name one, such as {jobs[-1]}")
     ending = f"; its job.json says {record.status!r}" if record else ""
+    root = checkpoints.recorded_dir(path) or path
     raise ValueError(f"there is no complete checkpoint in {root}{ending}")
 
 
-def _settings(config: Any, checkpoint: Path, job: Path) -> dict[str, Any]:
-    saved = {key: copy.copy(config[key]) for key in ("framework", "model", "data", "train")}
+def _for_use(settings: dict[str, Any], checkpoint: Path, job: Path) -> dict[str, Any]:
+    saved = {key: copy.copy(settings[key]) for key in ("framework", "model", "data", "train")}
     name, data = saved["framework"]["name"], saved["data"]
     framework = load_framework(name)
     for key in framework.machine_settings:
         saved["framework"].pop(key, None)
     saved["train"].update(device="auto", micro_batch_size=1, recompute=False)
 
-    paths = data["path"] if isinstance(data["path"], list) else [data["path"]]
-    data["path"] = [_as_then(path, job) for path in paths]
-    if data["tokenizer"] != BYTES:
-        data["tokenizer"] = _as_then(data["tokenizer"], job)
-    cache = Path(_as_then(data["cache_dir"] or "", job)).expanduser().resolve()
+    cache = Path(data["cache_dir"] or "").expanduser().resolve()
     is_usable = data["cache_dir"] and cache.is_dir() and not cache.is_relative_to(job.resolve())
     data["cache_dir"] = str(cache) if is_usable else None
 
     if saved["model"]["pretrained"] and framework.pretrained_copy:
         if not (kept := checkpoint / name / framework.pretrained_copy).is_dir():
             raise ValueError(f"{kept} is missing; if it was moved, put it back or link to it")
-        is_adapter = (kept / "adapter_config.json").exists()  # It needs the model that it adapts.
-        base = _as_then(saved["model"]["pretrained"], job)
-        saved["model"]["pretrained"] = base if is_adapter else str(kept)
+        if not (kept / "adapter_config.json").exists():  # That needs the model that it adapts.
+            saved["model"]["pretrained"] = str(kept)
         if data["tokenizer"] != BYTES:
             data["tokenizer"] = str(kept)
     return saved
-
-
-def _as_then(setting: Any, job: Path) -> Any:
-    """A relative path meant one from where the job was started."""
-    with suppress(OSError, ValueError, LookupError, TypeError, yaml.YAMLError):
-        hydra = yaml.safe_load((job / outputs.HYDRA / "hydra.yaml").read_bytes())["hydra"]
-        path = os.path.join(hydra["runtime"]["cwd"], str(setting))
-        if setting and (os.path.exists(path) or os.path.exists(f"{path}.idx")):
-            return path
-    return setting

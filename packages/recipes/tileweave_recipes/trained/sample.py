@@ -1,8 +1,9 @@
-"""Continues a text. Each token takes a forward over the last `train.seq_length` before it."""
+"""Continues a text, as transformers' `generate` does."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Iterator
 from contextlib import closing
+from itertools import takewhile
 from typing import NamedTuple
 
 import torch
@@ -10,9 +11,12 @@ import torch.distributed as dist
 from tqdm import trange
 
 from tileweave_recipes.config import BYTES, Config
-from tileweave_recipes.data import text, tokenizers
+from tileweave_recipes.data import tokenizers
+from tileweave_recipes.data.records import clean
 from tileweave_recipes.trained.run import Run
 from tileweave_recipes.trainers import Predictor
+from tileweave_recipes.trainers.huggingface.source import read_generation_config
+from tileweave_recipes.trainers.huggingface.stops import as_list
 from tileweave_recipes.training import ranks
 
 _logger = logging.getLogger(__name__)
@@ -29,28 +33,19 @@ class Request(NamedTuple):
 def sample(run: Run, request: Request) -> str:
     """The prompt and what follows it, or in a chat the answer alone."""
     run.require_tokenizer()
-    name, length = run.config.data.tokenizer, run.config.train.seq_length
-    ids, ends = _encode(text.clean(request.prompt, "--prompt"), request.chat, name)
-    if len(ids) > length:
+    config, name = run.config, run.config.data.tokenizer
+    prompt, stops = clean(request.prompt, "--prompt"), run.taught_stops()
+    if request.chat:
+        turn = [{"role": "user", "content": prompt}]
+        tokenizer = tokenizers.load_template(name).tokenizer
+        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
+    else:
+        ids = tokenizers.encode_prompt(prompt, name)
+    if len(ids) > (length := config.train.seq_length) and not config.model.pretrained:
         _logger.warning("only the prompt's last train.seq_length=%d tokens are read", length)
     run.verify()
-    new = ranks.run(run.config, _on_rank, run, request, ids, ends, tokenizers.vocab_size(name))
-    return tokenizers.decode(ids + new if request.prompt and not request.chat else new, name)
-
-
-def _encode(prompt: str, chat: bool, name: str) -> tuple[list[int], Collection[int]]:
-    """Also the tokens that end a sample. With no prompt, it begins as a document does."""
-    if chat:
-        tokenizer = tokenizers.load_for_chat(name, "--chat")
-        turn = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(turn, add_generation_prompt=True)["input_ids"]
-        return ids, tokenizer.all_special_ids
-    if name == BYTES:
-        return [*(prompt or "\n").encode()], ()
-    ends = tokenizers.encode_text(text.END_OF_DOCUMENT, name)
-    if not (ids := tokenizers.encode_text(prompt, name) or ends):
-        raise ValueError(f"--prompt is empty, and data.tokenizer={name} has no end-of-text token")
-    return ids, ends
+    new = ranks.run(config, _on_rank, run, request, ids, stops, tokenizers.vocab_size(name))
+    return tokenizers.decode(ids + new if prompt and not request.chat else new, name)
 
 
 def _on_rank(
@@ -59,29 +54,61 @@ def _on_rank(
     run: Run,
     request: Request,
     prompt: list[int],
-    ends: Collection[int],
+    taught: set[int],
     num_known: int,
 ) -> list[int]:
-    """The last rank chooses. It is in the last pipeline stage."""
-    ids, chooser = [*prompt], dist.get_world_size() - 1
-    generator = torch.Generator().manual_seed(request.seed)
+    """The new tokens, without the one that it stopped at."""
+    settings = read_generation_config(config.model.pretrained) if config.model.pretrained else None
+    stops = taught | {*as_list(settings and settings.eos_token_id)}
     with closing(run.load(device)) as model:
         if not isinstance(model, Predictor):
             raise ValueError(f"framework={config.framework.name} gives no logits to sample from")
-        for _ in trange(request.max_tokens, disable=dist.get_rank() > 0, delay=5, leave=False):
-            window = ids[-config.train.seq_length :]
-            padding = [0] * (-len(window) % config.layout.tp)
-            logits = model.logits(torch.tensor([window + padding], device=device))
-            token = torch.zeros(1, dtype=torch.int64, device=device)
-            if logits is not None:
-                scores = logits[0, len(window) - 1, :num_known].cpu().double()
-                if request.temperature:
-                    chances = ((scores - scores.max()) / request.temperature).softmax(0)
-                    token[0] = torch.multinomial(chances, 1, generator=generator).item()
-                else:
-                    token[0] = scores.argmax().item()
-            dist.broadcast(token, chooser)
-            if int(token) in ends:
-                break
-            ids.append(int(token))
-    return ids[len(prompt) :]
+        torch.manual_seed(request.seed)
+        if generate := request.max_tokens and getattr(model, "generate", None):
+            is_bytes = config.data.tokenizer == BYTES
+            new = generate(
+                torch.tensor([prompt], device=device),
+                max_new_tokens=request.max_tokens,
+                eos_token_id=sorted(stops) or None,
+                do_sample=request.temperature > 0,
+                **{"temperature": request.temperature} if request.temperature else {},
+                **{"suppress_tokens": [*range(num_known, config.model.vocab_size)]}
+                if is_bytes
+                else {},
+            )[0, len(prompt) :].tolist()
+            return [*takewhile(lambda token: token not in stops, new)]
+        penalty = getattr(settings, "repetition_penalty", None) or 1.0
+        draws = _draw(model, device, config, request, prompt, num_known, penalty)
+        return [*takewhile(lambda token: token not in stops, draws)]
+
+
+def _draw(
+    model: Predictor,
+    device: torch.device,
+    config: Config,
+    request: Request,
+    prompt: list[int],
+    num_known: int,
+    repetition_penalty: float,
+) -> Iterator[int]:
+    """Without a cache of keys and values. The last rank chooses, as it is in the last stage."""
+    ids, chooser = [*prompt], dist.get_world_size() - 1
+    generator = torch.Generator().manual_seed(request.seed)
+    for _ in trange(request.max_tokens, disable=dist.get_rank() > 0, delay=5, leave=False):
+        # A model from scratch has never seen a longer context.
+        window = ids if config.model.pretrained else ids[-config.train.seq_length :]
+        padding = [0] * (-len(window) % config.layout.tp)
+        logits = model.logits(torch.tensor([window + padding], device=device))
+        token = torch.zeros(1, dtype=torch.int64, device=device)
+        if logits is not None:
+            scores = logits[0, len(window) - 1, :num_known].cpu().double()
+            seen = scores[ids]
+            scores[ids] = seen.where(seen > 0, seen * repetition_penalty**2) / repetition_penalty
+            if request.temperature:
+                chances = ((scores - scores.max()) / request.temperature).softmax(0)
+                token[0] = torch.multinomial(chances, 1, generator=generator).item()
+            else:
+                token[0] = scores.argmax().item()
+        dist.broadcast(token, chooser)
+        ids.append(int(token))
+        yield ids[-1]

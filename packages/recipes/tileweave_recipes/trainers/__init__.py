@@ -30,11 +30,17 @@ NO_LABEL = -100
 """Marks a position that has no loss, as torch's cross-entropy expects."""
 
 
-class Batch(NamedTuple):
-    """Both are int64 [micro_batch_size, seq_length] on the rank's device."""
-
+class _Pair(NamedTuple):
     tokens: "torch.Tensor"
     labels: "torch.Tensor"  # Already shifted: labels[b, s] follows tokens[b, s]. Or NO_LABEL.
+
+
+class Batch(_Pair):
+    """Tokens and labels, both int64 [micro_batch_size, seq_length] on the rank's device."""
+
+    positions: "torch.Tensor | None" = None
+    """Each token's place in its conversation, on the host, where a row holds several. Only a
+    framework that `packs_conversations` gets such rows."""
 
 
 @dataclass(frozen=True)
@@ -157,9 +163,17 @@ class Framework(ABC):
     def check(self, config: Config) -> None:  # noqa: B027
         """Raises ValueError, before any rank starts, for what only this framework cannot run."""
 
+    def packs_conversations(self, config: Config) -> bool:
+        """Whether the model keeps apart the conversations that `Batch.positions` describes."""
+        return False
+
     def zero_stage(self, config: Config) -> int:
         """For memory estimates: 1 shards optimizer state, 2 gradients too, 3 weights too."""
         return 0
+
+    def count_parameters(self, config: Config) -> tuple[int, int] | None:
+        """The dense and the routed ones, of a model that `config.model` does not fully describe."""
+        return None
 
     def trained_share(self, config: Config) -> float:
         """For memory estimates: the fraction of the parameters that is not frozen."""

@@ -1,7 +1,7 @@
 """Checkpoint folders that are whole or absent, and which one a job starts from.
 
 step-00000050/
-    state.json      format version, step, data position, the job's config
+    state.json      format version, step, the place in each source, the job's config
     checksums.json  the size and checksum of every other file
     rng-<rank>.pt   torch's random state
     <framework>/    weights and optimizer, in the framework's own format
@@ -12,24 +12,28 @@ import os
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import yaml
 
 from tileweave_recipes.config import Config
 from tileweave_recipes.machine.files import NewerFormat, read_json, write_json
 from tileweave_recipes.machine.shell import spell
-from tileweave_recipes.reports.outputs import CHECKPOINTS
+from tileweave_recipes.reports.outputs import CHECKPOINTS, HYDRA
+from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.trainers import Trainer, framework_names, load_framework
+from tileweave_recipes.trainers.huggingface.stops import add_stops
 from tileweave_recipes.trainers.pickles import describe_error
 from tileweave_recipes.training import checksums
 
-_VERSION = 2  # Version 1's config had no router, stages or list of data.
+# Version 1's config had no router, stages or list of data. Version 2 had only `corpus` of the data.
+_VERSION = 3
 _STATE = "state.json"
 
 _logger = logging.getLogger(__name__)
@@ -39,8 +43,17 @@ _logger = logging.getLogger(__name__)
 class State:
     step: int
     position: int  # Sequences read so far.
-    corpus: str  # Its fingerprint.
     config: dict[str, Any]
+    sources: list[dict[str, Any]] = field(default_factory=list)  # Each is a `Bookmark`.
+    overrides: list[str] = field(default_factory=list)  # Of all the commands that led here.
+    cwd: str = ""  # What the config's relative paths start from.
+    pretrained: str = ""  # The digest of the weights that the run began with.
+    corpus: str = ""  # Before version 3, the fingerprint of all tokens.
+
+    @property
+    def stops(self) -> set[int]:
+        """The tokens at which the data has taught the model to stop."""
+        return {token for source in self.sources for token in source["stops"]}
 
 
 def checkpoint_dir(setting: str | None, job_folder: Path) -> Path:
@@ -77,8 +90,13 @@ def find_start(config: Config, job_folder: Path) -> Path | None:
                 f"checkpoint.resume={resume} would mix two runs in {root}, which already holds "
                 f"{start.name}; set checkpoint.dir to a new folder"
             )
-    if state:
-        changes = _changes(state, config, "model") + _changes(state, config, "framework", "name")
+    if start and state:
+        changes = _changes(state, config, "framework", "name")
+        saved_as = as_then(state.config["model"]["pretrained"], started_in(start, state))
+        if not (saved_as and config.model.pretrained):
+            changes += _changes(state, config, "model")
+        elif not state.pretrained and saved_as != config.model.pretrained:
+            changes += _changes(state, config, "model", "pretrained")
         if changes:
             raise ValueError(f"{start} holds another model: {'; '.join(changes)}")
     return start
@@ -99,6 +117,8 @@ def save(root: Path, state: State, trainer: Trainer, config: Config, device: tor
                 f"this node cannot see {partial}; put checkpoint.dir on shared storage"
             )
         trainer.save(partial / name)
+        if is_first and config.model.pretrained and (copy := load_framework(name).pretrained_copy):
+            add_stops(partial / name / copy, state.stops)
         torch.save(_random_state(device), partial / f"rng-{dist.get_rank()}.pt")
         dist.barrier()
         checksums.seal(partial)
@@ -128,7 +148,7 @@ def load(
             torch.set_rng_state(saved["cpu"])
             if device.type != "cpu" and device.type in saved:
                 torch.get_device_module(device).set_rng_state(saved[device.type], device)
-    for group in ("framework", "layout", "kernels", "data", "train"):
+    for group in ("framework", "model", "layout", "kernels", "data", "train"):
         for change in _changes(state, config, group):
             _logger.info("%s", change)
 
@@ -197,7 +217,35 @@ def find_newest(path: Path) -> Path | None:
     """`path` is a job's folder, a folder of checkpoints, or one checkpoint."""
     if (path / _STATE).is_file() or (path / checksums.FILE).is_file():
         return path
-    return next(reversed(list_checkpoints(path) or list_checkpoints(path / CHECKPOINTS)), None)
+    found = list_checkpoints(checkpoint_dir(recorded_dir(path), path)) or list_checkpoints(path)
+    return found[-1] if found else None
+
+
+def recorded_dir(job_folder: Path) -> str | None:
+    """The `checkpoint.dir` of the job that was last in this folder."""
+    record = JobRecord.find(job_folder)
+    setting = record and record.config and record.config["checkpoint"]["dir"]
+    return as_then(setting, _hydra_cwd(job_folder)) if setting else None
+
+
+def started_in(checkpoint: Path, state: State, job_folder: Path | None = None) -> str:
+    """The working folder of the job that saved a checkpoint, or nothing if that is unknown."""
+    return state.cwd or _hydra_cwd(job_folder or checkpoint.parent.parent)
+
+
+def as_then(setting: Any, cwd: str) -> Any:
+    """A relative path meant one from where the job was started."""
+    if setting is None or not cwd or cwd == os.getcwd():
+        return setting
+    path = os.path.join(cwd, str(setting))
+    return path if os.path.exists(path) or os.path.exists(f"{path}.idx") else setting
+
+
+def _hydra_cwd(job_folder: Path) -> str:
+    with suppress(OSError, LookupError, TypeError, yaml.YAMLError):
+        hydra = yaml.safe_load((job_folder / HYDRA / "hydra.yaml").read_bytes())["hydra"]
+        return hydra["runtime"]["cwd"]
+    return ""
 
 
 def _changes(state: State, config: Config, group: str, only: str | None = None) -> list[str]:

@@ -18,13 +18,14 @@ from tqdm.contrib.logging import logging_redirect_tqdm
 
 from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches
+from tileweave_recipes.data.preview import preview
 from tileweave_recipes.machine import signals
 from tileweave_recipes.machine.shell import spell
 from tileweave_recipes.planning.estimate import describe, estimate
 from tileweave_recipes.reports import outputs
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
-from tileweave_recipes.training import checkpoints, loop, ranks
+from tileweave_recipes.training import bookmarks, checkpoints, loop, ranks, resume
 from tileweave_recipes.training.folder import JobFolder, hold
 from tileweave_recipes.training.preflight import Machine, prepare
 
@@ -71,12 +72,14 @@ class _Job:
         record = self.record
         if self.is_first:
             self._enter(in_sweep)
-        config = prepare(raw, self.machine)
+        config = prepare(
+            resume.inherit(raw, record.overrides, self.path, self.machine), self.machine
+        )
         if config.dry_run:
+            if self.is_first:
+                print(describe(config), "", *preview(config.data), sep="\n", flush=True)
             record.status, record.config = "dry run", asdict(config)
             record.estimated_bytes = estimate(config).total_bytes
-            if self.is_first:
-                print(describe(config), flush=True)
             return
         batches = Batches(config)
         if self.is_first:
@@ -108,12 +111,18 @@ class _Job:
 
     def _begin(self, config: Config, batches: Batches) -> None:
         """What only the first process does before the ranks train."""
-        checkpoints.find_start(config, self.path)
+        # Files are hashed now, because a save that a signal asks for must be quick.
+        bookmarks.make_bookmarks(batches, config)
+        resume.pretrained_digest(config)
+        if start := checkpoints.find_start(config, self.path):
+            resume.check_pretrained(config, state := checkpoints.read_state(start))
+            place = bookmarks.find_place(batches, config, state)
+            batches.seek(place.position, place.marks, place.cursors)
+        batches.check_size()
         read_metrics(self.path)
         root = checkpoints.checkpoint_dir(config.checkpoint.dir, self.path)
         if config.checkpoint.dir and root.resolve() != self.path.resolve():
             self.stack.enter_context(hold(root, "checkpoint.dir"))
-        batches.corpus.fingerprint()  # Now, because a save that a signal asks for must be quick.
         self._open_log()
         self.folder.end(replace(self.record, config=asdict(config)))
         layout = config.layout
@@ -121,8 +130,10 @@ class _Job:
             f"{config.framework.name} with kernels={config.kernels.backend} on {layout.num_ranks} "
             f"{config.train.device} rank(s): ep {layout.ep}, tp {layout.tp}, pp {layout.pp}, "
             f"dp {layout.dp}; {estimate(config).num_parameters:,} parameters; "
-            f"{len(batches.corpus):,} tokens of {batches.corpus.name}"
+            f"{sum(source.num_tokens for source in batches.sources):,} tokens of {batches.name}"
         )
+        for remark in batches.remarks():
+            _logger.warning("%s", remark)
         _logger.info("writing to %s", self.path)
 
     def note_failure(self, error: Exception) -> None:
@@ -182,7 +193,9 @@ def _train_rank(
         if is_first:
             logger.addHandler(_log_file(folder.path))
     with logging_redirect_tqdm(loggers):
-        return loop.train(config, folder.path, device, batches, partial(folder.begin, record))
+        return loop.train(
+            config, folder.path, device, batches, partial(folder.begin, record), record.overrides
+        )
 
 
 def _log_file(folder: Path) -> logging.Handler:

@@ -3,10 +3,11 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ from tileweave_recipes.machine import signals
 from tileweave_recipes.machine.devices import claim_device, peak_memory
 from tileweave_recipes.reports import metrics
 from tileweave_recipes.trainers import StepResult, Trainer, load_framework
-from tileweave_recipes.training import checkpoints, losses
+from tileweave_recipes.training import bookmarks, checkpoints, losses, resume
 
 _logger = logging.getLogger(__name__)
 
@@ -39,6 +40,7 @@ def train(
     device: torch.device | None = None,
     batches: Batches | None = None,
     on_start: Callable[[Path | None, int], None] | None = None,
+    overrides: Sequence[str] = (),
 ) -> int | None:
     """Trains on the default process group. Returns the signal that ended it early, if one did.
 
@@ -59,9 +61,10 @@ def train(
         tileweave.use_tile_table(config.kernels.tile_table)
     torch.manual_seed(config.train.seed)
     with closing(load_framework(config.framework.name).build(config, device)) as trainer:
-        run = _Run(config, folder, device, batches, trainer)
+        run = _Run(config, folder, device, batches, trainer, overrides)
         if start and state:
             run.resume(start, state)
+        batches.check_size()
         if on_start and dist.get_rank() == 0:
             on_start(start, run.step)
         return run.finish()
@@ -69,18 +72,37 @@ def train(
 
 class _Run:
     def __init__(
-        self, config: Config, folder: Path, device: torch.device, batches: Batches, trainer: Trainer
+        self,
+        config: Config,
+        folder: Path,
+        device: torch.device,
+        batches: Batches,
+        trainer: Trainer,
+        overrides: Sequence[str],
     ) -> None:
         self.config, self.folder, self.device = config, folder, device
         self.batches, self.trainer = batches, trainer
-        self.step = self.position = 0
+        self.step, self.overrides = 0, [*overrides]
+        self.unused_sources: list[dict[str, Any]] = []
+        self.pretrained = resume.pretrained_digest(config) if dist.get_rank() == 0 else ""
         self.received: list[int] = []
 
     def resume(self, checkpoint: Path, state: checkpoints.State) -> None:
         checkpoints.load(checkpoint, state, self.trainer, self.config, self.device)
-        self.step, self.position = state.step, state.position
-        if dist.get_rank() == 0 and not self.batches.corpus.matches(state.corpus):
-            _logger.warning("the corpus is not the one that this checkpoint was trained on")
+        # One rank reads the files to know them again.
+        found: list[Any] = [
+            dist.get_rank() or bookmarks.find_place(self.batches, self.config, state)
+        ]
+        dist.broadcast_object_list(found)
+        place, train = found[0], self.config.train
+        self.batches.seek(place.position, place.marks, place.cursors)
+        self.step, self.unused_sources = state.step, place.unused
+        earlier = resume.earlier_overrides(checkpoint, state)
+        self.overrides = resume.joined_overrides(earlier, self.overrides)
+        for remark in place.remarks:
+            _logger.warning("%s", remark)
+        if train.schedule != "constant" and train.decay_steps not in (None, train.steps):
+            _logger.info("the rate reaches its floor at train.decay_steps=%d", train.decay_steps)
 
     def finish(self) -> int | None:
         train, saving = self.config.train, self.config.checkpoint
@@ -111,8 +133,7 @@ class _Run:
         began = time.perf_counter()
         self.step += 1
         rate = learning_rate(train, self.step)
-        batches = self.batches.training(self.position, self.trainer.data_rank, self.device)
-        self.position += train.global_batch_size
+        batches = self.batches.training(self.trainer.data_rank, self.device)
         result = self.trainer.train_step(batches, rate)
         tileweave.check()
         stop = self.received[0] if self.received else 0
@@ -138,8 +159,17 @@ class _Run:
         return {"validation_loss": self._finite("validation loss", loss.mean)}
 
     def _save(self) -> None:
-        corpus = self.batches.corpus.fingerprint() if dist.get_rank() == 0 else ""
-        state = checkpoints.State(self.step, self.position, corpus, asdict(self.config))
+        is_first = dist.get_rank() == 0
+        sources = bookmarks.make_bookmarks(self.batches, self.config) if is_first else []
+        state = checkpoints.State(
+            self.step,
+            self.batches.position,
+            asdict(self.config),
+            sources + self.unused_sources,
+            self.overrides,
+            str(Path.cwd()),
+            self.pretrained,
+        )
         root = checkpoints.checkpoint_dir(self.config.checkpoint.dir, self.folder)
         saved = checkpoints.save(root, state, self.trainer, self.config, self.device)
         _logger.info("saved %s", saved)

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from tqdm import trange
 
 from tileweave_recipes.config import Config
-from tileweave_recipes.data.batches import Sequences
+from tileweave_recipes.data.batches import WholeCorpus
 from tileweave_recipes.trainers import Batch, Model
 from tileweave_recipes.trainers.labels import count_labels
 
@@ -39,7 +39,7 @@ def combine(config: Config, loss: float | None, batches: Sequence[Batch]) -> Los
 
 
 def validate(
-    config: Config, model: Model, data: Sequences, device: torch.device, shows: bool = False
+    config: Config, model: Model, data: WholeCorpus, device: torch.device, shows: bool = False
 ) -> Loss:
     parts = [Loss(0, 0)]
     for number in trange(data.num_validation_batches, disable=not shows, delay=5, leave=False):

@@ -91,6 +91,8 @@ def _complete(draft: DictConfig, machine: Machine) -> Config:
     _fill(layout, "ep", _fit_ep(draft, machine))
     _fill(layout, "dp", max((machine.num_ranks or 1) // (layout.ep * layout.tp * layout.pp), 1))
     _fill(train, "micro_batch_size", max(train.global_batch_size // (layout.ep * layout.dp), 1))
+    if train.schedule != "constant":  # Now, so that more steps later do not move it.
+        train.decay_steps = train.decay_steps or train.steps
     return _to_config(draft)
 
 

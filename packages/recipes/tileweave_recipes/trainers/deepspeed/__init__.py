@@ -12,7 +12,7 @@ from tileweave_plan.moe import Addition
 from tileweave_recipes.config import Config, FrameworkConfig
 from tileweave_recipes.machine.versions import missing_extra
 from tileweave_recipes.trainers import Framework, KernelUse, MemoryUse, Model, Trainer
-from tileweave_recipes.trainers.huggingface import families
+from tileweave_recipes.trainers.huggingface import families, source
 
 if TYPE_CHECKING:
     import torch
@@ -30,6 +30,7 @@ class DeepSpeedConfig(FrameworkConfig):
     lora_rank: int = 0  # Above 0, only a LoRA on the pretrained experts is trained.
     lora_alpha: float | None = None  # Its scale is lora_alpha / lora_rank. None makes that 1.
     lora_layers: str | None = None  # A regular expression for linear layers that get LoRA too.
+    text_only: bool = False  # Loads `AutoModelForCausalLM`'s class in place of the published one.
 
 
 def settings_of(config: Config) -> DeepSpeedConfig:
@@ -42,6 +43,11 @@ def uses_autoep(config: Config) -> bool:
     return settings_of(config).autoep or bool(config.model.pretrained and config.layout.ep > 1)
 
 
+def loads_text_only(config: Config) -> bool:
+    """AutoEP takes no multimodal class. The towers still come back, from the source's files."""
+    return settings_of(config).text_only or uses_autoep(config)
+
+
 class DeepSpeedFramework(Framework):
     settings = DeepSpeedConfig
     preload = ("tileweave_recipes.trainers.deepspeed._cpu_preload",)
@@ -52,7 +58,15 @@ class DeepSpeedFramework(Framework):
         return missing_extra("deepspeed", "deepspeed")
 
     def describe_pretrained(self, config: Config) -> dict[str, object]:
-        return families.read_sizes(str(config.model.pretrained))
+        source.read_config(str(config.model.pretrained))  # It says what to install.
+        return _sizes().measure(str(config.model.pretrained), loads_text_only(config)).fields
+
+    def count_parameters(self, config: Config) -> tuple[int, int] | None:
+        name = config.model.pretrained
+        return _sizes().measure(name, loads_text_only(config))[1:] if name else None
+
+    def packs_conversations(self, config: Config) -> bool:
+        return not config.model.pretrained or _sizes().can_pack(config.model.pretrained)
 
     def check(self, config: Config) -> None:
         settings, model, layout = settings_of(config), config.model, config.layout
@@ -96,7 +110,7 @@ class DeepSpeedFramework(Framework):
 
     def trained_share(self, config: Config) -> float:
         settings = settings_of(config)
-        if (trainable := settings.trainable) is None and not settings.lora_rank:
+        if (trainable := settings.trainable) is None and not config.model.pretrained:
             return 1.0
         if not config.model.pretrained:
             raise ValueError(
@@ -105,7 +119,11 @@ class DeepSpeedFramework(Framework):
         from tileweave_recipes.trainers.deepspeed.pretrained import trained_share
 
         return trained_share(
-            config.model.pretrained, trainable, settings.lora_rank, settings.lora_layers
+            config.model.pretrained,
+            trainable,
+            settings.lora_rank,
+            settings.lora_layers,
+            loads_text_only(config),
         )
 
     def memory_use(self, config: Config) -> MemoryUse:
@@ -137,14 +155,16 @@ class DeepSpeedFramework(Framework):
 
     def export_class(self, config: Config) -> str:
         if config.model.pretrained:
-            return families.read_config(config.model.pretrained).model_type
+            return source.read_config(config.model.pretrained).model_type
         return families.family_of(config.model)
 
     def export(self, config: Config, folder: Path, target: Path) -> None:
         if settings_of(config).lora_rank:
             from tileweave_recipes.trainers.huggingface.lora import export_merged
 
-            export_merged(str(config.model.pretrained), config.train.dtype, folder / EXPORT, target)
+            name, dtype = str(config.model.pretrained), config.train.dtype
+            model = source.load_model(name, dtype, loads_text_only(config))
+            export_merged(model, name, dtype, folder / EXPORT, target)
             return
         if config.model.pretrained:
             shutil.copytree(folder / EXPORT, target, dirs_exist_ok=True)
@@ -175,6 +195,11 @@ def _check_lora(config: Config) -> None:
             raise ValueError(f"framework.lora_rank={rank} {obstacle}")
     if missing := missing_extra("peft", "lora"):
         raise ValueError(missing)
+
+
+def _sizes() -> Any:
+    """It imports transformers."""
+    return import_module("tileweave_recipes.trainers.huggingface.sizes")
 
 
 def _trainer_module(device: "torch.device") -> Any:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from tileweave_recipes.config import ModelConfig
+from tileweave_recipes.trainers.attention import causal_attention
 from tileweave_recipes.trainers.deepspeed.layers import Linear, enter_shards, leave_shards
 
 
@@ -27,13 +28,15 @@ class GroupedAttention(nn.Module):
             self.query_norm = nn.Parameter(torch.ones(width))
             self.key_norm = nn.Parameter(torch.ones(width))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         model, x = self.model, enter_shards(x, self.tp)
         query = _split_heads(self.query(x), model.head_dim)
         key, value = _split_heads(self.key_value(x), model.head_dim).chunk(2, dim=1)
         if model.qk_norm:
             query, key = self._norm(query, self.query_norm), self._norm(key, self.key_norm)
-        attended = _attend(_rotate(query, model.rope_base), _rotate(key, model.rope_base), value)
+        attended = _attend(
+            _rotate(query, model.rope_base), _rotate(key, model.rope_base), value, lengths
+        )
         return leave_shards(self.output(attended), self.tp)
 
     def _norm(self, heads: Tensor, weight: Tensor) -> Tensor:
@@ -59,7 +62,7 @@ class LatentAttention(nn.Module):
         )
         self.output = Linear(heads * latent.value_dim, model.hidden_size, tp, dim=1)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, lengths: Tensor | None) -> Tensor:
         width, base = self.model.head_dim, self.model.rope_base
         query, key_value, position = self.compress(x).split(self.sizes, dim=-1)
         query = self.query(enter_shards(self.query_norm(query), self.tp))
@@ -71,7 +74,9 @@ class LatentAttention(nn.Module):
         key_value = _split_heads(key_value, width + self.latent.value_dim)
         position = position.expand(-1, key_value.shape[1], -1, -1)
         key = torch.cat([key_value[..., :width], position], dim=-1)
-        return leave_shards(self.output(_attend(query, key, key_value[..., width:])), self.tp)
+        return leave_shards(
+            self.output(_attend(query, key, key_value[..., width:], lengths)), self.tp
+        )
 
 
 def _split_heads(x: Tensor, width: int) -> Tensor:
@@ -87,9 +92,5 @@ def _rotate(heads: Tensor, base: float) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    is_grouped = query.shape[1] != key.shape[1]
-    attended = functional.scaled_dot_product_attention(
-        query, key, value, is_causal=True, enable_gqa=is_grouped
-    )
-    return attended.transpose(1, 2).flatten(2)
+def _attend(query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None) -> Tensor:
+    return causal_attention(query, key, value, lengths).transpose(1, 2).flatten(2)

@@ -71,9 +71,9 @@ class Layer(nn.Module):
         self.ffn_boundary = _boundary(config)
         self.ffn = build_feed_forward(config, index)
 
-    def forward(self, *state: Any) -> tuple[Any, ...]:
+    def forward(self, lengths: Tensor | None, *state: Any) -> tuple[Any, ...]:
         *carried, x = self._cross(self.attention_boundary, *state)
-        *carried, x = self._cross(self.ffn_boundary, self.attention(x), *carried)
+        *carried, x = self._cross(self.ffn_boundary, self.attention(x, lengths), *carried)
         output, balancing_loss, counts = self.ffn(x)
         return output, *carried, balancing_loss, counts
 
@@ -120,13 +120,15 @@ class Decoder(nn.Module):
             if saved and tensor.ndim == 1:
                 tensor.copy_(saved[plain_name(name)])
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, tokens: Tensor, lengths: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         opening = self.layers[0].attention_boundary
         state = opening.open(self.embedding(tokens), self.model.mhc == "shifted")
         losses, loads = [], []
         for layer in self.layers:
             run = partial(checkpoint, layer, use_reentrant=False) if self.recompute else layer
-            *state, balancing_loss, counts = run(*state)
+            *state, balancing_loss, counts = run(lengths, *state)
             losses.append(balancing_loss)
             loads.append(counts)
         logits = self.head(self.norm(opening.close(*state)))

@@ -24,11 +24,15 @@ def build_engine(config: Config, model: nn.Module, grid: Grid | None, trains: bo
     }
     has_experts = config.model.num_dense_layers < config.model.num_layers
     replaces, autoep = has_experts and not config.kernels.stock, has_experts and uses_autoep(config)
-    if not trains:  # The engine's own cast comes with an optimizer.
+    if not (trains or config.model.pretrained):  # The engine's own cast comes with an optimizer.
         for weight in model.parameters():
             weight.data = weight.data.to(getattr(torch, config.train.dtype))
     if replaces and not (autoep or config.model.pretrained):
         tileweave_deepspeed.replace_moe(model, **kernels)
+    # ZeRO 1 and 2 cast every weight, also a frozen one that transformers keeps in FP32.
+    kept = {
+        w: w.data for w in model.parameters() if w.dtype == torch.float32 and not w.requires_grad
+    }
     with redirect_stdout(io.StringIO()):  # DeepSpeed announces each process group on every rank.
         engine, *_ = deepspeed.initialize(
             model=model,
@@ -37,6 +41,9 @@ def build_engine(config: Config, model: nn.Module, grid: Grid | None, trains: bo
             mpu=grid,
             config=_engine_config(config, model, autoep, trains),
         )
+    for weight, data in kept.items():
+        if not hasattr(weight, "ds_id") and weight.dtype != data.dtype:
+            weight.data = data.to(weight.device)
     if replaces and autoep:
         tileweave_deepspeed.replace_autoep(engine, **kernels)
     return engine

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 
 import tileweave_transformers
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of, uses_autoep
-from tileweave_recipes.trainers.huggingface.families import read_config
+from tileweave_recipes.trainers import NO_LABEL, Batch
+from tileweave_recipes.trainers.deepspeed import EXPORT, loads_text_only, settings_of, uses_autoep
+from tileweave_recipes.trainers.huggingface import source
 from tileweave_transformers.experts import is_experts
 
 
 def check_autoep(name: str, ep: int) -> None:
     from deepspeed.module_inject.auto_ep_presets.registry import preset_name_for_hf_model_type
 
-    family = read_config(name).model_type
+    family = source.read_config(name).get_text_config().model_type
     if preset_name_for_hf_model_type(family) is None:
         raise ValueError(
             f"layout.ep={ep} with model.pretrained runs on AutoEP, which has no preset for "
@@ -31,17 +31,14 @@ def check_autoep(name: str, ep: int) -> None:
 
 @cache
 def trained_share(
-    name: str, trainable: str | None, lora_rank: int, lora_layers: str | None
+    name: str, trainable: str | None, lora_rank: int, lora_layers: str | None, text_only: bool
 ) -> float:
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            read_config(name), trust_remote_code=False
-        )
-        num_pretrained = model.num_parameters()
-        if lora_rank:
+    model = source.build_on_meta(name, text_only)
+    num_pretrained = model.num_parameters()
+    _freeze(model, trainable, text_only)
+    if lora_rank:
+        with torch.device("meta"):
             model = _lora().add_lora(model, lora_rank, layers=lora_layers)
-    if trainable is not None:
-        _freeze(model, trainable)
     return model.num_parameters(only_trainable=True) / num_pretrained
 
 
@@ -50,31 +47,35 @@ def _lora() -> Any:
     return import_module("tileweave_recipes.trainers.huggingface.lora")
 
 
-def _freeze(model: nn.Module, trainable: str) -> None:
+def _freeze(model: nn.Module, trainable: str | None, text_only: bool) -> None:
+    """Also the towers for images and sound, which text never reaches."""
     try:
-        pattern = re.compile(trainable)
+        pattern = re.compile(trainable or "")
     except re.error as error:
         raise ValueError(
             f"framework.trainable={trainable} is not a regular expression: {error}"
         ) from error
-    weights = dict(model.named_parameters())
-    if not any(map(pattern.search, weights)):
+    modules = model.modules() if text_only else source.text_modules(model).values()
+    reached = {weight for module in modules for weight in module.parameters(recurse=False)}
+    names = [name for name, weight in model.named_parameters() if weight in reached]
+    if not (chosen := {*filter(pattern.search, names)}):
         raise ValueError(
-            f"framework.trainable={trainable} matches no weight; names look like {[*weights][1]}"
+            f"framework.trainable={trainable} matches no weight; names look like {names[1]}"
         )
-    for name, weight in weights.items():
-        if not pattern.search(name):
+    for name, weight in model.named_parameters():
+        if name not in chosen:
             weight.requires_grad_(False)
 
 
 def load(config: Config, saved: Path | None) -> nn.Module:
     """`saved` is a checkpoint, whose adapter takes the place of a new one."""
     settings = settings_of(config)
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        config.model.pretrained, dtype=getattr(torch, config.train.dtype), trust_remote_code=False
+    model = source.load_model(
+        str(config.model.pretrained), config.train.dtype, loads_text_only(config)
     )
-    if settings.trainable is not None:
-        _freeze(model, settings.trainable)
+    _freeze(model, settings.trainable, loads_text_only(config))
+    if (language := source.language_model(model)) is not model:
+        model.forward, model.generate = language.__call__, language.generate
     if config.train.recompute:
         model.activation_checkpointing_enable({"use_reentrant": False})
     if not (config.kernels.stock or uses_autoep(config)):
@@ -86,25 +87,37 @@ def load(config: Config, saved: Path | None) -> nn.Module:
     return _lora().add_lora(model, settings.lora_rank, settings.lora_alpha, settings.lora_layers)
 
 
-def forward(config: Config, engine: nn.Module, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def forward(config: Config, engine: Any, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
     """Returns what `Decoder` does. The balancing loss is the model's own, where it has one."""
-    num_experts = config.model.num_experts
+    num_experts, tokens = config.model.num_experts, batch.tokens
     load = torch.zeros(config.model.num_layers, num_experts + 1, device=tokens.device)
+    layers = iter(load)
 
-    def count(layer: int, is_router: bool, module: nn.Module, inputs: Any, outputs: Any) -> None:
-        ids = (outputs if is_router else inputs)[1].flatten()
-        load[layer].index_add_(0, ids, torch.ones_like(ids, dtype=load.dtype))
+    def count(is_router: bool, row: Tensor, module: nn.Module, inputs: Any, outputs: Any) -> None:
+        for ids in (outputs if is_router else inputs)[1:2]:
+            ids = ids.flatten().clamp(max=num_experts)  # Those from there on are no route.
+            row.index_add_(0, ids, torch.ones_like(ids, dtype=row.dtype))
 
+    model = getattr(engine.module, "get_base_model", lambda: engine.module)()
     with ExitStack() as hooks:
-        for name, module in engine.named_modules():
-            is_autoep = getattr(module, "_is_autoep_layer", False)
-            if (is_autoep or is_experts(module)) and (index := re.search(r"\.(\d+)\.", name)):
-                hook = partial(count, int(index[1]), is_autoep)
+        for module in source.text_modules(model).values():
+            if (is_autoep := getattr(module, "_is_autoep_layer", False)) or is_experts(module):
                 watched = module.router if is_autoep else module
+                hook = partial(count, is_autoep, next(layers))
                 hooks.enter_context(watched.register_forward_hook(hook))
-        balances = config.model.aux_loss_weight > 0
-        output = engine(input_ids=tokens, use_cache=False, output_router_logits=balances)
+        keywords: dict[str, Any] = {"output_router_logits": config.model.aux_loss_weight > 0}
+        if batch.positions is not None:  # From these alone, transformers builds the mask.
+            keywords["position_ids"] = batch.positions.to(tokens.device)
+        output = engine(input_ids=tokens, use_cache=False, **keywords)
     balancing_loss = getattr(output, "aux_loss", None)
     if not isinstance(balancing_loss, Tensor):
         balancing_loss = load.new_zeros(())
     return output.logits, balancing_loss, load[:, :num_experts]
+
+
+def without_padding(batch: Batch) -> Batch:
+    """Cut after the last label of any row."""
+    length = int((batch.labels != NO_LABEL).any(0).cumsum(0).argmax()) + 1
+    cut = Batch(*(part[:, :length].contiguous() for part in batch))
+    cut.positions = None if batch.positions is None else batch.positions[:, :length]
+    return cut

@@ -1,6 +1,7 @@
 """One rank of a DeepSpeed job."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,6 +16,7 @@ import tileweave
 from tileweave_deepspeed import cpu
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import Batch, StepResult
+from tileweave_recipes.trainers.attention import run_lengths
 from tileweave_recipes.trainers.deepspeed import EXPORT, settings_of
 from tileweave_recipes.trainers.deepspeed.checkpoint import (
     TAG,
@@ -26,7 +28,9 @@ from tileweave_recipes.trainers.deepspeed.checkpoint import (
 from tileweave_recipes.trainers.deepspeed.decoder import Decoder
 from tileweave_recipes.trainers.deepspeed.engine import build_engine
 from tileweave_recipes.trainers.deepspeed.grid import Grid, forget_groups
+from tileweave_recipes.trainers.deepspeed.idle import IdleWeights
 from tileweave_recipes.trainers.deepspeed.router import move_biases
+from tileweave_recipes.trainers.huggingface.original import Original
 from tileweave_recipes.trainers.labels import labels_per_batch, mean_loss
 
 _ADAM_KEYS = ("betas", "eps", "weight_decay")
@@ -42,18 +46,21 @@ class DeepSpeedModel:
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         # Set now, because replace_moe runs a sharded expert before there is an engine.
         grid = self.grid = groups.mpu = Grid(tp) if tp > 1 else None
-        self._forward: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]
+        self._forward: Callable[[Batch], tuple[Tensor, Tensor, Tensor]]
         if config.model.pretrained:
             from tileweave_recipes.trainers.deepspeed import pretrained
 
             model = pretrained.load(config, saved)
             self._stock_keys = [*model.state_dict()]
+            self._trim = pretrained.without_padding
             self.engine = build_engine(config, model, grid, trains=not saved)
             self._forward = partial(pretrained.forward, config, self.engine)
+            self.generate = model.generate
         else:
             weights = read_weights(saved, config.model) if saved else None
             model = Decoder(config, self.data_rank, tp_rank, weights).to(device)
-            self._forward = self.engine = build_engine(config, model, grid, trains=not saved)
+            self.engine = build_engine(config, model, grid, trains=not saved)
+            self._forward = lambda batch: self.engine(batch.tokens, run_lengths(batch))
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[Batch]) -> float | None:
@@ -63,7 +70,7 @@ class DeepSpeedModel:
     @torch.no_grad()
     def logits(self, tokens: Tensor) -> Tensor:
         self.engine.eval()
-        return self._forward(tokens)[0]
+        return self._forward(Batch(tokens, tokens))[0]
 
     def close(self) -> None:
         self.engine.destroy()
@@ -73,12 +80,23 @@ class DeepSpeedModel:
             self.grid.close()
 
     def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
-        logits, balancing_loss, load = self._forward(batch.tokens)
+        batch = self._trim(batch) if self.config.model.pretrained else batch
+        logits, balancing_loss, load = self._forward(batch)
         logits, labels = logits.flatten(0, 1).float(), batch.labels.flatten()
         return nn.functional.cross_entropy(logits, labels, reduction="sum"), balancing_loss, load
 
 
 class DeepSpeedTrainer(DeepSpeedModel):
+    def __init__(self, config: Config, device: torch.device) -> None:
+        super().__init__(config, device)
+        name, module = config.model.pretrained, self.engine.module
+        self._idle = IdleWeights(module) if name and config.train.weight_decay else None
+        self._original = None
+        if settings_of(config).lora_rank:
+            module.register_state_dict_post_hook(_drop_frozen_twins)
+        elif name and dist.get_rank() == 0:
+            self._original = Original(name)
+
     def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
         self.engine.train()
         for group in self.engine.optimizer.param_groups:
@@ -89,7 +107,8 @@ class DeepSpeedTrainer(DeepSpeedModel):
             self.engine.backward(
                 loss / divisor + self.config.model.aux_loss_weight * balancing_loss
             )
-            self.engine.step()
+            with self._idle.unchanged() if self._idle and batch is batches[-1] else nullcontext():
+                self.engine.step()
             losses.append(loss.detach())
             loads.append(load)
         is_skipped = self.engine.fp16_enabled() and not self.engine.was_step_applied()
@@ -108,7 +127,7 @@ class DeepSpeedTrainer(DeepSpeedModel):
             from tileweave_recipes.trainers.deepspeed.tuned import save_tuned
 
             keys = [key for key in self._stock_keys if not has_lora or ".lora_" in key]
-            save_tuned(self.config, self.engine.module, keys, folder / EXPORT)
+            save_tuned(self.config, self.engine.module, keys, self._original, folder / EXPORT)
 
     def load(self, folder: Path) -> None:
         check_sharding(folder, self.config)
@@ -126,3 +145,11 @@ class DeepSpeedTrainer(DeepSpeedModel):
         for group, settings in zip(optimizer.param_groups, wanted, strict=True):
             group.update(settings)
         optimizer.clip_grad = self.config.train.clip_grad_norm
+
+
+def _drop_frozen_twins(model: nn.Module, state: dict[str, Tensor], prefix: str, _: object) -> None:
+    """DeepSpeed leaves a frozen weight out of a checkpoint only under the first of its names."""
+    first = dict(model.named_parameters())
+    for name, weight in model.named_parameters(remove_duplicate=False):
+        if name not in first and not weight.requires_grad:
+            state.pop(prefix + name, None)

@@ -11,11 +11,17 @@ from deepspeed.runtime.zero import GatheredParameters
 from torch import Tensor
 
 from tileweave_recipes.config import Config
+from tileweave_recipes.trainers.huggingface.original import Original
 from tileweave_recipes.trainers.huggingface.weights import copy_tokenizer
 
 
-def save_tuned(config: Config, model: Any, keys: Sequence[str], folder: Path) -> None:
-    """Every rank calls it. `keys` are the state dict's, from before AutoEP replaced any layer."""
+def save_tuned(
+    config: Config, model: Any, keys: Sequence[str], original: Original | None, folder: Path
+) -> None:
+    """Every rank calls it. `keys` are the state dict's, from before AutoEP replaced any layer.
+
+    The first rank has the `original`, unless the model is an adapter's.
+    """
     tensors = model.state_dict(keep_vars=True)
     layers = {f"{name}.": m for name, m in model.named_modules() if isinstance(m, AutoEPMoELayer)}
     state, is_writer = {}, dist.get_rank() == 0
@@ -30,7 +36,10 @@ def save_tuned(config: Config, model: Any, keys: Sequence[str], folder: Path) ->
         first_keys: dict[int, str] = {}
         for key in filter(state.__contains__, tensors):  # Tied weights are written once.
             state[key] = state[first_keys.setdefault(id(tensors[key]), key)]
-        model.save_pretrained(folder, state_dict=state)
+        if original:
+            original.write(model, state, folder, config.train.dtype)
+        else:
+            model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         copy_tokenizer(config, folder)
 
 

@@ -1,1 +1,5 @@
-"""The recipes' models as transformers has them: `families` maps settings, `weights` tensors."""
+"""Models as transformers has them.
+
+`source` loads a pretrained one and `original` writes it back. `families` maps the recipes' own
+models' settings, and `weights` their tensors.
+"""

@@ -3,12 +3,10 @@
 import math
 from collections.abc import Collection
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from tileweave_recipes.config import LatentAttentionConfig, ModelConfig, SigmoidRouterConfig
-from tileweave_recipes.machine.files import find_broken_json
-from tileweave_recipes.machine.versions import missing_extra
+from tileweave_recipes.trainers.huggingface.source import read_config
 
 # Each `ModelConfig` field, and the names that model families give it.
 _FIELDS = {
@@ -21,8 +19,8 @@ _FIELDS = {
     "head_dim": ("head_dim",),
     "num_dense_layers": ("first_k_dense_replace",),
     "dense_size": ("intermediate_size",),
-    "num_experts": ("num_local_experts", "num_experts", "n_routed_experts"),
-    "top_k": ("num_experts_per_tok",),
+    "num_experts": ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"),
+    "top_k": ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k"),
     "expert_size": ("moe_intermediate_size", "intermediate_size"),
     "num_streams": ("hc_mult",),
 }
@@ -111,39 +109,19 @@ def settings_for(model: ModelConfig, family: str) -> dict[str, Any]:
     return settings | {"rope_interleave": True}
 
 
-def read_config(name: str) -> Any:
-    if obstacle := missing_extra("transformers", "transformers"):
-        raise ValueError(f"model.pretrained cannot be loaded: {obstacle}")
-    from transformers import AutoConfig
-
-    try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=False).get_text_config()
-    except (OSError, ValueError) as error:
-        if "trust_remote_code" in str(error):
-            raise ValueError(
-                f"model.pretrained={name} needs code of its own, which Tileweave never runs; "
-                "name a model that transformers has a class for"
-            ) from None
-        raise ValueError(
-            f"model.pretrained={name} is not a Hugging Face model's name or folder: "
-            f"{find_broken_json(Path(name)) or error}"
-        ) from error
-
-
 def read_sizes(name: str) -> dict[str, Any]:
-    """The `ModelConfig` fields that any MoE family has."""
-    source = read_config(name)
+    """The `ModelConfig` fields that a config names in one of the usual ways."""
+    config = read_config(name).get_text_config()
+    source, aliases = config.to_dict(), config.attribute_map
     fields = {}
     for field, names in _FIELDS.items():
-        values = [getattr(source, name, None) for name in names]
+        values = [source.get(aliases.get(name, name)) for name in names]
         if found := [value for value in values if isinstance(value, int)]:
             fields[field] = found[0]
-    if not fields.get("num_experts"):
-        raise ValueError(f"model.pretrained={name} has no routed experts; name a MoE model")
-    num_shared = getattr(source, "n_shared_experts", None) or 0
+    shared = source.get("n_shared_experts") or 0
     return {
-        "head_dim": fields["hidden_size"] // fields["num_heads"],
-        "shared_expert_size": num_shared * fields["expert_size"],
+        "head_dim": fields.get("hidden_size", 2) // fields.get("num_heads", 1),
+        "shared_expert_size": shared * fields.get("expert_size", 0),
         "mhc": "classic" if "num_streams" in fields else "none",
         **fields,
     }
@@ -152,6 +130,8 @@ def read_sizes(name: str) -> dict[str, Any]:
 def read_model(name: str, honoured: Collection[str]) -> dict[str, Any]:
     """Every field. Refuses a model that they and its `honoured` settings do not fully describe."""
     source, fields = read_config(name), read_sizes(name)
+    if source.get_text_config() is source and not fields.get("num_experts"):
+        raise ValueError(f"model.pretrained={name} has no routed experts; name a MoE model")
     refusal = f"model.pretrained={name} needs framework=deepspeed, as it has"
     if (family := source.model_type) not in _READABLE:
         raise ValueError(f"{refusal} model_type={family}, not one of {', '.join(_READABLE)}")

@@ -1,26 +1,31 @@
 """PEFT's LoRA on a pretrained model's experts."""
 
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import peft
-import torch
-import transformers
 from torch import nn
 
-from tileweave_transformers import experts, llama4
+from tileweave_recipes.trainers.huggingface.original import Original
+from tileweave_recipes.trainers.huggingface.sizes import has_stacked_experts
+from tileweave_recipes.trainers.huggingface.source import text_modules
+from tileweave_transformers import experts
 
 
 def add_lora(model: Any, rank: int, alpha: float | None = None, layers: str | None = None) -> Any:
     """`layers` is a regular expression for the linear layers that get it too."""
-    modules = dict(model.named_modules())
+    modules = text_modules(model)
     stacks = {
-        f"{name.rpartition('.')[2]}.{weight}"
+        f"{name}.{weight}"
         for name, module in modules.items()
-        if experts.is_experts(module) or llama4.is_experts(module)
+        if has_stacked_experts(module)
         for weight in experts.weight_names(module)
     }
+    endings = {".".join(stack.split(".")[-2:]) for stack in stacks}
+    if stacks == {name for name, _ in model.named_parameters() if name.endswith((*endings,))}:
+        stacks = endings
     if not stacks:
         raise ValueError(f"{type(model).__name__} has no stacked experts to add LoRA to")
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
@@ -33,6 +38,12 @@ def add_lora(model: Any, rank: int, alpha: float | None = None, layers: str | No
     if layers is not None and not chosen:
         raise ValueError(
             f"framework.lora_layers={layers} matches no linear layer; names look like {linear[0]}"
+        )
+    uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    if tied := [name for name in chosen if uses[modules[name].weight] > 1]:
+        raise ValueError(
+            f"framework.lora_layers={layers} matches {tied[0]}, which shares its weight with the "
+            "embedding, so its LoRA could not be merged; leave it out"
         )
     settings = peft.LoraConfig(
         task_type="CAUSAL_LM",
@@ -48,8 +59,6 @@ def with_saved_lora(model: Any, folder: Path) -> Any:
     return peft.PeftModel.from_pretrained(model, folder)
 
 
-def export_merged(name: str, dtype: str, folder: Path, target: Path) -> None:
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        name, dtype=getattr(torch, dtype), trust_remote_code=False
-    )
-    with_saved_lora(model, folder).merge_and_unload().save_pretrained(target)
+def export_merged(model: Any, name: str, dtype: str, folder: Path, target: Path) -> None:
+    merged = with_saved_lora(model, folder).merge_and_unload()
+    Original(name).write(merged, merged.state_dict(), target, dtype)

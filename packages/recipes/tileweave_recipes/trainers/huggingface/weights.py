@@ -1,15 +1,19 @@
 """Moves weights between a framework's fused matrices and a transformers model."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 
 from tileweave_recipes.config import BYTES, Config
-from tileweave_recipes.trainers.huggingface.families import family_of, read_config, settings_for
+from tileweave_recipes.trainers.huggingface.families import family_of, settings_for
+from tileweave_recipes.trainers.huggingface.original import Original
+from tileweave_recipes.trainers.huggingface.source import load_model, read_config
 
 _OWN_NAMES = {
     "granitemoe": {".mlp.gate.": ".block_sparse_moe.router.", ".mlp.": ".block_sparse_moe."},
@@ -17,6 +21,8 @@ _OWN_NAMES = {
 }
 # Qwen2-MoE weighs its shared expert by a sigmoid of this. With zeros, that is one half.
 _GATE, _HALVED = "shared_expert_gate.weight", "shared_expert.down_proj.weight"
+
+_UNUSED = "unused.safetensors"  # What a pretrained model's files hold beside its weights.
 
 
 class Fused(NamedTuple):
@@ -78,26 +84,37 @@ def save(config: Config, weights: Iterable[tuple[Fused, Tensor]], target: Path) 
         state["lm_head.weight"] = state["model.embed_tokens.weight"]
     if missing := empty.keys() - state.keys():
         raise ValueError(f"it has no weights for {min(missing)}")
-    model.save_pretrained(target, state_dict=state)
+    state = revert_weight_conversion(model, state)
+    if pretrained and (unused := Path(pretrained, _UNUSED)).exists():
+        state |= load_file(unused)
+    model.save_pretrained(target, state_dict=state, save_original_format=False)
 
 
 class Source:
     """The weights of `model.pretrained`, in host memory."""
 
     def __init__(self, config: Config) -> None:
-        name, dtype = config.model.pretrained, getattr(torch, config.train.dtype)
-        model: Any
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, output_loading_info=True, trust_remote_code=False
-        )
+        name = str(config.model.pretrained)
+        model = load_model(name, config.train.dtype)
         self._family, self._state = model.config.model_type, model.state_dict()
-        self.configs = {"config": model.config, "generation_config": model.generation_config}
-        if missing := report["missing_keys"]:
-            raise ValueError(f"model.pretrained={name} has no weights for {min(missing)}")
+        self._configs = {"config": model.config, "generation_config": model.generation_config}
+        self._unused = Original(name).unused(model)
         if any(weight.any() for key, weight in self._state.items() if key.endswith(_GATE)):
             raise ValueError(
                 f"model.pretrained={name} needs framework=deepspeed, as it gates its shared expert"
             )
+
+    def keeper(self) -> Callable[[Path], None]:
+        """Writes what an export needs beside the trained weights. It holds none of those."""
+        configs, unused = self._configs, self._unused
+
+        def keep(folder: Path) -> None:
+            for name, settings in configs.items():
+                settings.to_json_file(folder / f"{name}.json")
+            if unused:
+                save_file({key: tensor.clone() for key, tensor in unused.items()}, folder / _UNUSED)
+
+        return keep
 
     def __getitem__(self, fused: Fused) -> Tensor:
         parts = [

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tileweave_recipes.config import Config, FrameworkConfig
 from tileweave_recipes.machine.versions import missing_extra
 from tileweave_recipes.trainers import Framework, KernelUse, Model, Trainer
-from tileweave_recipes.trainers.huggingface import families
+from tileweave_recipes.trainers.huggingface import families, source
 from tileweave_recipes.trainers.megatron.pretrained import extra_settings
 
 if TYPE_CHECKING:
@@ -82,6 +82,9 @@ class MegatronFramework(Framework):
         names = ("vocab_size", "num_kv_heads", "dense_size", "expert_size", "shared_expert_size")
         config.require_divides("layout.tp", *(f"model.{n}" for n in names), "train.seq_length")
 
+    def packs_conversations(self, config: Config) -> bool:
+        return True
+
     def zero_stage(self, config: Config) -> int:
         return 1
 
@@ -107,7 +110,7 @@ class MegatronFramework(Framework):
 
     def export_class(self, config: Config) -> str:
         if config.model.pretrained:
-            return families.read_config(config.model.pretrained).model_type
+            return source.read_config(config.model.pretrained).model_type
         return families.family_of(_as_built(config).model)
 
     def export(self, config: Config, folder: Path, target: Path) -> None:

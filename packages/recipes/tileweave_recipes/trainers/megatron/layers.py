@@ -6,7 +6,6 @@ Stock and Tileweave models both use them.
 from dataclasses import replace
 from typing import Any
 
-import torch.nn.functional as F
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_submodules
 from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec
 from megatron.core.transformer import (
@@ -21,6 +20,8 @@ from megatron.core.transformer.hyper_connection_transformer_layer import (
 )
 from megatron.core.transformer.identity_op import IdentityOp
 from torch import Tensor, nn
+
+from tileweave_recipes.trainers.attention import causal_attention
 
 
 def _allow_latent_attention() -> None:
@@ -44,15 +45,18 @@ class CausalAttention(nn.Module):
         super().__init__()
         self.scale = softmax_scale
 
-    def forward(self, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-        """Each is [s, b, heads, d]. The result is [s, b, heads * d]."""
+    def forward(
+        self, query: Tensor, key: Tensor, value: Tensor, lengths: Tensor | None, *_: Any, **__: Any
+    ) -> Tensor:
+        """Each is [s, b, heads, d], and the result [s, b, heads * d].
+
+        `lengths` are those of `run_lengths`, which Megatron hands on in place of a mask.
+        """
+        lengths = lengths if lengths is not None and lengths.ndim == 1 else None
         query, key, value = (part.permute(1, 2, 0, 3) for part in (query, key, value))
         if query.is_cpu:  # The CPU kernel gains more from dense inputs than the copies cost.
             query, key, value = (part.contiguous() for part in (query, key, value))
-        is_grouped = query.shape[1] != key.shape[1]
-        result = F.scaled_dot_product_attention(
-            query, key, value, is_causal=True, scale=self.scale, enable_gqa=is_grouped
-        )
+        result = causal_attention(query, key, value, lengths, self.scale)
         return result.permute(2, 0, 1, 3).flatten(2).contiguous()
 
 

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers.huggingface.families import read_config
+from tileweave_recipes.trainers.huggingface.source import read_config
 
 _YARN_NAMES = {
     "factor": "rotary_scaling_factor",
@@ -22,7 +22,7 @@ def extra_settings(config: Config) -> dict[str, dict[str, Any]]:
         return {}
     source = read_config(config.model.pretrained)
     extra: dict[str, dict[str, Any]] = {}
-    family, rope = source.model_type, source.rope_parameters
+    family, rope = source.model_type, getattr(source, "rope_parameters", {})
     if family.startswith("qwen") and not getattr(source, "norm_topk_prob", True):
         extra["norm_topk_prob"] = {"moe_router_pre_softmax": True}
     if family == "granitemoe":

@@ -38,6 +38,7 @@ with warnings.catch_warnings():
 import tileweave
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import NO_LABEL, Batch, StepResult
+from tileweave_recipes.trainers.attention import run_lengths
 from tileweave_recipes.trainers.labels import labels_per_batch, mean_loss
 
 
@@ -69,7 +70,7 @@ class MegatronModel:
             checkpoint.load_weights(self.model, saved)
         elif source:
             copy_pretrained(self.model, config, source)
-            self._source_configs = source.configs
+            self._keep_source = source.keeper()
         else:
             draw_matrices(self.model, config)
 
@@ -146,8 +147,7 @@ class MegatronTrainer(MegatronModel):
 
             (kept := folder / PRETRAINED).mkdir()
             copy_tokenizer(self.config, kept)
-            for name, settings in self._source_configs.items():
-                settings.to_json_file(kept / f"{name}.json")
+            self._keep_source(kept)
 
     def load(self, folder: Path) -> None:
         checkpoint.load(self.model, self.optimizer, folder)
@@ -193,13 +193,13 @@ def _share_loss_scale(optimizer: Any) -> None:
 
 
 def _forward(divisor: Tensor | int, batches: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
-    tokens, labels = next(batches)
+    tokens, labels = batch = next(batches)
 
     def loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:
         total = token_losses.float().masked_fill(labels == NO_LABEL, 0).sum()
         return total / divisor, total.detach()
 
-    return model(tokens, None, None, labels=labels.clamp(min=0)), loss
+    return model(tokens, None, run_lengths(batch), labels=labels.clamp(min=0)), loss
 
 
 def _predict(batches: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:

@@ -1,0 +1,137 @@
+"""The model that `model.pretrained` names: its config, class, files and weights.
+
+Every job imports this module, so it imports transformers only when it is asked for something.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tileweave_recipes.machine.files import find_broken_json
+from tileweave_recipes.machine.versions import missing_extra
+
+_GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
+
+
+def read_config(name: str) -> Any:
+    """The whole of it. `get_text_config()` gives the language model's."""
+    if obstacle := missing_extra("transformers", "transformers"):
+        raise ValueError(f"model.pretrained cannot be loaded: {obstacle}")
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        if "trust_remote_code" in str(error):
+            raise ValueError(
+                f"model.pretrained={name} needs code of its own, which Tileweave never runs; "
+                "name a model that transformers has a class for"
+            ) from None
+        raise ValueError(
+            f"model.pretrained={name} is not a Hugging Face model's name or folder: "
+            f"{find_broken_json(Path(name)) or error}"
+        ) from error
+
+
+def read_generation_config(name: str) -> Any:
+    from transformers import GenerationConfig
+
+    if find_file(name, "generation_config.json"):
+        return GenerationConfig.from_pretrained(name)
+    return GenerationConfig.from_model_config(read_config(name))
+
+
+def model_class(name: str, text_only: bool = False) -> Any:
+    """The class that it was published as, or with `text_only` that of `AutoModelForCausalLM`."""
+    import transformers
+
+    config = read_config(name)
+    named = [getattr(transformers, kind, None) for kind in config.architectures or ()]
+    published = [kind for kind in named if kind and kind.__name__.endswith(_GENERATORS)]
+    mappings = (
+        transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
+        transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    )
+    causal, multimodal = ([m[type(config)]] if type(config) in m else [] for m in mappings)
+    if named and named[0] and not published and not causal:
+        multimodal = []
+    if not (kinds := causal + published if text_only else published + multimodal + causal):
+        raise ValueError(
+            f"model.pretrained={name} is a {config.model_type} model, which does not predict the "
+            "next token; name a language model"
+        )
+    return kinds[0]
+
+
+def _config_for(kind: Any, name: str) -> Any:
+    config = read_config(name)
+    return config if isinstance(config, kind.config_class) else config.get_text_config()
+
+
+def build_on_meta(name: str, text_only: bool = False) -> Any:
+    import torch
+
+    kind = model_class(name, text_only)
+    with torch.device("meta"):
+        return kind(_config_for(kind, name))
+
+
+def load_model(name: str, dtype: str, text_only: bool = False) -> Any:
+    """transformers would fill a missing weight with random values."""
+    import torch
+
+    try:
+        model, report = model_class(name, text_only).from_pretrained(
+            name, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
+        )
+    except RuntimeError as error:
+        if "above report" not in str(error):
+            raise
+        raise ValueError(
+            f"model.pretrained={name} cannot be loaded: weights are missing or do not have the "
+            "shapes of its config; transformers lists them above"
+        ) from error
+    if missing := sorted(report["missing_keys"]):
+        others = f" and {len(missing) - 1} more" * (len(missing) > 1)
+        raise ValueError(f"model.pretrained={name} has no weights for {missing[0]}{others}")
+    return model
+
+
+def language_model(model: Any) -> Any:
+    """The part that takes tokens and gives logits. Only Qwen3-Omni's is not the whole."""
+    return getattr(model, "thinker", model)
+
+
+def text_modules(model: Any) -> dict[str, Any]:
+    """By name, without those that only images or sound reach."""
+    modules, language = dict(model.named_modules()), language_model(model)
+    if model.config.get_text_config() is model.config:
+        return modules
+    parts = (
+        language.get_decoder(),
+        language.get_input_embeddings(),
+        language.get_output_embeddings(),
+    )
+    reached = {module for part in parts if part is not None for module in part.modules()}
+    return {name: module for name, module in modules.items() if module in reached}
+
+
+def find_file(name: str, file: str) -> Path | None:
+    from transformers.utils import cached_file
+
+    found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+def weight_files(name: str) -> list[Path]:
+    """A model of the hub is downloaded."""
+    for file in ("model.safetensors", "pytorch_model.bin"):
+        if whole := find_file(name, file):
+            return [whole]
+        if index := find_file(name, f"{file}.index.json"):
+            shards = sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+            found = {shard: find_file(name, shard) for shard in shards}
+            if absent := [shard for shard, path in found.items() if not path]:
+                raise ValueError(f"model.pretrained={name} lacks its file {absent[0]}")
+            return [path for path in found.values() if path]
+    raise ValueError(f"model.pretrained={name} has no model.safetensors, and no index of shards")
