@@ -57,7 +57,8 @@ OWN = {
 
 TOWER_SIZES = {
     r"depth|\w*num_\w*layers|\w+_layers": 1,
-    r"(out_|output_|text_|mm_)?(hidden_size|embed_dim|d_model|output_dim|hidden_dim)|\w*_proj_dims": 32,
+    r"(out_|output_|text_|mm_)?(hidden_size|embed_dim|d_model|output_dim|hidden_dim)": 32,
+    r"\w*_proj_dims": 32,
     r"\w*(intermediate_size|ffn_dim|mlp_dim)\w*": 24,
     r"\w*num_(attention_|key_value_)?heads|\w+_attention_heads": 2,
     r"\w*vocab_size": VOCABULARY,

@@ -246,7 +246,7 @@ def test_each_conversation_is_in_one_row_whole(tmp_path, tokenizer_of, pack):
     [remark] = Batches(config).remarks()
     assert re.search("1 of 601 conversations are longer than .*=48.* needs 83", remark)
     config.train.seq_length = 2
-    with pytest.raises(ValueError, match="no conversation of .* fits"):
+    with pytest.raises(ValueError, match=r"no conversation of .* fits"):
         Batches(config).check_size()
 
 
