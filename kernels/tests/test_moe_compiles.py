@@ -16,6 +16,8 @@ from tileweave_kernels.triton.moe.launch import TritonMoe
 from tileweave_kernels.triton.offline import SHARED_MEMORY, compile_only, describe
 from tileweave_plan import token_bucket
 from tileweave_plan.moe import Activation, Addition, MoeSpec
+from tileweave_plan.moe.packing import Packing
+from tileweave_plan.sizes import ceil_div
 from tileweave_testing.moe_cases import meta_stacks
 
 SIZES = {
@@ -36,6 +38,25 @@ FORMS = {
 
 OTHERS = ("gpt-oss", "lora", "ungated")
 FORMS["fp8 gpt-oss"] = (*FORMS["gpt-oss"], "blockwise")
+PACKED = {
+    "mxfp4": ("gpt-oss", Packing("mxfp4", 1, 32), torch.uint8),
+    "int4": ("lora", Packing("int4", 1, 128), torch.bfloat16),
+    "nf4": ("lora", Packing("nf4", 1, 64), torch.float32),
+    "nf4 by columns": ("swiglu", Packing("nf4", 64, 1, True), torch.float32),
+    "packed fp8": ("lora", Packing("fp8", 128, 128), torch.float32),
+}
+FORMS |= {name: FORMS[form] for name, (form, *_) in PACKED.items()}
+
+
+def packed(stacks, packing, scale_dtype):
+    for name in ("w1", "w2"):
+        experts, *shape = stacks.pop(f"d{name}").shape
+        parts = {name: packing.byte_shape, f"{name}_scales": packing[1:3]}
+        for (part, block), dtype in zip(parts.items(), (torch.uint8, scale_dtype), strict=True):
+            sizes = (experts, *map(ceil_div, shape, block))
+            stacks[part] = torch.empty(sizes, dtype=dtype, device="meta")
+            stacks[part] = stacks[part].mT.contiguous().mT if packing.by_columns else stacks[part]
+    return stacks
 
 
 def transposed_pair(stacks):
@@ -54,6 +75,9 @@ def compile_steps(arch, sizes, dtype, launch, token_counts, layout="EOI", form="
             spec = replace(spec, activation=replace(spec.activation, limit=10.0))
             step = random_step(replace(spec, num_tokens=tokens), torch.device("meta"))
             stacks, x = meta_stacks(spec, torch.float32), step["x"]
+            if form in PACKED:
+                spec = replace(spec, packings=PACKED[form][1:2] * 2)
+                stacks = packed(stacks, *PACKED[form][1:])
             program = TritonMoe().program(spec, x.device, launch)
             inputs = {name: t for name, t in step.items() if name not in STACKS}
             stacks = transposed_pair(stacks) if layout == "EIO pair" else stacks
@@ -128,6 +152,10 @@ def test_other_layouts_fit(kind, layout):
         *(full(90, kind, "megakernel", form) for kind in [*SIZES][:4] for form in OTHERS),
         *(full(90, "narrow", "staged", form) for form in OTHERS),
         *(full(arch, "narrow", "auto", "lora") for arch in (86, 100)),
+        *(full(90, "narrow", "auto", form) for form in PACKED),
+        *(full(90, kind, "megakernel", "mxfp4") for kind in ("wide", "small")),
+        full(90, "wide", "auto", "packed fp8"),
+        full(86, "narrow", "auto", "packed fp8"),
     ],
 )
 def test_other_experts_compile_and_fit(arch, kind, launch, form):

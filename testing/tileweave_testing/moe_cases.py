@@ -5,7 +5,7 @@ from functools import cached_property
 
 import torch
 
-from tileweave import Activation, DelayedGrads, Lora, grouped_experts, mega_moe
+from tileweave import Activation, DelayedGrads, Lora, Packed, grouped_experts, mega_moe
 from tileweave_kernels.common.moe import GRADS, STACKS
 from tileweave_kernels.common.step import random_step
 from tileweave_kernels.reference.fp8 import fp8_reference
@@ -90,8 +90,14 @@ class MoeCase:
     def run(self, function=mega_moe, dtype=None, **keywords):
         return self.finish(*self.start(function, dtype, **keywords))
 
+    def expanded(self):
+        stacks = [t.dequantize() if isinstance(t, Packed) else t for t in self.experts]
+        return replace(self, experts=(*stacks,))
+
     def reference(self):
-        return self.run(fp8_reference) if self.fp8 else self.run(moe_reference, torch.float64)
+        if self.fp8:
+            return self.run(fp8_reference)
+        return self.expanded().run(moe_reference, torch.float64)
 
     def check(self, results):
         for name, expected in self.reference().items():

@@ -8,6 +8,7 @@ T tokens, H hidden size, I expert width, L experts, K routes a token. Tensors go
     ids                 [T, K], or the [L] counts of sorted rows, which may be on the host
     w1, w2, bias1, ...  stacks: [L, outputs, inputs] with any strides. A bias has one input. Of a
                         (gate, up) pair, "w1" is the gate and "up" has the same strides.
+    w1_scales, ...      of a matrix that has one of the spec's `packings`. Its stack is then bytes.
     dw1, dw2, ...       the stacks' gradients, where they are wanted
 """
 
@@ -30,9 +31,10 @@ of the step needs, and gets that back among its tensors. One rank's forward retu
 `MoeKernels.routing_size` int32 values, and with `keep` a "z" of [T·K, z_width]."""
 
 ALIGNMENT = 16
-UP_OF = {"w1": "up", "dw1": "dup"}
+UP_OF = {"w1": "up", "dw1": "dup", "w1_scales": "up_scales"}
+SCALES_OF = {name: f"{name}_scales" for name in ("w1", "up", "w2")}
 GRADS = frozenset(f"d{name}" for name in (*PARAMETERS, "up"))
-STACKS = GRADS.union(PARAMETERS, ["up"])
+STACKS = GRADS.union(PARAMETERS, ["up"], SCALES_OF.values())
 
 
 class Stack(NamedTuple):

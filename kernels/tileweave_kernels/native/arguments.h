@@ -18,7 +18,7 @@ struct Stack {
 
   Matrix operator[](Index expert) const {
     Matrix matrix = first;
-    matrix.data += expert * stride * first.value_bytes();
+    matrix.data += expert * stride * static_cast<Index>(c10::elementSize(first.dtype));
     return matrix;
   }
 };

@@ -26,11 +26,15 @@ class Lookahead {
   void add(const Factor& piece, Index num_outer, Index depth, Index share = 0,
            Index num_shares = 1) {
     const Index num_lines = piece.sums_rows ? depth : num_outer;
-    const Index bytes = (piece.sums_rows ? num_outer : depth) * piece.matrix.value_bytes();
+    const Index length = piece.sums_rows ? num_outer : depth;
+    const Quantised& quantised = piece.quantised;
+    const Index bytes =
+        quantised ? quantised.coding->codes.bytes(length) : length * piece.matrix.value_bytes();
     size_t end = end_;
     const Index stop = (share + 1) * num_lines / num_shares;
     for (Index line = share * num_lines / num_shares; line < stop; ++line) {
-      const char* start = piece.matrix.at(line);
+      const char* start = quantised ? reinterpret_cast<const char*>(quantised.codes_at(line, 0))
+                                    : piece.matrix.at(line);
       for (Index at = 0; at < bytes && end < lines_.size(); at += 64) {
         lines_[end++] = start + at;
       }
@@ -135,7 +139,11 @@ class Multiplier {
       const Packing packing{pairs, depth, round_up(ceil_div(depth, pairs ? 2 : 1), word_step)};
       packing.pack(term.left.from(0, first), rows, true, left_.data(), kLeftStride);
       for (Index panel = 0; panel < num_panels; ++panel) {
-        packing.pack(piece_of(panel, first), columns_of(panel), false, panel_.data(), kPanel);
+        Factor piece = piece_of(panel, first);
+        if (piece.quantised) {
+          piece = piece.expanded(columns_of(panel), depth, pairs, expanded_.data());
+        }
+        packing.pack(piece, columns_of(panel), false, panel_.data(), kPanel);
         if (panel + 1 < num_panels) {
           ahead_.add(piece_of(panel + 1, first), columns_of(panel + 1), depth);
         } else if (next_depth > 0) {
@@ -178,9 +186,18 @@ class Multiplier {
     }
     float* sums = sums_.data();
     for (const Factor& right : term.rights) {
+      const auto put = [&](Index row, Index column, float value) {
+        float& sum = sums[row * kSumsStride + column];
+        sum = value + (add ? sum : 0);
+      };
+      for (Index column = 0; right.quantised && column < num_columns; ++column) {
+        for (Index row = 0; row < rows; ++row) {
+          put(row, column, right.quantised.dot(column, &lines_[row * term.depth], term.depth));
+        }
+      }
       right.matrix.with_row(0, [&](const auto* weights) {
         // Four far-apart runs of lines, each of which the hardware then prefetches as a stream.
-        const Index quarter = ceil_div(num_columns, 4);
+        const Index quarter = right.quantised ? 0 : ceil_div(num_columns, 4);
         for (Index first = 0; first < quarter; ++first) {
           std::array<Index, 4> columns{};
           std::array<decltype(weights), 4> lines{};
@@ -191,8 +208,7 @@ class Multiplier {
           for (Index row = 0; row < rows; ++row) {
             const auto results = dots<1>({&lines_[row * term.depth]}, lines, term.depth);
             for (Index run = 0; run < 4 && first + run * quarter < num_columns; ++run) {
-              float& sum = sums[row * kSumsStride + columns[run]];
-              sum = results[0][run] + (add ? sum : 0);
+              put(row, columns[run], results[0][run]);
             }
           }
         }
@@ -202,7 +218,7 @@ class Multiplier {
   }
 
   alignas(64) std::array<float, kMostRows * kLeftStride> left_{};
-  alignas(64) std::array<float, kWords * kPanel> panel_{};
+  alignas(64) std::array<float, kWords * kPanel> panel_{}, expanded_{};
   alignas(64) std::array<float, kMostRows * kSumsStride> sums_{};
   std::vector<float> lines_;
   Lookahead ahead_;

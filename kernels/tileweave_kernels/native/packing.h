@@ -4,7 +4,7 @@
 // processor multiplies them, a pair of BF16 values.
 #pragma once
 
-#include "matrix.h"
+#include "quantised.h"
 
 namespace tileweave {
 
@@ -12,6 +12,8 @@ namespace tileweave {
 struct Factor {
   Matrix matrix;
   bool sums_rows = false;
+  // If set, it holds the values, and `matrix` only names their dtype.
+  Quantised quantised{};
 
   // The same factor, turned so that it is read along the axis on which its values are adjacent.
   Factor as_stored() const {
@@ -20,7 +22,27 @@ struct Factor {
   }
 
   Factor from(Index outer, Index depth) const {
-    return {sums_rows ? matrix.from(depth, outer) : matrix.from(outer, depth), sums_rows};
+    const auto [row, column] = sums_rows ? std::pair{depth, outer} : std::pair{outer, depth};
+    return {quantised ? matrix : matrix.from(row, column), sums_rows, quantised.from(row, column)};
+  }
+
+  // A piece of a quantised factor, as a dense one in `room`.
+  Factor expanded(Index num_outer, Index depth, bool pairs, float* room) const {
+    const auto [rows, columns] =
+        sums_rows ? std::pair{depth, num_outer} : std::pair{num_outer, depth};
+    const Index stride = round_up(columns, kRun);
+    if (pairs) {
+      quantised.expand<c10::BFloat16>(rows, columns, reinterpret_cast<c10::BFloat16*>(room),
+                                      stride);
+    } else if (matrix.dtype == c10::kBFloat16) {
+      quantised.expand<c10::BFloat16>(rows, columns, room, stride);
+    } else if (matrix.dtype == c10::kHalf) {
+      quantised.expand<c10::Half>(rows, columns, room, stride);
+    } else {
+      quantised.expand<float>(rows, columns, room, stride);
+    }
+    return {{reinterpret_cast<char*>(room), pairs ? c10::kBFloat16 : c10::kFloat, stride},
+            sums_rows};
   }
 };
 

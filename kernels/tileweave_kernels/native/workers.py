@@ -15,7 +15,14 @@ from tileweave_plan import Plan
 from tileweave_plan.table import task_table, words_of
 
 _HUGE_PAGE = 2**21
-_SCALAR_TYPES = {torch.int32: 3, torch.int64: 4, torch.half: 5, torch.float: 6, torch.bfloat16: 15}
+_SCALAR_TYPES = {
+    torch.uint8: 0,
+    torch.int32: 3,
+    torch.int64: 4,
+    torch.half: 5,
+    torch.float: 6,
+    torch.bfloat16: 15,
+}
 """c10's numbers for them."""
 
 
@@ -50,17 +57,25 @@ class Function:
         numbers: Mapping[str, float],
         plan: Plan[Any] | None = None,
         fresh: Collection[str] = (),
+        tables: Mapping[str, Tensor] | None = None,
     ) -> None:
-        """`fresh` names the results and workspaces, which have just been allocated."""
-        self._fresh, self._fixed, ops = fresh, {}, []
+        """`fresh` names the results and workspaces, which have just been allocated. `tables` are
+        more operands, the same in every call."""
+        self._fresh, self._tables, ops = fresh, tables or {}, []
+        self._fixed = {name: table.data_ptr() for name, table in self._tables.items()}
+        operands = [*operands, *map(rows, self._tables)]
         if plan:
             self._tasks = words_of(task_table(plan))
-            self._fixed = {"tasks": self._tasks.ctypes.data}
+            self._fixed["tasks"] = self._tasks.ctypes.data
             operands = [*operands, rows("tasks", width=self._tasks.shape[1])]
             sizes = {"num_tasks": len(self._tasks), "num_events": len(plan.events)}
             numbers = {**numbers, **sizes, "rank": plan.rank, "num_ranks": plan.num_ranks}
             ops = [_Number(op.name.encode(), code) for code, op in enumerate(plan.ops)]
-        self._items = (operands, [_Number(n.encode(), v) for n, v in numbers.items()], ops)
+        self._items: tuple[Sequence[Any], ...] = (
+            operands,
+            [_Number(n.encode(), v) for n, v in numbers.items()],
+            ops,
+        )
         kinds = (Operand, _Number, _Number)
         self._lists = [(k * len(v))(*v) for k, v in zip(kinds, self._items, strict=True)]
         words = [word for each in self._lists for word in (ctypes.addressof(each), len(each))]

@@ -6,6 +6,7 @@ from tileweave.mhc import MegaMhc, MegaMhcGrad, mega_mhc, mhc_post_mix
 from tileweave.moe.delayed import DelayedGrads
 from tileweave.moe.functional import Lora, grouped_experts, mega_moe
 from tileweave.moe.module import MegaMoe
+from tileweave.moe.packed import Packed
 from tileweave.transports.session import close
 from tileweave_kernels.common.peer_error import PeerError
 from tileweave_kernels.common.status import check
@@ -19,6 +20,7 @@ __all__ = [
     "MegaMhc",
     "MegaMhcGrad",
     "MegaMoe",
+    "Packed",
     "PeerError",
     "check",
     "close",

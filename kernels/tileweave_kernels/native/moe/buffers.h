@@ -1,8 +1,8 @@
 // A pass's buffers, and the rows that the routing gives each expert. A block is a whole expert.
 #pragma once
 
-#include "../arguments.h"
 #include "activation.h"
+#include "parameter.h"
 
 namespace tileweave::moe {
 
@@ -14,16 +14,6 @@ struct Span {
 inline Span part(Index index, Index size, Index total) {
   return {index * size, std::clamp<Index>(total - index * size, 0, size)};
 }
-
-// The experts' matrices of one name, or their gradients. False if the pass has none.
-struct Parameter {
-  std::array<Stack, 2> stacks;
-  Index halves = 1, height = 0, width = 0;
-
-  explicit operator bool() const { return height > 0; }
-
-  Matrix operator()(Index expert, Index half) const { return stacks[half][expert]; }
-};
 
 // One of an expert's two matmuls, with what is added to it.
 struct Linear {
@@ -98,20 +88,6 @@ struct Buffers {
     return firsts;
   }
 
-  // One tensor holds both halves, unless there is a `second`.
-  Parameter parameter(const std::string& name, Index halves, const char* second = "") const {
-    const Operand* operand = in.find(name);
-    if (!operand) {
-      return {};
-    }
-    const Stack first = in.stack(name);
-    if (halves == 2 && in.find(second)) {
-      return {{first, in.stack(second)}, halves, operand->height, operand->width};
-    }
-    const Index height = operand->height / halves;
-    return {{first, {first.first.from(height), first.stride}}, halves, height, operand->width};
-  }
-
   Linear linear(const std::string& number, Index halves, const Matrix& inputs, const Matrix& dout,
                 const Matrix& bias_inputs) const {
     return {inputs,
@@ -119,14 +95,14 @@ struct Buffers {
             bias_inputs,
             in.matrix("low" + number),
             in.matrix("dlow" + number),
-            parameter("w" + number, halves, "up"),
-            parameter("bias" + number, halves),
-            parameter("lora_a" + number, 1),
-            parameter("lora_b" + number, halves),
-            parameter("dw" + number, halves, "dup"),
-            parameter("dbias" + number, halves),
-            parameter("dlora_a" + number, 1),
-            parameter("dlora_b" + number, halves),
+            Parameter(in, "w" + number, halves, "up"),
+            Parameter(in, "bias" + number, halves),
+            Parameter(in, "lora_a" + number, 1),
+            Parameter(in, "lora_b" + number, halves),
+            Parameter(in, "dw" + number, halves, "dup"),
+            Parameter(in, "dbias" + number, halves),
+            Parameter(in, "dlora_a" + number, 1),
+            Parameter(in, "dlora_b" + number, halves),
             in.real("scale" + number)};
   }
 };

@@ -28,6 +28,7 @@ from tileweave_plan.cache import PLANS_KEPT
 from tileweave_plan.moe import Extent, MoeSpec, MoeSplit
 from tileweave_plan.moe.activation import GATED
 from tileweave_plan.moe.graph import layouts_of
+from tileweave_plan.moe.packing import NIBBLE_VALUES
 from tileweave_plan.moe.spec import RANK_TILE
 from tileweave_plan.sizes import ceil_div
 from tileweave_plan.table import task_table
@@ -122,7 +123,15 @@ class NativeMoeExecutable(PlanExecutable):
             *["z"] * (signature.direction == "forward"),
         ]
         fresh += [] if signature.accumulate else GRADS.intersection(self.stacks)
-        self._run = Function("run_moe", self._operands(), numbers, self.plan, fresh)
+        tables = {}
+        for name, packing in zip(("w1", "w2"), spec.packings, strict=True):
+            for field in (
+                ("block_rows", "block_columns", "by_columns", "high_first") if packing else ()
+            ):
+                numbers[f"{name}_{field}"] = getattr(packing, field)
+            if packing and (values := NIBBLE_VALUES.get(packing.format)):
+                tables[f"{name}_table"] = torch.tensor(values, dtype=torch.float32, device="cpu")
+        self._run = Function("run_moe", self._operands(), numbers, self.plan, fresh, tables)
         ids = [rows("ids", signature.ids_dtype or torch.int32), rows("routing")]
         self._sort = Function("sort_routes", ids, {"num_experts": self.num_experts})
 
@@ -147,7 +156,7 @@ class NativeMoeExecutable(PlanExecutable):
             for n in names + ["times"] * bool(signature.observed)
         ]
         for name, strides, dtype, _ in signature.stacks:
-            _, halves, height, width, _ = layouts[name.replace("up", "w1")]
+            _, halves, height, width, _ = layouts[name.removesuffix("_scales").replace("up", "w1")]
             is_half = name.endswith("up") or UP_OF.get(name) in self.stacks
             operands.append(stack(name, dtype, height * (1 if is_half else halves), width, strides))
         return operands

@@ -26,7 +26,7 @@ class Sum {
   Sum& outputs(const Matrix& rows, const Parameter& matrix) {
     if (matrix) {
       for (Index half = 0; half < matrix.halves; ++half) {
-        factors_[num_terms_][half] = summing_columns(matrix(expert_, half).from(columns_.first));
+        factors_[num_terms_][half] = matrix.factor(expert_, half, false).from(columns_.first, 0);
       }
       add(rows, matrix.halves, matrix.width);
     }
@@ -36,7 +36,7 @@ class Sum {
   // rows · matrix
   Sum& input_grads(const Matrix& rows, const Parameter& matrix) {
     for (Index half = 0; matrix && half < matrix.halves; ++half) {
-      factors_[num_terms_][0] = summing_rows(matrix(expert_, half).from(0, columns_.first));
+      factors_[num_terms_][0] = matrix.factor(expert_, half, true).from(columns_.first, 0);
       add(rows.from(0, half * matrix.height), 1, matrix.height);
     }
     return *this;

@@ -39,6 +39,8 @@ class AscendKernels(MoeKernels):
         """Runs `state.plan` up to and including its `terminate`."""
 
     def lacks(self, spec: MoeSpec, device: torch.device) -> str | None:
+        if any(spec.packings):
+            return "Packed experts; pass their dequantize()"
         return spec.fp8 and f"fp8={spec.fp8!r}; use backend='auto'"
 
     def routing_size(self, num_routes: int, num_experts: int) -> int:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from tileweave_kernels.common.link import Link
+from tileweave_kernels.common.moe import SCALES_OF, parts_of
+from tileweave_kernels.common.packed import expand
 from tileweave_plan import Op, Plan, Tile
 from tileweave_plan.moe.graph import AXES, layouts
 
@@ -44,6 +46,14 @@ class MoeBuffers:
     def block(self, index: int) -> tuple[int, slice]:
         """Its expert and its rows."""
         return self._blocks[index] if index < len(self._blocks) else (0, slice(0, 0))
+
+    def matrices(self, name: str, expert: int) -> list[Tensor]:
+        """An expert's matrix, or both of a (gate, up) pair."""
+        matrices = [stack[expert] for stack in parts_of(self.buffers, name)]
+        if packing := dict(zip(("w1", "w2"), self.shape.packings, strict=True)).get(name):
+            pairs = zip(matrices, parts_of(self.buffers, SCALES_OF[name]), strict=True)
+            return [expand(m, s[expert], packing, self.buffers["x"].dtype) for m, s in pairs]
+        return matrices
 
     def read(self, name: str, rows: slice) -> Tensor:
         """A copy of some rows, gathered if the buffer is by token.

@@ -42,7 +42,8 @@ def _outputs(state: MoeBuffers, op: Op, tile: Tile, split: Split) -> list[Tensor
     expert, rows, columns = _locate(state, op, tile)
 
     def tiles(name: str) -> list[Tensor]:
-        return [stack[expert, columns] for stack in _cut(parts_of(state.buffers, name), split)]
+        stacks = [matrix[None] for matrix in state.matrices(name, expert)]
+        return [stack[0, columns] for stack in _cut(stacks, split)]
 
     (left, right), *others = ((state.read(name, rows), tiles(m)) for name, m in terms_of(op))
     totals = [left @ matrix.T for matrix in right]
@@ -58,7 +59,7 @@ def _input_grads(state: MoeBuffers, op: Op, tile: Tile) -> Tensor:
     expert, rows, columns = _locate(state, op, tile)
     terms: list[tuple[Tensor, Tensor]] = []
     for name, matrix in terms_of(op):
-        right = [stack[expert, :, columns] for stack in parts_of(state.buffers, matrix)]
+        right = [whole[:, columns] for whole in state.matrices(matrix, expert)]
         terms += zip(state.read(name, rows).chunk(len(right), 1), right, strict=True)
     total = terms[0][0] @ terms[0][1]
     for term in terms[1:]:

@@ -46,6 +46,9 @@ class TritonMoe(MoeKernels):
     routing_size = staticmethod(routing.routing_size)  # type: ignore[assignment]
 
     def lacks(self, spec: MoeSpec, device: torch.device) -> str | None:
+        first, height = spec.packings[0], spec.z_width // spec.activation.halves
+        if first and height % first.byte_shape[0]:
+            return "a Packed with a gate's and an up's code in one byte; use an even expert width"
         if not spec.fp8 or gpu_of(device).arch >= _FIRST_WITH_FP8:
             return None
         return (

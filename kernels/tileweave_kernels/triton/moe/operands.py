@@ -5,17 +5,18 @@ Those along the first matmul's outputs have the activation's halves; the others 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import triton
 import triton.language as tl
 
-from tileweave_kernels.common.moe import UP_OF, Stack
+from tileweave_kernels.common.moe import SCALES_OF, UP_OF, Stack
 from tileweave_kernels.triton.device import narrow, prefetch
 from tileweave_kernels.triton.launcher import Pointer, Size, TensorMap
+from tileweave_kernels.triton.moe.packed import Decoding, load_packed
 
-Access = Literal["tma", "pointers", "gather"]
+Access = Literal["tma", "pointers", "gather", "packed"]
 Operand: TypeAlias = tl.core.base_value  # noqa: UP040  Triton cannot read a `type` statement.
 """A tensor descriptor, or a tuple with a pointer to each half."""
 
@@ -39,6 +40,7 @@ class View:
     tile_columns: int
     reach: int
     """Tasks go on to a multiple of this many columns: an epilogue cuts one tile into several."""
+    decoding: Decoding | None = field(default=None, kw_only=True)
 
 
 def fits_tma(strides: tuple[int, ...], itemsize: int) -> bool:
@@ -57,6 +59,9 @@ def bind(view: View, num_experts: int, stacks: Mapping[str, Stack], itemsize: in
         shape = (1, view.halves, view.height, view.width)
         block = (1, view.tile_halves, view.tile_rows, view.tile_columns)
         return TensorMap(name, count, shape, (view.matrix_stride, half, view.row_stride, 1), block)
+    if view.access == "packed":
+        names = (name, UP_OF[name] if UP_OF.get(name) in stacks else name)
+        return *map(Pointer, names), *(Pointer(SCALES_OF[each]) for each in names)
     if view.halves == 1:
         return (Pointer(name),)
     if (up := UP_OF.get(name, "")) in stacks:
@@ -107,6 +112,8 @@ def load_tile(
     if V.access == "tma":
         tile = operand.load([matrix, half, row, column])
         return tile.reshape(V.tile_halves * V.tile_rows, V.tile_columns)
+    elif V.access == "packed":
+        return load_packed(operand, V, (matrix, half, row, column))
     else:
         pointers, mask = _locate(operand, V, matrix, half, row, column)
         return tl.load(pointers, mask, 0.0)

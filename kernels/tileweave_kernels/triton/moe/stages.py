@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from triton import next_power_of_2
 
-from tileweave_kernels.common.moe import UP_OF, Stack
+from tileweave_kernels.common.moe import SCALES_OF, UP_OF, Stack
 from tileweave_kernels.triton.moe.fp8.tiles import Tiles, count_tiles
 from tileweave_kernels.triton.moe.fp8.weights import tiles_of_weights
 from tileweave_kernels.triton.moe.operands import View, fits_tma
+from tileweave_kernels.triton.moe.packed import decoding_of
 from tileweave_kernels.triton.tile_table import OpTile, Tiling
 from tileweave_plan import Op, Plan
 from tileweave_plan.moe import Activation, Extent, MoeSpec, MoeSplit
@@ -328,13 +329,16 @@ class _Views(NamedTuple):
         if axis == "tokens":
             return View(name, "gather", *shape, 0, width, 1, *tile, reach)
         stacks = self.variant.stacks
+        if SCALES_OF.get(name) in stacks:
+            decoding = decoding_of(self.spec, name, stacks, shape, tile)
+            return View(name, "packed", *shape, 0, 0, 0, *tile, reach, decoding=decoding)
         dense = Stack(name, (halves * height * width, width, 1), getattr(torch, dtype), 0)
         _, strides, stored, misalignment = stacks.get(name, dense)
         whole, itemsize = not misalignment and UP_OF.get(name) not in stacks, stored.itemsize
         # A descriptor costs host time at each launch, which a small operand does not repay.
         is_small = any(word in name for word in ("low", "lora", "bias"))
         tma = tma and self.tiling.tma and whole and not is_small and fits_tma(strides, itemsize)
-        return View(name, "tma" if tma else "pointers", *shape, *strides, *tile, reach)  # type: ignore[call-arg]
+        return View(name, "tma" if tma else "pointers", *shape, *strides, *tile, reach)  # type: ignore[call-arg,arg-type]
 
 
 class _Fp8Views(_Views):

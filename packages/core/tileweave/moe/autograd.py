@@ -52,12 +52,17 @@ def bind(call: Call, may_trace: bool = True) -> tuple[Call, Signature | None]:
         check_call(call, dtype is not None)
     else:
         signature = signature_of(call, dtype)
-    if dtype is None or all(tensor.dtype == dtype for tensor in (x, *parameters)):
+    if dtype is None:
         return call, signature
-    for name, tensor in zip(("x", *options.names), (x, *parameters), strict=True):
+    tensors = dict(zip(("x", *options.names), (x, *parameters), strict=True))
+    casts = [n for n, t in tensors.items() if t.dtype != dtype and not options.packing_of(n)]
+    if not casts:
+        return call, signature
+    for name in casts:
         if signature:
-            check_storage(tensor, signature.labels[name])
-    call = call._replace(x=x.to(dtype), parameters=[tensor.to(dtype) for tensor in parameters])
+            check_storage(tensors[name], signature.labels[name])
+        tensors[name] = tensors[name].to(dtype)
+    call = call._replace(x=tensors.pop("x"), parameters=[*tensors.values()])
     return call, signature and signature_of(call, dtype)
 
 

@@ -7,8 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from tileweave.moe.packed import check_packed, expanded_shape
 from tileweave.tensors import ACTIVATION_DTYPES, MOST_ROWS, check_dense
+from tileweave_kernels.common.moe import SCALES_OF
 from tileweave_plan.moe.activation import Activation, as_float
+from tileweave_plan.moe.packing import Packing
 from tileweave_plan.moe.spec import FP8_RECIPES
 
 _CHOICES = {
@@ -19,6 +22,8 @@ _CHOICES = {
 _PARAMETERS = {
     "up": "gate_up_weight[1]",
     "w2": "down_weight",
+    **dict.fromkeys(("w1_scales", "up_scales"), "the scales of gate_up_weight"),
+    "w2_scales": "the scales of down_weight",
     "bias1": "gate_up_bias",
     "bias2": "down_bias",
     **{f"lora_{factor}{n + 1}": f"lora[{n}].{factor}" for factor in "ab" for n in (0, 1)},
@@ -44,6 +49,13 @@ class Options(NamedTuple):
     """The graph's, of the call's parameters."""
     scales: tuple[float, ...]
     """Of each matrix's LoRA."""
+    packings: tuple[Packing | None, ...]
+    """Of each matrix that is a `Packed`, in the caller's layout. Its parameter is its codes."""
+
+    def packing_of(self, name: str) -> Packing | None:
+        """If the parameter is a `Packed`'s codes or scales."""
+        matrix = name.removesuffix("_scales")
+        return self.packings[int(matrix == "w2")] if matrix in SCALES_OF else None
 
     def labels(self) -> dict[str, str]:
         """What the caller knows each tensor as."""
@@ -73,6 +85,7 @@ def checked_options(
     names: tuple[str, ...] = (),
     scale1: Any = 1.0,
     scale2: Any = 1.0,
+    packings: tuple[Packing | None, ...] = (None, None),
 ) -> Options:
     """From a caller's keywords. `limit` is `swiglu_limit`."""
     if not isinstance(backend, str):
@@ -82,10 +95,11 @@ def checked_options(
             raise ValueError(f"{name}={value!r} is unknown; use one of {_CHOICES[name]}")
     if fp8 and ("lora_a1" in names or "lora_a2" in names):
         raise ValueError(f"fp8={fp8!r} is not built for lora; leave out one of the two")
+    if fp8 and any(packings):
+        raise ValueError(f"fp8={fp8!r} is not built for Packed experts; leave it out")
     scales = (as_float("lora[0].scale", scale1, False), as_float("lora[1].scale", scale2, False))
-    return Options(
-        layout, _activation_of(activation, limit), backend, launch, fp8, rows, names, scales
-    )
+    activation = _activation_of(activation, limit)
+    return Options(layout, activation, backend, launch, fp8, rows, names, scales, packings)
 
 
 def _activation_of(activation: Any, limit: Any) -> Activation:
@@ -119,6 +133,10 @@ def check_call(call: Call, autocast: bool) -> None:
             )
     if ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{labels['ids']} has dtype {ids.dtype}; use int32 or int64")
+    for name, scales in SCALES_OF.items():
+        if name in named and (packing := options.packing_of(name)):
+            check_packed(labels[name], codes := named[name], named.pop(scales), packing)
+            named[name] = x.new_empty(()).expand(expanded_shape(codes, packing))
     for name, tensor in named.items():
         if tensor.dtype not in (ACTIVATION_DTYPES if autocast else (x.dtype,)):
             raise TypeError(
@@ -200,7 +218,8 @@ def _check_parameters(
 def check_main_grads(main_grads: Any, parameters: Sequence[Tensor], options: Options) -> None:
     labels = [options.labels()[name] for name in options.names]
     if not isinstance(main_grads, (tuple, list)) or len(main_grads) != len(labels):
-        raise TypeError(f"main_grads must be a tuple with one tensor for each of {labels}")
+        own = [label for label in labels if not label.startswith("the scales")]
+        raise TypeError(f"main_grads must be a tuple with one tensor for each of {own}")
     for index, (label, grad, weight) in enumerate(zip(labels, main_grads, parameters, strict=True)):
         if grad is None and not weight.requires_grad:
             continue

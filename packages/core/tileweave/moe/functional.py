@@ -12,11 +12,14 @@ from tileweave.moe.autograd import apply, bind
 from tileweave.moe.checks import Call, checked_options
 from tileweave.moe.delayed import DelayedGrads, delaying_moe
 from tileweave.moe.group import parallel_moe
+from tileweave.moe.packed import Packed
 from tileweave.moe.signature import Signature
 from tileweave.tracing import remembered
 from tileweave.transports.agreement import Label
 from tileweave.transports.options import GroupOptions, check_group_options
+from tileweave_kernels.common.moe import SCALES_OF
 from tileweave_plan.moe import Activation
+from tileweave_plan.moe.packing import Packing
 
 
 class Lora(NamedTuple):
@@ -60,7 +63,7 @@ def mega_moe(
         topk_weights: [..., K].
         gate_up_weight: This rank's L experts, gate first: [L, 2I, H] for "EOI", [L, H, 2I] for
             "EIO". Or a (gate, up) pair. Without a gate, I takes the place of 2I.
-        down_weight: [L, H, I] for "EOI", [L, I, H] for "EIO".
+        down_weight: [L, H, I] for "EOI", [L, I, H] for "EIO". Either matrix may be a `Packed`.
         swiglu_limit: Clamps the gate from above, and the up projection from both sides.
         activation: An `Activation`, or the name of one.
         gate_up_bias: [L, 2I], added before the activation.
@@ -186,8 +189,42 @@ def make_call(
             )
     if main_grads is not None and not isinstance(main_grads, (tuple, list)):
         raise TypeError(f"main_grads is a {type(main_grads).__name__}; pass a tuple of tensors")
-    options = remembered(checked_options, *keywords, tuple(named), *scales)
+    packings: tuple[Packing | None, ...] = (None, None)
+    if Packed in [*map(type, named.values())]:
+        packings, main_grads = _unpack(named, x, main_grads)
+    options = remembered(checked_options, *keywords, tuple(named), *scales, packings)
     return Call(x, ids, weights, [*named.values()], main_grads, options)
+
+
+def _unpack(named: dict[str, Any], x: Any, main_grads: Any) -> tuple[tuple[Any, ...], Any]:
+    """Replaces each `Packed` by its codes, and adds its scales. Neither takes a gradient."""
+    packings, grads = {}, [*(main_grads or ())]
+    for index, (name, tensor) in enumerate([*named.items()]):
+        if not isinstance(tensor, Packed):
+            continue
+        label = "down_weight" if name == "w2" else "gate_up_weight"
+        if name not in SCALES_OF:
+            raise TypeError("a bias or LoRA factor is a Packed; only a weight may be one")
+        if tensor.requires_grad:
+            raise ValueError(
+                f"{label} is a Packed that requires grad, and has none; call its "
+                "requires_grad_(False), and train a lora"
+            )
+        is_cast = not isinstance(x, Tensor) or torch.is_autocast_enabled(x.device.type)
+        if not is_cast and tensor.dtype != x.dtype:
+            raise TypeError(
+                f"{label} has dtype {tensor.dtype} and the activations have {x.dtype}; "
+                "cast one, or use autocast"
+            )
+        named[name], named[SCALES_OF[name]] = tensor.codes, tensor.scales
+        packings[name] = tensor.packing
+        grads = [None if at == index else grad for at, grad in enumerate(grads)] + [None]
+    if "up" in named and (
+        packings.get("w1") != packings.get("up")
+        or ("up" in packings and named["w1_scales"].dtype != named["up_scales"].dtype)
+    ):
+        raise ValueError("the gate and up of gate_up_weight are quantised differently; match them")
+    return (packings.get("w1"), packings.get("w2")), None if main_grads is None else grads
 
 
 def run_call(

@@ -16,29 +16,36 @@ from tileweave.moe.signature import signature_of, spec_of
 from tileweave.tensors import check_unchanged
 from tileweave.tracing import is_whole_backward, leaves_behind
 from tileweave_plan.moe import Activation
+from tileweave_plan.moe.packing import FORMATS, Packing
 
 _, *_NUMBERS = fields(Activation)
 _OPTIONS = (
     "str layout, str activation, str backend, str launch, str? fp8, str rows, str names, "
-    "float[] numbers"
+    "float[] numbers, int[] packings"
 )
 
 
 def flatten(options: Options) -> tuple[Any, ...]:
     """As the operators take them."""
-    layout, activation, *words, names, scales = options
+    layout, activation, *words, names, scales, packings = options
     numbers = [float(getattr(activation, field.name) or 0) for field in _NUMBERS]
-    return layout, activation.name, *words, " ".join(names), [*numbers, *scales]
+    codes = [int(n) for p in packings for n in ((FORMATS.index(p[0]), *p[1:]) if p else [-1] * 4)]
+    return layout, activation.name, *words, " ".join(names), [*numbers, *scales], codes
 
 
 def unflatten(layout: str, name: str, *others: Any) -> Options:
-    backend, launch, fp8, rows, names, numbers = others
+    backend, launch, fp8, rows, names, numbers, codes = others
     values: list[Any] = [
         bool(number) if isinstance(field.default, bool) else number or field.default
         for field, number in zip(_NUMBERS, numbers, strict=False)
     ]
     activation, scales = Activation(name, *values), tuple(numbers[len(values) :])
-    return Options(layout, activation, backend, launch, fp8, rows, tuple(names.split()), scales)
+    packings = tuple(
+        None if format < 0 else Packing(FORMATS[format], height, width, bool(by_columns))
+        for format, height, width, by_columns in (codes[:4], codes[4:])
+    )
+    names = tuple(names.split())
+    return Options(layout, activation, backend, launch, fp8, rows, names, scales, packings)
 
 
 @torch.library.custom_op(

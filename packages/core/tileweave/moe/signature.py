@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property, lru_cache
-from operator import attrgetter, methodcaller
+from operator import attrgetter, methodcaller, mul
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from tileweave.moe.checks import Call, Options, check_call
 from tileweave.tensors import MOST_ROWS, Guard, check_storage, is_plain, make_readable, overlapping
 from tileweave.transports.agreement import Terms
 from tileweave_kernels.common import observe, status
-from tileweave_kernels.common.moe import GRADS, STACKS, Tensors
+from tileweave_kernels.common.moe import GRADS, STACKS, UP_OF, Tensors
 from tileweave_kernels.common.moe_program import MoeProgram
 from tileweave_kernels.common.signatures import remember, signatures_for
 from tileweave_plan import Direction
@@ -53,6 +53,9 @@ def spec_of(
     """For the smallest token bucket."""
     shapes = {name: [*map(int, t.shape)] for name, t in zip(options.names, parameters, strict=True)}
     num_experts, *matrix = shapes["w2"]
+    if packing := options.packings[1]:
+        matrix = [*map(mul, matrix, packing.byte_shape)]
+    packings = [p and (p if options.layout == "EOI" else p.transposed()) for p in options.packings]
     hidden_size, width = matrix if options.layout == "EOI" else matrix[::-1]
     gate_up, down = (
         Addition(f"bias{n}" in shapes, shapes.get(f"lora_a{n}", [0, 0])[1], scale)
@@ -61,7 +64,7 @@ def spec_of(
     top_k = int(weights.shape[-1]) if options.rows == "routed" else 1
     sizes = (SMALLEST_BUCKET, hidden_size, width, num_experts, top_k)
     name = str(dtype).removeprefix("torch.")
-    return MoeSpec(*sizes, name, options.activation, gate_up, down, options.fp8)
+    return MoeSpec(*sizes, name, options.activation, gate_up, down, options.fp8, (*packings,))
 
 
 class Signature:
@@ -199,9 +202,10 @@ class Signature:
             make_readable(tensors, self.labels, STACKS)
         if tensors["weights"].dtype != torch.float32:
             tensors["weights"] = tensors["weights"].float()
-        if "up" in tensors and _differ_in_strides(tensors["w1"], tensors["up"]):
-            tensors["w1"], tensors["up"] = tensors["w1"].contiguous(), tensors["up"].contiguous()
-            return False
+        for gate, up in UP_OF.items() if "up" in tensors else ():
+            if up in tensors and _differ_in_strides(tensors[gate], tensors[up]):
+                tensors[gate], tensors[up] = tensors[gate].contiguous(), tensors[up].contiguous()
+                is_ready = False
         return is_ready
 
     def _copied(self, grads: Tensors, tensors: Tensors, accumulate: bool) -> dict[str, str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from tileweave_plan.moe.activation import Activation
+from tileweave_plan.moe.packing import Packing
 
 OneSided = Literal["push", "pull"]
 BLOCK_ROWS = (16, 32, 64, 128)
@@ -44,6 +45,10 @@ class MoeSpec:
     down: Addition = field(default=Addition(), metadata={"since_version": 2})
     fp8: str | None = field(default=None, metadata={"since_version": 2})
     """One of `FP8_RECIPES`, for the operands of all six matmuls."""
+    packings: tuple[Packing | None, ...] = field(
+        default=(None, None), metadata={"since_version": 2}
+    )
+    """Of the two matrices, as [outputs, inputs], where they are quantised."""
 
     @property
     def z_width(self) -> int:

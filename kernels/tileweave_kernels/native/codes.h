@@ -1,0 +1,92 @@
+// Turns runs of 32 quantised codes into FP32 values, before their scale.
+#pragma once
+
+#include <c10/util/Float8_e4m3fn.h>
+
+#include "vectors.h"
+
+namespace tileweave {
+
+constexpr Index kRun = 32;
+using Eight [[gnu::vector_size(32), gnu::aligned(4)]] = float;
+
+struct Run {
+  Eight parts[4];  // NOLINT: as a template's argument, the type would lose its attributes.
+};
+
+class Codes {
+ public:
+  // Without a `table` of the 16 values of 4 bits, a code is a byte in E4M3.
+  Codes(const float* table, bool high_first) : table_(table), high_first_(high_first) {
+    for (size_t at = 0; table && at < sizeof(planes_); ++at) {
+      planes_[at % 4][at / 4] = reinterpret_cast<const char*>(table)[at % 64];
+    }
+  }
+
+  Index bytes(Index num_codes) const { return table_ ? num_codes / 2 : num_codes; }
+
+  // Of code number `index` in a row, which lies in `byte`.
+  float value(uint8_t byte, Index index) const {
+    return table_ ? table_[(index % 2 == 0) == high_first_ ? byte >> 4U : byte & 15U]
+                  : static_cast<float>(c10::Float8_e4m3fn(byte, c10::Float8_e4m3fn::from_bits()));
+  }
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  C10_ALWAYS_INLINE Run run(const uint8_t* codes) const {
+    const auto* bytes = reinterpret_cast<const __m128i*>(codes);
+    return table_ ? nibbles(_mm_loadu_si128(bytes)) : e4m3(bytes);
+  }
+
+ private:
+  // Each of a value's four bytes is looked up by a shuffle, and then they are put together.
+  C10_ALWAYS_INLINE Run nibbles(__m128i bytes) const {
+    const __m256i order = _mm256_setr_epi16(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    const __m256i pairs =
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), order | _mm256_set1_epi16(-256));
+    const __m256i indices = (high_first_ ? _mm256_slli_epi16(pairs, 8) | _mm256_srli_epi16(pairs, 4)
+                                         : _mm256_slli_epi16(pairs, 4) | pairs) &
+                            _mm256_set1_epi8(15);
+    const auto byte = [&](size_t at) {
+      return _mm256_shuffle_epi8(std::bit_cast<__m256i>(planes_[at]), indices);
+    };
+    const __m256i low = _mm256_unpacklo_epi8(byte(0), byte(1));
+    const __m256i high = _mm256_unpacklo_epi8(byte(2), byte(3));
+    const __m256i next_low = _mm256_unpackhi_epi8(byte(0), byte(1));
+    const __m256i next_high = _mm256_unpackhi_epi8(byte(2), byte(3));
+    return {{Eight(_mm256_unpacklo_epi16(low, high)), Eight(_mm256_unpackhi_epi16(low, high)),
+             Eight(_mm256_unpacklo_epi16(next_low, next_high)),
+             Eight(_mm256_unpackhi_epi16(next_low, next_high))}};
+  }
+
+  // A code's fields, put into an FP16, give 1/256 of its value. Only a NaN's carry into the
+  // exponent's top bit, where the sign's extension is taken out again.
+  C10_ALWAYS_INLINE static Run e4m3(const __m128i* bytes) {
+    Run run{};
+    for (size_t half = 0; half < 2; ++half) {
+      const __m256i bits =
+          _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes + half)), 7);
+      const __m256i carried = _mm256_add_epi16(bits, _mm256_set1_epi16(0x80));
+      const __m256i halves = bits ^ (carried & _mm256_set1_epi16(0x4000));
+      run.parts[2 * half] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256;
+      run.parts[2 * half + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256;
+    }
+    return run;
+  }
+#else
+  Run run(const uint8_t* codes) const {
+    Run run{};
+    for (Index at = 0; at < kRun; ++at) {
+      run.parts[at / 8][at % 8] = value(codes[bytes(at)], at);
+    }
+    return run;
+  }
+
+ private:
+#endif
+
+  const float* table_;
+  bool high_first_;
+  alignas(32) std::array<std::array<char, 32>, 4> planes_{};
+};
+
+}  // namespace tileweave
