@@ -1,84 +1,67 @@
 """The `tileweave` command. It imports only what the chosen command needs."""
 
+import argparse
+import os
 import sys
-from importlib import import_module
+from pkgutil import resolve_name
+
+from tabulate import tabulate
 
 from tileweave_recipes.machine.signals import drop_closed_output
+from tileweave_recipes.machine.versions import installed_version
 
-# Command -> ("module:function", summary). Each function is `main(argv: list[str]) -> int`.
-_COMMANDS = {
-    "layouts": (".commands.layouts:main", "rank the ways to train a model on a number of devices"),
-    "train": (".commands.train:main", "train a recipe, or sweep over several with -m"),
-    "evaluate": (".commands.trained:evaluate", "print a trained model's loss and perplexity"),
-    "sample": (".commands.trained:sample", "continue a text with a trained model"),
-    "export": (".commands.trained:export", "write a trained model as a Hugging Face folder"),
-    "report": (".commands.report:main", "redraw the table and picture of a run or sweep"),
-    "plan": (".commands.plan:main", "build, verify, simulate and export a plan"),
-    "compile": (".commands.compile:main", "compile a config's kernels ahead of time"),
-    "doctor": (
-        "tileweave_bench.doctor:main",
-        "list devices and versions; check backends and transports",
-    ),
-    "qualify": (
-        "tileweave_bench.qualify.command:main",
-        "run and record the checks and benchmarks for this device",
-    ),
-    "bench moe": ("tileweave_bench.moe.command:main", "time the expert FFN beside its peers"),
-    "bench fp8": (
-        "tileweave_bench.moe.fp8:main",
-        "time FP8 experts beside BF16 and Transformer Engine",
-    ),
-    "bench mhc": ("tileweave_bench.mhc.command:main", "time the mHC boundary beside its peers"),
-    "bench counts": (
-        "tileweave_bench.counts:main",
-        "count the GPU kernels' memory, padding and spills",
-    ),
-    "bench step": (
-        "tileweave_bench.step:main",
-        "time whole training steps beside the stock layers",
-    ),
-    "bench peers": ("tileweave_bench.moe.external:main", "install kt-kernel and zentorch"),
-    "bench model": (
-        "tileweave_bench.model:main",
-        "time a Hugging Face MoE's fine-tuning and generation",
-    ),
+# Each command's function, which takes its arguments and may return an exit status, and its summary.
+_RECIPES = {
+    "layouts": ("layouts:main", "rank the ways to train a model on a number of devices"),
+    "train": ("train:main", "train a recipe, or sweep over several with -m"),
+    "evaluate": ("trained:evaluate", "print a trained model's loss and perplexity"),
+    "sample": ("trained:sample", "continue a text with a trained model"),
+    "export": ("trained:export", "write a trained model as a Hugging Face folder"),
+    "report": ("report:main", "redraw the table and picture of a run or sweep"),
+    "plan": ("plan:main", "build, verify, simulate and export a plan"),
+    "compile": ("compile:main", "compile a config's kernels ahead of time"),
+}
+_BENCH = {
+    "doctor": ("doctor:main", "list devices and versions; check backends and transports"),
+    "qualify": ("qualify.command:main", "run and record the checks and benchmarks for this device"),
+    "bench moe": ("moe.command:main", "time the expert FFN beside its peers"),
+    "bench fp8": ("moe.fp8:main", "time FP8 experts beside BF16 and Transformer Engine"),
+    "bench mhc": ("mhc.command:main", "time the mHC boundary beside its peers"),
+    "bench counts": ("counts:main", "count the GPU kernels' memory, padding and spills"),
+    "bench step": ("step:main", "time whole training steps beside the stock layers"),
+    "bench peers": ("moe.external:main", "install kt-kernel and zentorch"),
+    "bench model": ("model:main", "time a Hugging Face MoE's fine-tuning and generation"),
 }
 
 
 def main(argv: list[str] | None = None) -> int:
-    words = sys.argv[1:] if argv is None else argv
-    for command, (target, _) in _COMMANDS.items():
-        name = command.split()
-        if words[: len(name)] == name:
-            module, function = target.split(":")
-            run = getattr(import_module(module, __package__), function)
-            try:
-                return run(words[len(name) :])
-            except KeyboardInterrupt:
-                return 130
-            except BrokenPipeError:
-                drop_closed_output()
-                return 141
-    if words == ["--version"]:
-        from tileweave_recipes.machine.versions import installed_version
-
-        print("tileweave", installed_version("tileweave") or "(a checkout that is not installed)")
-        return 0
-    if not words or words[-1] in ("-h", "--help"):
-        print(_usage())
-        return 0
-    print(f"tileweave: {' '.join(words[:2])!r} is not a command\n\n{_usage()}", file=sys.stderr)
-    return 2
-
-
-def _usage() -> str:
-    rows = [f"  {command:<14}{summary}" for command, (_, summary) in _COMMANDS.items()]
-    return "\n".join(
-        [
-            "usage: tileweave COMMAND [ARGUMENTS]",
-            "",
-            *rows,
-            "",
-            "`tileweave COMMAND --help` describes one; `tileweave --version` prints the version.",
-        ]
+    words, commands = sys.argv[1:] if argv is None else argv, _RECIPES | _BENCH
+    length = 2 if words[:1] == ["bench"] and "-" not in "".join(words[1:2]) else 1
+    listing = tabulate([(name, text) for name, (_, text) in commands.items()], tablefmt="plain")
+    parser = argparse.ArgumentParser(
+        "tileweave", description=listing, formatter_class=argparse.RawDescriptionHelpFormatter
     )
+    parser.add_argument("command", choices=commands, metavar="COMMAND", help="each has a --help")
+    version = installed_version("tileweave") or "(a checkout that is not installed)"
+    parser.add_argument("--version", action="version", version=f"tileweave {version}")
+    is_help = (name := " ".join(words[:length])) in ("", "bench")
+    try:
+        parser.parse_args(["--help" if is_help else name])
+    except SystemExit as end:
+        return int(end.code or 0)
+    package = "tileweave_recipes.commands" if name in _RECIPES else "tileweave_bench"
+    try:
+        return resolve_name(f"{package}.{commands[name][0]}")(words[length:]) or 0
+    except KeyboardInterrupt as stop:
+        return 128 + getattr(stop, "signal", 2)
+    except BrokenPipeError:
+        drop_closed_output()
+        return 141
+    except Exception as error:
+        is_named = isinstance(error, ValueError | OSError | ImportError | RuntimeError)
+        is_named |= type(error).__module__ == "hydra.errors"
+        if name in _BENCH or not is_named or os.environ.get("HYDRA_FULL_ERROR") == "1":
+            error.add_note(getattr(error, "details", ""))  # A rank's own traceback.
+            raise
+        print(f"tileweave {name}: {error}", file=sys.stderr)
+        return 1

@@ -1,17 +1,14 @@
 """`tileweave compile`: compiles the kernels of a training job ahead of it."""
 
 import argparse
-import sys
 import time
 from pathlib import Path
-
-from hydra.errors import HydraException
 
 from tileweave_recipes.compose import compose
 from tileweave_recipes.config import Config
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="tileweave compile",
         description="Compile the kernels that `tileweave train` would run with the same settings: "
@@ -24,28 +21,19 @@ def main(argv: list[str]) -> int:
     )
     parser.add_argument("--config-dir", type=Path, help="your own config folder")
     arguments = parser.parse_intermixed_args(argv)
-    try:
-        config = _load(arguments.overrides, arguments.config_dir)
-        backend, device = config.kernels.backend, config.train.device
-        if backend == "native" or (backend, device) == ("auto", "cpu"):
-            _compile_native(required=True)
-        elif backend in ("auto", "triton") and device == "cuda":
-            _compile(config, arguments.arch)
-        else:
-            raise ValueError(
-                f"kernels={backend} on train.device={device} launches no Triton kernel of "
-                "Tileweave's, and no native one; use kernels=auto"
-            )
-    except (ValueError, HydraException) as error:
-        print(f"tileweave compile: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _load(overrides: list[str], folder: Path | None) -> Config:
     from tileweave_recipes.training.preflight import Machine, prepare
 
-    return prepare(compose(overrides, folder), Machine(here=False))
+    config = prepare(compose(arguments.overrides, arguments.config_dir), Machine(here=False))
+    backend, device = config.kernels.backend, config.train.device
+    if backend == "native" or (backend, device) == ("auto", "cpu"):
+        _compile_native(required=True)
+    elif backend in ("auto", "triton") and device == "cuda":
+        _compile(config, arguments.arch)
+    else:
+        raise ValueError(
+            f"kernels={backend} on train.device={device} launches no Triton kernel of "
+            "Tileweave's, and no native one; use kernels=auto"
+        )
 
 
 def _compile_native(required: bool) -> None:

@@ -2,12 +2,9 @@
 
 import argparse
 import shlex
-import sys
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
-
-from hydra.errors import HydraException
 
 from tileweave_plan.hardware import Hardware
 from tileweave_recipes.commands.arguments import count
@@ -20,7 +17,7 @@ from tileweave_recipes.training.layouts import BATCH, MICRO_BATCH, RECOMPUTE, SI
 _MOST_DEVICES = 2**20
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     parser = argparse.ArgumentParser(
         prog="tileweave layouts",
         description="Rank the layouts of a training job by estimated memory and speed, and print "
@@ -40,15 +37,6 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     if arguments.devices > _MOST_DEVICES:
         parser.error(f"--devices {arguments.devices} is past the limit of {_MOST_DEVICES}")
-    try:
-        _run(arguments)
-    except (ValueError, OSError, HydraException) as error:
-        print(f"tileweave layouts: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _run(arguments: argparse.Namespace) -> None:
     hardware, folder = find_hardware(arguments.hardware), arguments.config_dir
     if not hardware.memory_bytes:
         raise ValueError(

@@ -3,7 +3,6 @@
 import argparse
 import gc
 import json
-import sys
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -25,18 +24,14 @@ _MOST_TRACED_TASKS = 50_000
 """Past this many tasks in the group, the trace holds rank 0 alone."""
 
 
-def main(argv: list[str]) -> int:
+def main(argv: list[str]) -> None:
     options = parse_options(argv)
     # Millions of tuples and no cycles: collecting would make the cost grow faster than the tasks.
     gc.disable()
     try:
         _run(options)
-    except (ValueError, OSError, ImportError) as error:
-        print(f"tileweave plan: {error}", file=sys.stderr)
-        return 1
     finally:
         gc.enable()
-    return 0
 
 
 def _run(options: argparse.Namespace) -> None:

@@ -26,14 +26,10 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_intermixed_args(argv)
     sweeps = arguments.multirun or "hydra.mode=MULTIRUN" in argv
     flags = [word for word in argv if word not in arguments.overrides]
-    try:
-        overrides = for_hydra(arguments.overrides, sweeps)
-        if arguments.config_dir:
-            config_folder.register(Path(arguments.config_dir), config_dir())
-            flags += ["--config-dir", str(config_dir())]  # So that Hydra does not read it again.
-    except ValueError as error:
-        print(f"tileweave train: {error}", file=sys.stderr)
-        return 1
+    overrides = for_hydra(arguments.overrides, sweeps)
+    if arguments.config_dir:
+        config_folder.register(Path(arguments.config_dir), config_dir())
+        flags += ["--config-dir", str(config_dir())]  # So that Hydra does not read it again.
     if "LOCAL_RANK" in os.environ:
         if arguments.multirun:
             parser.error("every rank would run the whole sweep; use -m without torchrun")
@@ -46,8 +42,7 @@ def main(argv: list[str]) -> int:
         hydra.main(str(config_dir()), CONFIG_NAME, version_base="1.3")(_task)()
     except SystemExit as end:
         if isinstance(end.code, str):
-            print(f"tileweave train: {end.code}", file=sys.stderr)
-            return 1
+            raise ValueError(end.code) from None
         return end.code or 0
     finally:
         sys.argv = original

@@ -12,7 +12,7 @@ from typing import Any
 from tileweave_recipes.machine import signals
 
 
-def evaluate(argv: list[str]) -> int:
+def evaluate(argv: list[str]) -> None:
     parser = _parser(
         "evaluate",
         "Print a trained model's loss and perplexity on the data that its run held out, or on all "
@@ -21,10 +21,10 @@ def evaluate(argv: list[str]) -> int:
     arguments = _parse(parser, argv)
     from tileweave_recipes.trained.evaluate import evaluate
 
-    return _carry_out(parser, arguments, evaluate)
+    _use_run(arguments, evaluate)
 
 
-def sample(argv: list[str]) -> int:
+def sample(argv: list[str]) -> None:
     parser = _parser("sample", "Continue a text with a trained model.")
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="default: none, which begins a document")
@@ -39,16 +39,16 @@ def sample(argv: list[str]) -> int:
     from tileweave_recipes.trained.sample import Request, sample
 
     request = Request(*(getattr(arguments, name) for name in Request._fields))
-    return _carry_out(parser, arguments, lambda run: sample(run, request))
+    _use_run(arguments, lambda run: sample(run, request))
 
 
-def export(argv: list[str]) -> int:
+def export(argv: list[str]) -> None:
     parser = _parser("export", "Write a trained model and its tokenizer for transformers.")
     parser.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
     arguments = _parse(parser, argv)
     from tileweave_recipes.trained.export import export
 
-    return _carry_out(parser, arguments, lambda run: export(run, arguments.target), loads=False)
+    _use_run(arguments, lambda run: export(run, arguments.target), loads=False)
 
 
 def _parser(command: str, description: str) -> argparse.ArgumentParser:
@@ -66,30 +66,16 @@ def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespa
     return arguments
 
 
-def _carry_out(
-    parser: argparse.ArgumentParser, arguments: Any, work: Callable[[Any], str], loads: bool = True
-) -> int:
-    from hydra.errors import HydraException
-
+def _use_run(arguments: Any, work: Callable[[Any], str], loads: bool = True) -> None:
     from tileweave_recipes.trained.run import Run
     from tileweave_recipes.training import ranks
 
-    try:
-        with signals.on_stop_signal(signals.interrupt), ExitStack() as stack:
-            # The frameworks print as they start. Only the result goes to standard output.
-            stack.callback(os.close, output := os.dup(1))
-            stack.callback(os.dup2, output, 1)
-            stack.callback(sys.stdout.flush)
-            os.dup2(2, 1)
-            result = work(Run.open(arguments.run, arguments.overrides, loads))
-    except signals.Interrupted as stop:
-        return 128 + stop.signal
-    except (ValueError, OSError, RuntimeError, HydraException) as error:
-        if os.environ.get("HYDRA_FULL_ERROR") == "1":
-            print(getattr(error, "details", ""), file=sys.stderr)
-            raise
-        print(f"{parser.prog}: {error}", file=sys.stderr)
-        return 1
+    with signals.on_stop_signal(signals.interrupt), ExitStack() as stack:
+        # The frameworks print as they start. Only the result goes to standard output.
+        stack.callback(os.close, output := os.dup(1))
+        stack.callback(os.dup2, output, 1)
+        stack.callback(sys.stdout.flush)
+        os.dup2(2, 1)
+        result = work(Run.open(arguments.run, arguments.overrides, loads))
     if ranks.is_first():
         print(result)
-    return 0
