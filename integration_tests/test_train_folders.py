@@ -7,9 +7,9 @@ import subprocess
 
 import pytest
 
+from tileweave_recipes.reports.jobs import load_jobs
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
-from tileweave_recipes.reports.report import load_jobs
 from tileweave_testing.jobs import TILEWEAVE, TOY, Session, run_command, trace
 
 TRAIN = ("train", *TOY, "layout.ep=1", "train.steps=4", "train.validate_every=0")

@@ -4,8 +4,8 @@ import signal
 
 import pytest
 
+from tileweave_recipes.reports.jobs import load_jobs
 from tileweave_recipes.reports.metrics import read_metrics
-from tileweave_recipes.reports.report import load_jobs
 from tileweave_testing.jobs import Command, Session, assert_all_end, run_command, trace
 
 

@@ -7,9 +7,9 @@ import pytest
 
 from tileweave_recipes import cli
 from tileweave_recipes.config import SigmoidRouterConfig
+from tileweave_recipes.reports.jobs import load_jobs
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
-from tileweave_recipes.reports.report import load_jobs
 from tileweave_recipes.training import checkpoints, checksums
 from tileweave_testing.jobs import toy_config
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import Path
 
+from tabulate import tabulate
+
 from tileweave_plan.hardware import Hardware
 from tileweave_recipes.commands.arguments import count
 from tileweave_recipes.compose import compose, config_dir, find_hardware
@@ -48,7 +50,12 @@ def main(argv: list[str]) -> None:
     ranked = layouts.rank_layouts(job, arguments.devices, hardware, fixed)
     best = ranked[0]
     print(*_describe(job, ranked, hardware), "", sep="\n")
-    print(*_table(ranked[: arguments.top], hardware), "", sep="\n", flush=True)
+    rows = [_row(each, hardware) for each in ranked[: arguments.top]]
+    print(
+        tabulate(rows, "keys", "plain", disable_numparse=True, stralign="right"),
+        end="\n\n",
+        flush=True,
+    )
     if not best.fits:
         raise ValueError(
             f"no layout fits: the smallest needs {format_bytes(best.num_bytes)} a rank; use more "
@@ -116,24 +123,17 @@ def _describe(job: Config, ranked: Sequence[Candidate], hardware: Hardware) -> I
     )
 
 
-def _table(ranked: Sequence[Candidate], hardware: Hardware) -> Iterator[str]:
-    header = "ep|tp|pp|dp|micro-batch|recompute|memory|of device|experts cross hosts|transport"
-    rows = [[*header.split("|"), "MoE s", "step s", "tokens/s"]]
-    for each in ranked:
-        train, share = each.config.train, each.num_bytes / hardware.memory_bytes
-        rows.append(
-            [
-                *map(str, (*each.config.layout.sizes.values(), train.micro_batch_size)),
-                "yes" if train.recompute else "no",
-                format_bytes(each.num_bytes),
-                f"{share:.0%}" if each.fits else f"too much, {share:.0%}",
-                "yes" if each.placement.crosses_hosts else "no",
-                each.placement.transport,
-                f"{each.time.moe_seconds:#.4g}",
-                f"{each.time.seconds:#.4g}",
-                f"{each.tokens_per_second:,.0f}",
-            ]
-        )
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(map(str.rjust, row, widths))
+def _row(each: Candidate, hardware: Hardware) -> dict[str, object]:
+    train, share = each.config.train, each.num_bytes / hardware.memory_bytes
+    return {
+        **each.config.layout.sizes,
+        "micro-batch": train.micro_batch_size,
+        "recompute": "yes" if train.recompute else "no",
+        "memory": format_bytes(each.num_bytes),
+        "of device": f"{share:.0%}" if each.fits else f"too much, {share:.0%}",
+        "experts cross hosts": "yes" if each.placement.crosses_hosts else "no",
+        "transport": each.placement.transport,
+        "MoE s": f"{each.time.moe_seconds:#.4g}",
+        "step s": f"{each.time.seconds:#.4g}",
+        "tokens/s": f"{each.tokens_per_second:,.0f}",
+    }

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from tabulate import tabulate
+
 from tileweave_recipes.config import Config, ModelConfig
 from tileweave_recipes.planning.activations import Activations
 from tileweave_recipes.planning.placement import place
@@ -116,9 +118,8 @@ def describe(config: Config) -> str:
         "  optimizer": format_bytes(sizes.optimizer_bytes),
         "  activations, buffers": format_bytes(sizes.activation_bytes),
     }
-    return "\n".join(
-        f"{name:<25}{value}" for name, value in [*rows.items(), describe_export(config)]
-    )
+    table = [*rows.items(), describe_export(config)]
+    return tabulate(table, tablefmt="plain", disable_numparse=True, preserve_whitespace=True)
 
 
 def describe_export(config: Config) -> tuple[str, str]:

@@ -3,7 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from textwrap import indent
 from typing import Any
+
+from tabulate import tabulate
 
 from tileweave_plan import Plan
 from tileweave_plan.ascend import AscendMoe, plan_ascend_group, plan_ascend_moe
@@ -25,13 +28,14 @@ def describe_plan(plan: Plan[Any]) -> Iterator[str]:
     counts = Counter(task.op for task in tasks)
     last = " + 1 terminate" * counts["terminate"]
     yield f"{len(tasks) - counts['terminate']} tasks{last} and {len(plan.events)} events a rank"
-    yield f"  {'op':<16}{'queue':<9}{'tasks':>8}  threshold of the events it signals"
     queues = {task.op: queue.name for queue in plan.queues for task in queue.tasks}
     signalled = {(task.op, event) for task in tasks for event in task.signals + task.peer_signals}
+    rows = []
     for name in (op.name for op in plan.ops):
         thresholds = sorted({plan.events[event].threshold for op, event in signalled if op == name})
-        listed = ", ".join(map(str, thresholds)) or "-"
-        yield f"  {name:<16}{queues.get(name, '-'):<9}{counts[name]:>8}  {listed}"
+        rows.append([name, queues.get(name), counts[name], ", ".join(map(str, thresholds)) or None])
+    header = ["op", "queue", "tasks", "threshold of the events it signals"]
+    yield indent(tabulate(rows, header, "plain", missingval="-", disable_numparse=[3]), "  ")
 
 
 def _settings(fields: Mapping[str, Any]) -> Iterator[str]:
@@ -96,16 +100,21 @@ def describe_predictions(
     planned = predictions[PLANNED]
     assert planned is not None
     yield f"Simulated, not measured: {hardware.name}, at peak rates, with even routing"
-    queues = "".join(f"{f'{queue} busy':>14}" for queue in planned.busy)
-    costs = f"{'exposed comm. ms':>18}{'memory traffic GB':>19}"
-    yield f"  {'':<24}{'ms':>10}{'vs plan':>9}{queues}{costs}"
-    for name, prediction in predictions.items():
-        if prediction is None:
-            yield f"  {name:<24}needs every rank, and --simulate_only builds one"
-            continue
-        seconds, busy = prediction.seconds, prediction.utilisation.values()
-        yield (
-            f"  {name:<24}{seconds * 1e3:>10.3f}{seconds / planned.seconds:>8.2f}x"
-            + "".join(f"{share:>14.0%}" for share in busy)
-            + f"{prediction.exposed_seconds * 1e3:>18.3f}{prediction.memory_bytes / 1e9:>19.2f}"
-        )
+    rows = [
+        [
+            name,
+            each.seconds * 1e3,
+            each.seconds / planned.seconds,
+            *each.utilisation.values(),
+            each.exposed_seconds * 1e3,
+            each.memory_bytes / 1e9,
+        ]
+        for name, each in predictions.items()
+        if each
+    ]
+    header = ["", "ms", "vs plan", *(f"{queue} busy" for queue in planned.busy)]
+    header += ["exposed comm. ms", "memory traffic GB"]
+    formats = ["", ".3f", ".2f", *[".0%"] * len(planned.busy), ".3f", ".2f"]
+    yield indent(tabulate(rows, header, "plain", formats), "  ")
+    for name in (name for name, each in predictions.items() if not each):
+        yield f"  {name:<24}needs every rank, and --simulate_only builds one"

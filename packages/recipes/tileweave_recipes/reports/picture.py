@@ -2,15 +2,13 @@
 
 import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-if TYPE_CHECKING:
-    from tileweave_recipes.reports.report import Job
+from tileweave_recipes.reports.jobs import Job
 
 
 @rc_context({"text.parse_math": False, "text.usetex": False})  # A `$` in a name is not maths.

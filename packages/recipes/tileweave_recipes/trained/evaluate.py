@@ -5,6 +5,7 @@ from contextlib import closing
 
 import torch
 import torch.distributed as dist
+from tabulate import tabulate
 
 from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches, WholeCorpus
@@ -48,7 +49,7 @@ def evaluate(run: Run) -> str:
         "loss": f"{loss.mean:.6f} nats a token",
         "perplexity": f"{torch.tensor(loss.mean, dtype=torch.float64).exp():.4f}",
     }
-    return "\n".join(f"{name:<12}{value}" for name, value in rows.items())
+    return tabulate(rows.items(), tablefmt="plain", disable_numparse=True)
 
 
 def _is_own(run: Run, sources: list[Source]) -> bool:

@@ -15,8 +15,8 @@ from tileweave_recipes.compose import compose
 from tileweave_recipes.config import BYTES, Config, DataConfig
 from tileweave_recipes.data import tokenizers
 from tileweave_recipes.data.corpus import is_tokenized
+from tileweave_recipes.reports.jobs import find_jobs
 from tileweave_recipes.reports.records import JobRecord
-from tileweave_recipes.reports.report import find_jobs
 from tileweave_recipes.trainers import Model, load_framework
 from tileweave_recipes.training import checkpoints, ranks, resume
 from tileweave_recipes.training.preflight import Machine, prepare
