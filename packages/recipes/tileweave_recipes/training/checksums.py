@@ -2,7 +2,6 @@
 
 import glob
 import hashlib
-import mmap
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +14,6 @@ from tileweave_recipes.machine.files import NewerFormat, read_json, write_json
 
 FILE = "checksums.json"
 _VERSION = 1
-_WINDOW = 1 << 24  # Mapped pages count towards a rank's peak memory.
 
 
 class _Entry(NamedTuple):
@@ -59,9 +57,7 @@ def find_damage(folder: Path, unchecked: Sequence[str] = ()) -> str | None:
         try:
             if (size := path.stat().st_size) != saved.size:
                 return f"{path} has {size:,} bytes, and {saved.size:,} were saved"
-            with path.open("rb") as stream:  # Not mapped, or a bad sector would be a SIGBUS.
-                digest = hashlib.file_digest(stream, xxhash.xxh3_64)  # type: ignore[arg-type]
-            if digest.hexdigest() != saved.xxh3_64:
+            if _measure(path) != saved:
                 return f"{path} does not match its checksum"
         except OSError as error:
             return f"cannot read {path}: {error.strerror}"
@@ -88,14 +84,9 @@ def _entries(files: dict[str, Any]) -> dict[str, _Entry]:
 
 
 def _measure(path: Path) -> _Entry:
-    """Of a file just written. Mapping its cached pages takes half the time of reading them."""
-    size, digest = path.stat().st_size, xxhash.xxh3_64()
-    with path.open("rb", buffering=0) as stream:
-        for start in range(0, size, _WINDOW):
-            length, flags = min(_WINDOW, size - start), (mmap.MAP_PRIVATE, mmap.PROT_READ)
-            with mmap.mmap(stream.fileno(), length, *flags, offset=start) as window:
-                digest.update(window)
-    return _Entry(size, digest.hexdigest())
+    with path.open("rb") as stream:
+        digest = hashlib.file_digest(stream, xxhash.xxh3_64)  # type: ignore[arg-type]
+    return _Entry(path.stat().st_size, digest.hexdigest())
 
 
 def _share_out[T](work: Callable[[str], T], names: list[str]) -> dict[str, T]:
