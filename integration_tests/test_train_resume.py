@@ -13,7 +13,7 @@ import torch
 from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
-from tileweave_recipes.training import bookmarks, checkpoints
+from tileweave_recipes.training import checkpoints, data_state
 from tileweave_testing.jobs import TOY, Session, run_command, toy_config, trace
 
 FORMATS = Path(__file__).parent / "formats"
@@ -32,15 +32,15 @@ def read_on(folder, steps, state=None, length=8, **data):
     vars(config.data).update(data)
     batches, unused = Batches(config), []
     if state:
-        place = bookmarks.find_place(batches, config, state)
+        place = data_state.find_position(batches, config, state)
         batches.seek(place.position, place.marks, place.cursors)
         unused = place.unused
     rows = [
         batch.tokens for _ in range(steps) for batch in batches.training(0, torch.device("cpu"))
     ]
-    sources = bookmarks.make_bookmarks(batches, config) + unused
+    sources = data_state.source_states(batches, config) + unused
     lines = bytes(torch.cat(rows).flatten().tolist()).decode().split()
-    return lines, checkpoints.State(0, batches.position, asdict(config), sources)
+    return lines, checkpoints.TrainingState(0, batches.position, asdict(config), sources)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from tileweave_recipes import cli
 from tileweave_recipes.compose import compose, config_dir, for_hydra, load_config
 from tileweave_recipes.config import TrainConfig
 from tileweave_recipes.machine import devices, versions
-from tileweave_recipes.machine.shell import spell
+from tileweave_recipes.machine.shell import format_override
 from tileweave_recipes.planning.estimate import estimate
 from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.training.loop import learning_rate
@@ -195,7 +195,7 @@ def test_a_list_of_names_needs_no_quotes_either(tmp_path, monkeypatch):
 
 def test_a_hint_survives_the_shell_and_hydra():
     names = [*NAMES, "a,b", 'say "$HOME" `id`', "back\\slash\\", " edge ", "a;b&c*"]
-    hints = " ".join(spell("checkpoint.resume", name) for name in names)
+    hints = " ".join(format_override("checkpoint.resume", name) for name in names)
     words = subprocess.check_output(["sh", "-c", f"printf '%s\\n' {hints}"], text=True)
     parsed = OverridesParser.create().parse_overrides(for_hydra(words.splitlines()))
     assert [override.value() for override in parsed] == names

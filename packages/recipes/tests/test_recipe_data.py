@@ -18,7 +18,7 @@ from tileweave_recipes.data.batches import Batches, WholeCorpus
 from tileweave_recipes.data.corpus import open_corpus
 from tileweave_recipes.data.order import Cursor, mix, shuffle
 from tileweave_recipes.trainers import NO_LABEL
-from tileweave_recipes.training.bookmarks import fingerprint
+from tileweave_recipes.training.data_state import fingerprint
 from tileweave_testing.chats import save_tokenizer
 from tileweave_testing.jobs import toy_config
 

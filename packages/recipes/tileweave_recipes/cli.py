@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> int:
         is_named = isinstance(error, ValueError | OSError | ImportError | RuntimeError)
         is_named |= type(error).__module__ == "hydra.errors"
         if name in _BENCH or not is_named or os.environ.get("HYDRA_FULL_ERROR") == "1":
-            error.add_note(getattr(error, "details", ""))  # A rank's own traceback.
+            print(getattr(error, "details", ""), end="", file=sys.stderr)  # A rank's traceback.
             raise
         print(f"tileweave {name}: {error}", file=sys.stderr)
         return 1

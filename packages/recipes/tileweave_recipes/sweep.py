@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from tileweave_recipes.compose import CONFIG_NAME, FOLDER_RESOLVER
 from tileweave_recipes.reports.outputs import has_results
-from tileweave_recipes.reports.records import CARRY_ON_KEYS, JobRecord
+from tileweave_recipes.reports.records import RESUMABLE_KEYS, JobRecord
 from tileweave_recipes.reports.report import write_report
 from tileweave_recipes.trainers import load_framework
 
@@ -89,7 +89,7 @@ def _choose_folders(folder: Path, jobs: list[list[str]]) -> tuple[dict[int, int]
     taken, records = set(earlier), [JobRecord(overrides) for overrides in jobs]
     words = [record.identity(ignored=()) for record in records]
     swept = {word.partition("=")[0] for job in words for word in job ^ words[0]}
-    ignored, free = CARRY_ON_KEYS - swept, (number for number in count() if number not in taken)
+    ignored, free = RESUMABLE_KEYS - swept, (number for number in count() if number not in taken)
     numbers = {}
     for job, record in enumerate(records):
         wanted = record.identity(ignored)

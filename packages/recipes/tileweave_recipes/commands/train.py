@@ -14,7 +14,7 @@ from omegaconf import DictConfig, OmegaConf
 from tileweave_recipes import sweep
 from tileweave_recipes.compose import CONFIG_NAME, config_dir, for_hydra, register_schemas
 from tileweave_recipes.machine import config_folder
-from tileweave_recipes.machine.shell import spell
+from tileweave_recipes.machine.shell import format_override
 
 # Under torchrun every rank runs Hydra. Only the first gets an output folder.
 _NO_FOLDER = "hydra.run.dir=."
@@ -68,9 +68,8 @@ def _task(raw: DictConfig) -> None:
     if not in_sweep:
         raise SystemExit(record.exit_code)
     if record.status == "interrupted" and "SUBMITIT_EXECUTOR" not in os.environ:
-        print(
-            f"to carry on the sweep, repeat it with {spell('hydra.sweep.dir', settings.sweep.dir)}"
-        )
+        setting = format_override("hydra.sweep.dir", settings.sweep.dir)
+        print(f"to carry on the sweep, repeat it with {setting}")
         raise SystemExit(record.exit_code)
     if record.exit_code:
         Path(settings.runtime.cwd, settings.sweep.dir, sweep.FAILED).touch()

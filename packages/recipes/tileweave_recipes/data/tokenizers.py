@@ -165,8 +165,8 @@ def for_transformers(tokenizer: str) -> Any:
 
 @cache
 def load(name: str) -> Any:
-    if obstacle := missing_extra("transformers", "transformers"):
-        raise ValueError(f"data.tokenizer={name}: {obstacle}")
+    if reason := missing_extra("transformers", "transformers"):
+        raise ValueError(f"data.tokenizer={name}: {reason}")
     from transformers import AutoTokenizer
 
     try:

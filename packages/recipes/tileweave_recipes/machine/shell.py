@@ -6,7 +6,7 @@ import shlex
 from hydra.core.override_parser.types import Quote, QuotedString
 
 
-def spell(key: str, value: object) -> str:
+def format_override(key: str, value: object) -> str:
     """`key=value`, quoted for Hydra and then for the shell where either needs it."""
     text = "null" if value is None else str(value)
     if re.fullmatch(r"[\w./-]+", text, re.ASCII):

@@ -12,7 +12,7 @@ from tileweave_recipes.reports.outputs import RECORD
 
 _VERSION = 2  # Version 1 had no `settings_since`.
 
-CARRY_ON_KEYS = frozenset(
+RESUMABLE_KEYS = frozenset(
     {"train.steps", "train.validate_every", "train.tensorboard", "train.timeout_seconds"}
     | {"checkpoint.every", "checkpoint.keep", "checkpoint.at_end", "data.accept_changes"}
 )
@@ -36,7 +36,7 @@ class JobRecord:
             return 128 + signal.Signals[self.reason]
         return 0 if self.status in ("finished", "dry run") else 1
 
-    def identity(self, ignored: Collection[str] = CARRY_ON_KEYS) -> set[str]:
+    def identity(self, ignored: Collection[str] = RESUMABLE_KEYS) -> set[str]:
         """The overrides that tell one job of a sweep from another."""
         words = (word.lstrip("+") for word in self.overrides)
         return {word for word in words if word.partition("=")[0] not in ignored}
@@ -48,7 +48,7 @@ class JobRecord:
             for name, group in (self.config or {}).items()
             if isinstance(group, dict) and name != "checkpoint"
             for key, value in group.items()
-            if f"{name}.{key}" not in CARRY_ON_KEYS
+            if f"{name}.{key}" not in RESUMABLE_KEYS
         }
 
     def write(self, folder: Path) -> None:

@@ -11,7 +11,7 @@ from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches, WholeCorpus
 from tileweave_recipes.data.corpus import Source, is_tokenized, open_corpus, source_name
 from tileweave_recipes.trained.run import Run
-from tileweave_recipes.training import bookmarks, losses, ranks
+from tileweave_recipes.training import data_state, losses, ranks
 
 _logger = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ def evaluate(run: Run) -> str:
         if "data.weights" not in run.changed and len(sources) == len(run.own_data.paths):
             config.data.weights = run.own_data.weights
         held_out = Batches(config, sources)
-        place = bookmarks.find_place(held_out, config, run.state)
+        place = data_state.find_position(held_out, config, run.state)
         held_out.seek(place.position, place.marks, place.cursors)
         for remark in place.remarks:
             _logger.warning("%s", remark.partition(";")[0])
@@ -55,7 +55,7 @@ def evaluate(run: Run) -> str:
 def _is_own(run: Run, sources: list[Source]) -> bool:
     if not run.state.sources:
         names = [*map(source_name, run.own_data.paths)]
-        is_same = bookmarks.fingerprint(sources, run.config.data).startswith(run.state.corpus)
+        is_same = data_state.fingerprint(sources, run.config.data).startswith(run.state.corpus)
         return is_same or [source.name for source in sources] == names
     return {source.digest for source in sources} <= {one["files"] for one in run.state.sources}
 

@@ -16,8 +16,8 @@ from tileweave_recipes.trained.run import Run
 from tileweave_recipes.trainers import load_framework
 from tileweave_recipes.trainers.huggingface.original import Original
 from tileweave_recipes.trainers.huggingface.stops import add_stops
-from tileweave_recipes.training.checkpoints import naming_failure
-from tileweave_recipes.training.folder import hold
+from tileweave_recipes.training.checkpoints import explain_failure
+from tileweave_recipes.training.folder import lock_folder
 
 _SCRATCH = ".export.partial"
 _MOVING = "moving.txt"  # In the scratch folder: the names that may have left it.
@@ -28,8 +28,8 @@ _logger = logging.getLogger(__name__)
 
 def export(run: Run, target: Path) -> str:
     config, target = run.config, target.expanduser().absolute()
-    if obstacle := missing_extra("transformers", "transformers"):
-        raise ValueError(obstacle)
+    if reason := missing_extra("transformers", "transformers"):
+        raise ValueError(reason)
     framework = load_framework(config.framework.name)
     framework.export_class(config)
     _find_leftovers(target)
@@ -40,7 +40,7 @@ def export(run: Run, target: Path) -> str:
             f"{format_bytes(memory)}"
         )
     run.verify()
-    with _filling(target) as partial, naming_failure("export", run.checkpoint, probe=target):
+    with _filling(target) as partial, explain_failure("export", run.checkpoint, probe=target):
         framework.export(config, run.folder, partial)
         (tokenizer := tokenizers.for_transformers(config.data.tokenizer)).save_pretrained(partial)
         if not config.model.pretrained:
@@ -80,7 +80,7 @@ def _filling(target: Path) -> Iterator[Path]:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     is_new, partial = not target.exists(), target / _SCRATCH / "model"
-    with hold(target, "FOLDER"):
+    with lock_folder(target, "FOLDER"):
         clear()
         try:
             partial.mkdir(parents=True)

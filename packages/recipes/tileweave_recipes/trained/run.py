@@ -30,7 +30,7 @@ _FREE_KEYS += ["model.pretrained"]  # Of an adapter.
 @dataclass
 class Run:
     checkpoint: Path
-    state: checkpoints.State
+    state: checkpoints.TrainingState
     config: Config
     changed: set[str]  # The keys that were overridden.
     own_data: DataConfig
@@ -103,15 +103,15 @@ class Run:
     def load(self, device: torch.device) -> Model:
         """Every rank calls it."""
         framework = load_framework(self.config.framework.name)
-        with checkpoints.naming_failure("load", self.checkpoint):
+        with checkpoints.explain_failure("load", self.checkpoint):
             return framework.load_model(self.config, self.folder, device)
 
 
-def _open(checkpoint: Path, thorough: bool) -> checkpoints.State:
+def _open(checkpoint: Path, thorough: bool) -> checkpoints.TrainingState:
     def how(older: Path, _: object) -> str:
         return f"name {shlex.quote(str(older))}"
 
-    return checkpoints.open_whole(checkpoint, how, thorough, with_exports=True)
+    return checkpoints.open_verified(checkpoint, how, thorough, with_exports=True)
 
 
 def _find(path: Path) -> tuple[Path, Path]:

@@ -24,7 +24,7 @@ import yaml
 
 from tileweave_recipes.config import Config
 from tileweave_recipes.machine.files import NewerFormat, read_json, write_json
-from tileweave_recipes.machine.shell import spell
+from tileweave_recipes.machine.shell import format_override
 from tileweave_recipes.reports.outputs import CHECKPOINTS, HYDRA
 from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.trainers import Trainer, framework_names, load_framework
@@ -40,11 +40,11 @@ _logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class State:
+class TrainingState:
     step: int
     position: int  # Sequences read so far.
     config: dict[str, Any]
-    sources: list[dict[str, Any]] = field(default_factory=list)  # Each is a `Bookmark`.
+    sources: list[dict[str, Any]] = field(default_factory=list)  # Each is a `SourceState`.
     overrides: list[str] = field(default_factory=list)  # Of all the commands that led here.
     cwd: str = ""  # What the config's relative paths start from.
     pretrained: str = ""  # The digest of the weights that the run began with.
@@ -66,8 +66,8 @@ def list_checkpoints(root: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def read_state(checkpoint: Path) -> State:
-    return read_json(checkpoint / _STATE, _VERSION, State, "a checkpoint's state")
+def read_state(checkpoint: Path) -> TrainingState:
+    return read_json(checkpoint / _STATE, _VERSION, TrainingState, "a checkpoint's state")
 
 
 def find_start(config: Config, job_folder: Path) -> Path | None:
@@ -92,7 +92,7 @@ def find_start(config: Config, job_folder: Path) -> Path | None:
             )
     if start and state:
         changes = _changes(state, config, "framework", "name")
-        saved_as = as_then(state.config["model"]["pretrained"], started_in(start, state))
+        saved_as = resolve_saved_path(state.config["model"]["pretrained"], started_in(start, state))
         if not (saved_as and config.model.pretrained):
             changes += _changes(state, config, "model")
         elif not state.pretrained and saved_as != config.model.pretrained:
@@ -102,11 +102,13 @@ def find_start(config: Config, job_folder: Path) -> Path | None:
     return start
 
 
-def save(root: Path, state: State, trainer: Trainer, config: Config, device: torch.device) -> Path:
+def save(
+    root: Path, state: TrainingState, trainer: Trainer, config: Config, device: torch.device
+) -> Path:
     """Writes beside the older checkpoints, renames once all is on disk, and only then prunes."""
     final, name = root / f"step-{state.step:08d}", config.framework.name
     partial, is_first = final.with_suffix(".partial"), dist.get_rank() == 0
-    with naming_failure("save", final, probe=root):
+    with explain_failure("save", final, probe=root):
         if is_first:
             discard_partial(root)
             (partial / name).mkdir(parents=True)
@@ -121,7 +123,7 @@ def save(root: Path, state: State, trainer: Trainer, config: Config, device: tor
             add_stops(partial / name / copy, state.stops)
         torch.save(_random_state(device), partial / f"rng-{dist.get_rank()}.pt")
         dist.barrier()
-        checksums.seal(partial)
+        checksums.write_checksums(partial)
     if is_first:
         partial.rename(final)
         checksums.flush(root)
@@ -137,10 +139,10 @@ def discard_partial(root: Path) -> None:
 
 
 def load(
-    checkpoint: Path, state: State, trainer: Trainer, config: Config, device: torch.device
+    checkpoint: Path, state: TrainingState, trainer: Trainer, config: Config, device: torch.device
 ) -> None:
     _logger.info("resuming after step %d from %s", state.step, checkpoint)
-    with naming_failure("load", checkpoint):
+    with explain_failure("load", checkpoint):
         trainer.load(checkpoint / config.framework.name)
         # Ranks that the saving job did not have keep their seeded state.
         if (path := checkpoint / f"rng-{dist.get_rank()}.pt").exists():
@@ -153,18 +155,18 @@ def load(
             _logger.info("%s", change)
 
 
-def _open(checkpoint: Path, root: Path) -> State:
+def _open(checkpoint: Path, root: Path) -> TrainingState:
     def how(older: Path, damaged: list[str]) -> str:
         if checkpoint.parent == root:
             return f"move {' and '.join(damaged)} out of {root}, and repeat the command"
-        return f"repeat the command with {spell('checkpoint.resume', older)}"
+        return f"repeat the command with {format_override('checkpoint.resume', older)}"
 
-    return open_whole(checkpoint, how, thorough=dist.is_initialized(), with_exports=False)
+    return open_verified(checkpoint, how, thorough=dist.is_initialized(), with_exports=False)
 
 
-def open_whole(
+def open_verified(
     checkpoint: Path, how: Callable[[Path, list[str]], str], thorough: bool, with_exports: bool
-) -> State:
+) -> TrainingState:
     """Raises for a damaged checkpoint, with `how(older one, damaged names)` to go on."""
     if not (damage := _damage(checkpoint, thorough, with_exports)):
         if thorough and not (checkpoint / checksums.FILE).exists():
@@ -195,7 +197,7 @@ def _damage(checkpoint: Path, thorough: bool, with_exports: bool) -> str | None:
 
 
 @contextmanager
-def naming_failure(verb: str, checkpoint: Path, probe: Path | None = None) -> Iterator[None]:
+def explain_failure(verb: str, checkpoint: Path, probe: Path | None = None) -> Iterator[None]:
     """The frameworks' errors name no file, and hide a full disk. A write to `probe` shows one."""
     try:
         yield
@@ -225,15 +227,15 @@ def recorded_dir(job_folder: Path) -> str | None:
     """The `checkpoint.dir` of the job that was last in this folder."""
     record = JobRecord.find(job_folder)
     setting = record and record.config and record.config["checkpoint"]["dir"]
-    return as_then(setting, _hydra_cwd(job_folder)) if setting else None
+    return resolve_saved_path(setting, _hydra_cwd(job_folder)) if setting else None
 
 
-def started_in(checkpoint: Path, state: State, job_folder: Path | None = None) -> str:
+def started_in(checkpoint: Path, state: TrainingState, job_folder: Path | None = None) -> str:
     """The working folder of the job that saved a checkpoint, or nothing if that is unknown."""
     return state.cwd or _hydra_cwd(job_folder or checkpoint.parent.parent)
 
 
-def as_then(setting: Any, cwd: str) -> Any:
+def resolve_saved_path(setting: Any, cwd: str) -> Any:
     """A relative path meant one from where the job was started."""
     if setting is None or not cwd or cwd == os.getcwd():
         return setting
@@ -248,7 +250,9 @@ def _hydra_cwd(job_folder: Path) -> str:
     return ""
 
 
-def _changes(state: State, config: Config, group: str, only: str | None = None) -> list[str]:
+def _changes(
+    state: TrainingState, config: Config, group: str, only: str | None = None
+) -> list[str]:
     """A setting that is younger than the checkpoint was at its default."""
     settings = getattr(config, group)
     saved, current = asdict(type(settings)()) | state.config[group], asdict(settings)

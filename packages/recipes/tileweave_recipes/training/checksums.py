@@ -21,7 +21,7 @@ class _Entry(NamedTuple):
     xxh3_64: str
 
 
-def seal(folder: Path) -> None:
+def write_checksums(folder: Path) -> None:
     """Every rank calls it. Records every file, and puts all on disk."""
 
     def record(name: str) -> _Entry | None:
@@ -33,7 +33,7 @@ def seal(folder: Path) -> None:
         names = glob.glob("**", root_dir=folder, recursive=True, include_hidden=True)
         listing = [sorted(names, key=lambda name: -os.path.getsize(f"{folder}/{name}"))]
     dist.broadcast_object_list(listing)
-    entries = _share_out(record, listing[0])
+    entries = _map_over_ranks(record, listing[0])
     if dist.get_rank() == 0:
         files = {name: entry._asdict() for name, entry in sorted(entries.items()) if entry}
         write_json(folder / FILE, _VERSION, {"files": files})
@@ -66,7 +66,7 @@ def find_damage(folder: Path, unchecked: Sequence[str] = ()) -> str | None:
     skipped = tuple(f"{name}/" for name in unchecked)
     names = (name for name in entries if not f"{name}/".startswith(skipped))
     by_size = sorted(names, key=lambda name: -entries[name].size)
-    if faults := sorted(filter(None, _share_out(compare, by_size).values())):
+    if faults := sorted(filter(None, _map_over_ranks(compare, by_size).values())):
         return "; ".join(faults[:3]) + f"; and {len(faults) - 3} more" * (len(faults) > 3)
     return None
 
@@ -89,7 +89,7 @@ def _measure(path: Path) -> _Entry:
     return _Entry(path.stat().st_size, digest.hexdigest())
 
 
-def _share_out[T](work: Callable[[str], T], names: list[str]) -> dict[str, T]:
+def _map_over_ranks[T](work: Callable[[str], T], names: list[str]) -> dict[str, T]:
     if not dist.is_initialized():
         return {name: work(name) for name in names}
     shares: list[Any] = [None] * dist.get_world_size()

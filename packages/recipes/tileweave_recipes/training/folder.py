@@ -30,11 +30,11 @@ class JobFolder:
             saved_in = previous.config and previous.config["checkpoint"]["dir"]
             root = checkpoint_dir(saved_in or None, self.path)
             if not start or start.parent.resolve() != root.resolve():
-                self._set_aside(carries_on=False)
+                self._archive_results(carries_on=False)
             elif previous.settings() == record.settings():
                 record = replace(record, settings_since=previous.settings_since)
             else:
-                self._set_aside(carries_on=True)
+                self._archive_results(carries_on=True)
                 record = replace(record, settings_since=steps_done)
         record.write(self.path)
         (self.path / outputs.TRACEBACK).unlink(missing_ok=True)
@@ -49,7 +49,7 @@ class JobFolder:
         if (is_own and begun.status == "unfinished") or not outputs.has_results(self.path):
             replace(record, settings_since=begun.settings_since).write(self.path)
 
-    def _set_aside(self, carries_on: bool) -> None:
+    def _archive_results(self, carries_on: bool) -> None:
         places = (self.path / outputs.EARLIER / str(number) for number in count(1))
         place = next(place for place in places if not place.exists())
         place.mkdir(parents=True)
@@ -64,7 +64,7 @@ class JobFolder:
 
 
 @contextmanager
-def hold(folder: Path, setting: str) -> Iterator[None]:
+def lock_folder(folder: Path, setting: str) -> Iterator[None]:
     """The system frees the lock when the process ends, so a killed job leaves none behind."""
     folder.mkdir(parents=True, exist_ok=True)
     descriptor = os.open(folder, os.O_RDONLY)

@@ -20,13 +20,13 @@ from tileweave_recipes.config import Config
 from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.data.preview import preview
 from tileweave_recipes.machine import signals
-from tileweave_recipes.machine.shell import spell
+from tileweave_recipes.machine.shell import format_override
 from tileweave_recipes.planning.estimate import describe, estimate
 from tileweave_recipes.reports import outputs
 from tileweave_recipes.reports.metrics import read_metrics
 from tileweave_recipes.reports.records import JobRecord
-from tileweave_recipes.training import bookmarks, checkpoints, loop, ranks, resume
-from tileweave_recipes.training.folder import JobFolder, hold
+from tileweave_recipes.training import checkpoints, data_state, loop, ranks, resume
+from tileweave_recipes.training.folder import JobFolder, lock_folder
 from tileweave_recipes.training.preflight import Machine, prepare
 
 _logger = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class _Job:
         record.status = "finished"
 
     def _enter(self, in_sweep: bool) -> None:
-        self.stack.enter_context(hold(self.path, "hydra.run.dir"))
+        self.stack.enter_context(lock_folder(self.path, "hydra.run.dir"))
         if not outputs.has_results(self.path):
             self.folder.begin(self.record)
             self._open_log()
@@ -112,17 +112,17 @@ class _Job:
     def _begin(self, config: Config, batches: Batches) -> None:
         """What only the first process does before the ranks train."""
         # Files are hashed now, because a save that a signal asks for must be quick.
-        bookmarks.make_bookmarks(batches, config)
+        data_state.source_states(batches, config)
         resume.pretrained_digest(config)
         if start := checkpoints.find_start(config, self.path):
             resume.check_pretrained(config, state := checkpoints.read_state(start))
-            place = bookmarks.find_place(batches, config, state)
+            place = data_state.find_position(batches, config, state)
             batches.seek(place.position, place.marks, place.cursors)
         batches.check_size()
         read_metrics(self.path)
         root = checkpoints.checkpoint_dir(config.checkpoint.dir, self.path)
         if config.checkpoint.dir and root.resolve() != self.path.resolve():
-            self.stack.enter_context(hold(root, "checkpoint.dir"))
+            self.stack.enter_context(lock_folder(root, "checkpoint.dir"))
         self._open_log()
         self.folder.end(replace(self.record, config=asdict(config)))
         layout = config.layout
@@ -174,7 +174,9 @@ class _Job:
                 "step %d: loss %.3f%s, in nats a token", last["step"], last["loss"], validation
             )
         elif record.status == "interrupted" and record.config and outputs.has_results(self.path):
-            resume = spell("checkpoint.resume", record.config["checkpoint"]["dir"] or self.path)
+            resume = format_override(
+                "checkpoint.resume", record.config["checkpoint"]["dir"] or self.path
+            )
             _logger.info("to carry on, repeat the command with %s", resume)
 
 

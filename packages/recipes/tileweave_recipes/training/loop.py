@@ -19,7 +19,7 @@ from tileweave_recipes.machine import signals
 from tileweave_recipes.machine.devices import claim_device, peak_memory
 from tileweave_recipes.reports import metrics
 from tileweave_recipes.trainers import StepResult, Trainer, load_framework
-from tileweave_recipes.training import bookmarks, checkpoints, losses, resume
+from tileweave_recipes.training import checkpoints, data_state, losses, resume
 
 _logger = logging.getLogger(__name__)
 
@@ -87,11 +87,11 @@ class _Run:
         self.pretrained = resume.pretrained_digest(config) if dist.get_rank() == 0 else ""
         self.received: list[int] = []
 
-    def resume(self, checkpoint: Path, state: checkpoints.State) -> None:
+    def resume(self, checkpoint: Path, state: checkpoints.TrainingState) -> None:
         checkpoints.load(checkpoint, state, self.trainer, self.config, self.device)
         # One rank reads the files to know them again.
         found: list[Any] = [
-            dist.get_rank() or bookmarks.find_place(self.batches, self.config, state)
+            dist.get_rank() or data_state.find_position(self.batches, self.config, state)
         ]
         dist.broadcast_object_list(found)
         place, train = found[0], self.config.train
@@ -160,8 +160,8 @@ class _Run:
 
     def _save(self) -> None:
         is_first = dist.get_rank() == 0
-        sources = bookmarks.make_bookmarks(self.batches, self.config) if is_first else []
-        state = checkpoints.State(
+        sources = data_state.source_states(self.batches, self.config) if is_first else []
+        state = checkpoints.TrainingState(
             self.step,
             self.batches.position,
             asdict(self.config),

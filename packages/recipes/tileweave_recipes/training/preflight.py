@@ -52,8 +52,8 @@ def _typed(raw: DictConfig) -> DictConfig:
     """A copy laid over the schema again, because `+key=value` gets past it the first time."""
     name = raw.framework.name
     framework = load_framework(name)
-    if obstacle := framework.unavailable():
-        raise ValueError(f"framework={name} cannot run: {obstacle}")
+    if reason := framework.unavailable():
+        raise ValueError(f"framework={name} cannot run: {reason}")
     schema = OmegaConf.structured(Config(framework=framework.settings()))
     return cast(DictConfig, OmegaConf.merge(schema, OmegaConf.to_container(raw, resolve=True)))
 

@@ -23,7 +23,7 @@ def run[T](
             os.environ["TORCHDYNAMO_DISABLE"] = "1"
             stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE")
         if already_started():
-            with _naming_lost_contact():
+            with _explain_lost_peer():
                 result = function(launch.join_ranks(device_type, timeout), config, *args)
                 launch.leave_ranks()
             return result
@@ -35,7 +35,7 @@ def run[T](
 
 
 @contextmanager
-def _naming_lost_contact() -> Iterator[None]:
+def _explain_lost_peer() -> Iterator[None]:
     """A framework's collective fails with a line of gloo's source, and no cause."""
     try:
         yield

@@ -17,14 +17,14 @@ from tileweave_recipes.reports.records import JobRecord
 from tileweave_recipes.trainers import load_framework
 from tileweave_recipes.trainers.huggingface.source import weight_files
 from tileweave_recipes.training import checkpoints
-from tileweave_recipes.training.checkpoints import State
+from tileweave_recipes.training.checkpoints import TrainingState
 from tileweave_recipes.training.preflight import Machine, complete
 
 _GROUPS = ("framework", "model", "attention", "router", "layout", "kernels", "data", "recipe")
 
 
 def saved_settings(
-    checkpoint: Path, state: State, job_folder: Path | None = None
+    checkpoint: Path, state: TrainingState, job_folder: Path | None = None
 ) -> dict[str, Any]:
     """The checkpoint's config as this release has it, with paths that hold from here."""
     saved = copy.deepcopy(state.config)
@@ -35,9 +35,9 @@ def saved_settings(
         key.split(".") for key in NAME_KEYS - {"data.text_field"} if key.count(".") == 1
     ):
         if isinstance(value := saved[group].get(name), list):
-            saved[group][name] = [checkpoints.as_then(entry, cwd) for entry in value]
+            saved[group][name] = [checkpoints.resolve_saved_path(entry, cwd) for entry in value]
         elif value is not None and (name, value) != ("tokenizer", BYTES):
-            saved[group][name] = checkpoints.as_then(value, cwd)
+            saved[group][name] = checkpoints.resolve_saved_path(value, cwd)
     saved["data"]["accept_changes"] = saved["dry_run"] = False
     if saved["train"]["schedule"] != "constant":
         saved["train"]["decay_steps"] = saved["train"]["decay_steps"] or saved["train"]["steps"]
@@ -92,7 +92,7 @@ def inherit(
     return OmegaConf.create(saved)
 
 
-def earlier_overrides(checkpoint: Path, state: State) -> list[str]:
+def earlier_overrides(checkpoint: Path, state: TrainingState) -> list[str]:
     record = JobRecord.find(checkpoint.parent.parent) if state.corpus else None
     return record.overrides if record else state.overrides
 
@@ -108,7 +108,7 @@ def pretrained_digest(config: Config) -> str:
     return digest_files(weight_files(config.model.pretrained), cache_folder(config.data))
 
 
-def check_pretrained(config: Config, state: State) -> None:
+def check_pretrained(config: Config, state: TrainingState) -> None:
     """An adapter, and what an export adds to the trained weights, belong to one model."""
     if state.pretrained and state.pretrained != pretrained_digest(config):
         raise ValueError(

@@ -179,7 +179,7 @@ def _check_lora(config: Config) -> None:
     rank, alpha = settings.lora_rank, settings.lora_alpha
     if not rank and alpha is None and settings.lora_layers is None:
         return
-    obstacles = {
+    conflicts = {
         "must be 1 or more for LoRA; or unset framework.lora_alpha and lora_layers": rank < 1,
         f"needs a positive framework.lora_alpha, not {alpha}": (
             alpha is not None and not 0 < alpha < math.inf
@@ -190,9 +190,9 @@ def _check_lora(config: Config) -> None:
         "does not work with AutoEP; set layout.ep=1 framework.autoep=false, and scale with "
         "layout.dp": uses_autoep(config),
     }
-    for obstacle, applies in obstacles.items():
+    for reason, applies in conflicts.items():
         if applies:
-            raise ValueError(f"framework.lora_rank={rank} {obstacle}")
+            raise ValueError(f"framework.lora_rank={rank} {reason}")
     if missing := missing_extra("peft", "lora"):
         raise ValueError(missing)
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from tileweave_recipes.config import Config, ModelConfig
 from tileweave_recipes.machine.files import read_json, write_json
-from tileweave_recipes.machine.shell import spell
+from tileweave_recipes.machine.shell import format_override
 from tileweave_recipes.trainers.deepspeed import settings_of
 from tileweave_recipes.trainers.pickles import describe_error, only_known_classes
 
@@ -43,7 +43,9 @@ def write_sharding(folder: Path, config: Config) -> None:
 def check_sharding(folder: Path, config: Config) -> None:
     """ZeRO's flat optimizer shards would load into another layout as the wrong weights."""
     saved, current = _read_sharding(folder), _sharding(config)
-    if changes := [spell(key, value) for key, value in saved.items() if current[key] != value]:
+    if changes := [
+        format_override(key, value) for key, value in saved.items() if current[key] != value
+    ]:
         raise ValueError(
             f"{folder} holds optimizer state that DeepSpeed cannot reshard; "
             f"resume with {' '.join(changes)}"

@@ -72,10 +72,10 @@ class Layer(nn.Module):
         self.ffn = build_feed_forward(config, index)
 
     def forward(self, lengths: Tensor | None, *state: Any) -> tuple[Any, ...]:
-        *carried, x = self._cross(self.attention_boundary, *state)
-        *carried, x = self._cross(self.ffn_boundary, self.attention(x, lengths), *carried)
+        *streams, x = self._cross(self.attention_boundary, *state)
+        *streams, x = self._cross(self.ffn_boundary, self.attention(x, lengths), *streams)
         output, balancing_loss, counts = self.ffn(x)
-        return output, *carried, balancing_loss, counts
+        return output, *streams, balancing_loss, counts
 
     def _cross(self, boundary: nn.Module, *state: Any) -> tuple[Any, ...]:
         residual, pre_mix, *rest = boundary(*state)

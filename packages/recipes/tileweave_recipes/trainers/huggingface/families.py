@@ -40,7 +40,7 @@ def family_of(model: ModelConfig) -> str:
     latent, shared = model.latent_attention is not None, model.shared_expert_size
     is_plain = not (shared or model.num_dense_layers or model.top_k == 1)
     family = _LIKE_DEEPSEEK.get((latent, model.sigmoid_router is not None))
-    obstacles = {
+    conflicts = {
         f"model.mhc={model.mhc} (needs none)": model.mhc != "none",
         f"model.swiglu_limit={model.swiglu_limit} (needs null)": model.swiglu_limit is not None,
         "model.qk_norm=false (latent attention needs true)": latent and not model.qk_norm,
@@ -57,7 +57,7 @@ def family_of(model: ModelConfig) -> str:
             model.scores_per_group not in (None, 2)
         ),
     }
-    if found := [setting for setting, applies in obstacles.items() if applies]:
+    if found := [setting for setting, applies in conflicts.items() if applies]:
         raise ValueError(f"transformers has no class for a model with {' and '.join(found)}")
     return family or ("qwen3_moe" if model.qk_norm else "mixtral" if is_plain else "qwen2_moe")
 

@@ -15,8 +15,8 @@ _GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 
 def read_config(name: str) -> Any:
     """The whole of it. `get_text_config()` gives the language model's."""
-    if obstacle := missing_extra("transformers", "transformers"):
-        raise ValueError(f"model.pretrained cannot be loaded: {obstacle}")
+    if reason := missing_extra("transformers", "transformers"):
+        raise ValueError(f"model.pretrained cannot be loaded: {reason}")
     from transformers import AutoConfig
 
     try:

@@ -13,11 +13,11 @@ from tileweave_recipes.data.batches import Batches
 from tileweave_recipes.data.corpus import Source, source_name
 from tileweave_recipes.data.order import Cursor, shares
 from tileweave_recipes.data.sequences import Mark, held_out_from
-from tileweave_recipes.training.checkpoints import State
+from tileweave_recipes.training.checkpoints import TrainingState
 
 
 @dataclass
-class Bookmark:
+class SourceState:
     name: str
     files: str  # The digest of their bytes.
     tokens: str  # The digest of their ids.
@@ -29,32 +29,32 @@ class Bookmark:
 
 
 @dataclass
-class Place:
+class DataPosition:
     """What `Batches.seek` takes, and what else a checkpoint said of the data."""
 
     position: int
     marks: list[Mark]
     cursors: list[Cursor]
-    unused: list[dict[str, Any]]  # The bookmarks of sources that this job does not read.
+    unused: list[dict[str, Any]]  # The states of sources that this job does not read.
     remarks: list[str]
 
 
-def make_bookmarks(batches: Batches, config: Config) -> list[dict[str, Any]]:
+def source_states(batches: Batches, config: Config) -> list[dict[str, Any]]:
     return [
-        asdict(_bookmark(source, config.data, mark, cursor))
+        asdict(_source_state(source, config.data, mark, cursor))
         for source, mark, cursor in zip(
             batches.sources, batches.marks, batches.cursors, strict=True
         )
     ]
 
 
-def find_place(batches: Batches, config: Config, state: State) -> Place:
+def find_position(batches: Batches, config: Config, state: TrainingState) -> DataPosition:
     """Each source carries on where it was. Raises ValueError for one that has changed."""
     data, then = config.data, state.config["data"]
-    saved = [Bookmark(**fields) for fields in state.sources] or _upgrade(batches, data, state)
-    place = Place(state.position, [*batches.marks], [], [], [])
+    saved = [SourceState(**fields) for fields in state.sources] or _upgrade(batches, data, state)
+    place = DataPosition(state.position, [*batches.marks], [], [], [])
     for number, source in enumerate(batches.sources):
-        now = _bookmark(source, data, batches.marks[number], Cursor())
+        now = _source_state(source, data, batches.marks[number], Cursor())
         same = [one for one in saved if one.files == now.files]
         found = min(same, key=lambda one: one.name != now.name, default=None)
         named = found or next((one for one in saved if one.name == now.name), None)
@@ -93,9 +93,9 @@ def _changed(what: str) -> str:
     )
 
 
-def _bookmark(source: Source, data: DataConfig, mark: Mark, cursor: Cursor) -> Bookmark:
+def _source_state(source: Source, data: DataConfig, mark: Mark, cursor: Cursor) -> SourceState:
     summary = source.entry and source.entry.summary
-    return Bookmark(
+    return SourceState(
         source.name,
         source.digest,
         summary.digest if summary else source.digest,
@@ -107,7 +107,7 @@ def _bookmark(source: Source, data: DataConfig, mark: Mark, cursor: Cursor) -> B
     )
 
 
-def _upgrade(batches: Batches, data: DataConfig, state: State) -> list[Bookmark]:
+def _upgrade(batches: Batches, data: DataConfig, state: TrainingState) -> list[SourceState]:
     """Before version 3, a checkpoint had one position and one fingerprint for all its sources."""
     then, length = DataConfig(**state.config["data"]), state.config["train"]["seq_length"]
     is_same = fingerprint(batches.sources, data).startswith(state.corpus)
@@ -123,19 +123,19 @@ def _upgrade(batches: Batches, data: DataConfig, state: State) -> list[Bookmark]
     for source in sources:
         size = max(round(source.num_tokens * scale) - 1, 0) // length if source else 0
         sizes.append(size - int(np.ceil(size * then.validation_fraction)))
-    bookmarks = []
+    states = []
     for source, size, drawn in zip(
         sources, sizes, shares(state.position, then.weights or sizes), strict=True
     ):
         if source:
             epoch, slot = divmod(drawn, max(size, 1))
             mark = held_out_from(source, then.validation_fraction, length)
-            bookmarks.append(one := _bookmark(source, data, mark, Cursor(epoch, size, slot)))
+            states.append(one := _source_state(source, data, mark, Cursor(epoch, size, slot)))
             one.validation_fraction = then.validation_fraction
             one.tokens = one.tokens if is_same or not is_whole else ""
             if is_whole and not is_same and not any(each.entry for each in batches.sources):
                 one.files = ""  # Ready-made tokens differ only if their files do.
-    return bookmarks
+    return states
 
 
 def fingerprint(sources: list[Source], data: DataConfig) -> str:
