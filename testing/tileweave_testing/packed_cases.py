@@ -6,32 +6,13 @@ from functools import cache
 
 import torch
 
-from tileweave import Packed
+from tileweave_bench.moe.packed_problems import PUBLISHED, Quantisation, random_stack
 
-FORMATS = {
-    "mxfp4": ("mxfp4", (1, 32), torch.uint8),
-    "int4": ("int4", (1, 32), torch.bfloat16),
-    "nf4": ("nf4", (1, 64), torch.float32),
-    "fp8": ("fp8", (128, 128), torch.float32),
-    "odd blocks": ("int4", (3, 5), torch.float16),
-}
-_LARGEST = {"mxfp4": 6, "int4": 8, "nf4": 1, "fp8": 448}
+FORMATS = PUBLISHED | {"odd blocks": Quantisation("int4", (3, 5), torch.float16)}
 
 
 def random_packed(shape, kind, dtype, seed=0):
-    """With values of the usual size for its width."""
-    (name, block, scale_dtype), (*leading, width) = FORMATS[kind], shape
-    generator = torch.Generator().manual_seed(seed)
-    codes = torch.randint(
-        256, (*leading, width // (1 if name == "fp8" else 2)), generator=generator
-    )
-    codes = codes.byte()
-    if name == "fp8":
-        codes = codes.masked_fill(codes & 127 == 127, 0).view(torch.float8_e4m3fn)
-    blocks = (shape[0], -(-shape[1] // block[0]), -(-width // block[1]))
-    scales = (1 + 2 * torch.rand(blocks, generator=generator)) / _LARGEST[name] / width**0.5
-    scales = scales.log2().round() + 127 if scale_dtype == torch.uint8 else scales
-    return Packed(codes, scales.to(scale_dtype), name, block=block, dtype=dtype)
+    return random_stack(shape, FORMATS[kind], dtype, torch.device("cpu"), seed)
 
 
 @cache

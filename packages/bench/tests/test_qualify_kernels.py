@@ -62,7 +62,7 @@ def test_tritons_fingerprint_follows_the_device_code_of_each_block(tmp_path):
             text = text.replace("tl.rsqrt(", "tl.sqrt(")
         path.write_text(f"# Lower down.\n\n{text}")
     changed = {block: digest != before[block] for block, digest in digests().items()}
-    assert changed == {"moe": False, "fp8": False, "mhc": True}
+    assert changed == {"moe": False, "fp8": False, "packed": False, "mhc": True}
 
 
 LAUNCH = """

@@ -26,6 +26,7 @@ _BENCH = {
     "qualify": ("qualify.command:main", "run and record the checks and benchmarks for this device"),
     "bench moe": ("moe.command:main", "time the expert FFN beside its peers"),
     "bench fp8": ("moe.fp8:main", "time FP8 experts beside BF16 and Transformer Engine"),
+    "bench packed": ("moe.packed:main", "time LoRA on quantised experts beside BF16 and kt-kernel"),
     "bench mhc": ("mhc.command:main", "time the mHC boundary beside its peers"),
     "bench counts": ("counts:main", "count the GPU kernels' memory, padding and spills"),
     "bench step": ("step:main", "time whole training steps beside the stock layers"),

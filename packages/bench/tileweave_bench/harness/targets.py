@@ -81,6 +81,8 @@ def _routed(*shapes: str, suffix: str = "") -> list[str]:
 
 
 _WIDE, _NARROW = ("dsv3-ep32", "dsv3-ep8"), ("qwen3-30b", "fine-7b", "small-batch")
+_FOUR_BITS = ("mxfp4", "int4", "nf4")
+_OUR_BF16 = ("our BF16", f"{OURS} bf16")
 _TORCH = ("the fastest torch peer", "grouped_mm", "compiled")
 _FASTEST = ("the fastest peer", ANY_PEER)
 _GPU_MOE = (*_FASTEST, "grouped_mm", "compiled", "liger")
@@ -147,6 +149,21 @@ TARGETS = {
             [_faster(1, "zentorch")._replace(figure="forward_ms")],
         ),
         Workload("MoE forward: decoding", ["decode-[18] even"], [_faster(1, *_TORCH)]),
+        Workload(
+            "Packed experts: LoRA step",
+            _routed("granite-1b", "granite-1b-2048", suffix=", packed *"),
+            [_faster(0.85, *_OUR_BF16)],
+        ),
+        Workload(
+            "The same in MXFP4",
+            _routed("granite-1b", "granite-1b-2048", suffix=", packed mxfp4"),
+            [_faster(3, "kt-kernel")],
+        ),
+        Workload(
+            "Packed experts: one token, 4 bits",
+            [f"decode-1 even, packed {format}" for format in _FOUR_BITS],
+            [_faster(1.5, *_OUR_BF16)],
+        ),
         Workload("mHC, 1024x512", ["1024x512 *"], [_faster(3.5, *_CPU_MHC), _MHC_KEPT]),
         Workload("mHC, 512x4096", ["512x4096 *"], [_faster(6, *_CPU_MHC), _MHC_KEPT]),
         Workload(
@@ -173,7 +190,12 @@ TARGETS = {
         Workload(
             "FP8, wide shapes",
             _routed(*_WIDE, suffix=" fp8"),
-            [_faster(1.3, "our BF16", f"{OURS} bf16"), _faster(1, "transformer_engine")],
+            [_faster(1.3, *_OUR_BF16), _faster(1, "transformer_engine")],
+        ),
+        Workload(
+            "Packed experts: LoRA step",
+            _routed(*_NARROW, *_WIDE, suffix=", packed *"),
+            [_faster(0.8, *_OUR_BF16)],
         ),
         Workload("mHC", ["8192x4096 *", "4096x7168 *"], [_faster(1.5, *_GPU_MHC), _MHC_KEPT]),
         Workload("mHC, shifted", ["*x* shifted"], [_MHC_FLOOR._replace(most=1.4)]),

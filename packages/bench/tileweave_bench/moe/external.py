@@ -23,7 +23,6 @@ from torch import Tensor
 
 from tileweave_bench.harness.comparison import Unavailable
 from tileweave_bench.harness.timing import SelfTimed
-from tileweave_bench.moe.problems import MoeProblem
 
 PEERS = ("kt-kernel", "zentorch")
 WORKER = Path(__file__).with_name("external_worker.py")
@@ -62,13 +61,14 @@ def versions() -> dict[str, str]:
 
 @contextmanager
 def start(
-    peer: str, problem: MoeProblem
+    peer: str, problem: Sequence[Tensor], job: str | None = None
 ) -> Iterator[tuple[Sequence[Tensor], SelfTimed, SelfTimed | None]]:
     """The peer's results, its forward, and its step if it has a backward.
 
-    Its process is suspended between its turns, since its idle threads would spin.
+    `job` names another of the worker's jobs than the peer's usual one. The process is suspended
+    between its turns, since its idle threads would spin.
     """
-    if not problem.x.is_cpu:
+    if not problem[0].is_cpu:
         raise Unavailable("needs a CPU")
     if peer not in versions():
         raise Unavailable("it is not installed; run `tileweave bench peers`")
@@ -78,7 +78,7 @@ def start(
         torch.save([tensor.detach() for tensor in problem], file)
         with theirs:
             python = environment() / "bin/python"
-            command = [*map(str, (python, "-I", WORKER, peer, file, theirs.fileno()))]
+            command = [*map(str, (python, "-I", WORKER, job or peer, file, theirs.fileno()))]
             settings = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=2, env=settings)
 

@@ -121,6 +121,12 @@ def _fp8(shape: str, tiny: str | None = None) -> Item:
     return _bench(f"fp8-{shape}", "fp8", f"--shapes {shape}", **fields)
 
 
+def _packed(shape: str, device: str, tiny: str | None = None) -> Item:
+    fields = {"tiny": tiny, "devices": [device], "blocks": ["moe", "packed"]}
+    peers = ["kt-kernel"] * (device == "cpu" and not shape.startswith("decode"))
+    return _bench(f"packed-{shape}", "packed", f"--shapes {shape}", peers=peers, **fields)
+
+
 def _ep(name: str, ep: int, options: str, **fields: Any) -> Item:
     size = f"--ep {ep} {options}"
     return _bench(name, "moe --ep", size, num_devices=ep, peers=_FRAMEWORKS, **fields)
@@ -210,6 +216,18 @@ ITEMS = [
     ),
     _fp8("dsv3-ep32", _TINY_MOE),
     _fp8("dsv3-ep8"),
+    Item(
+        "kernels-packed",
+        "The kernels for packed experts against expanded ones",
+        f"{_PYTEST} packages/core/tests/test_packed.py",
+        size="-k triton",
+        tiny="-k extreme_scales",
+        blocks=["packed"],
+        needs=["pytest"],
+    ),
+    _packed("qwen3-30b", "cuda", f"{_TINY_MOE} --formats nf4"),
+    _packed("dsv3-ep32", "cuda"),
+    *(_packed(shape, "cpu") for shape in ("granite-1b", "granite-1b-2048", "decode-1")),
     _doctor("doctor", "`tileweave doctor`", "bfloat16", tiny="--no-transports"),
     _doctor("doctor-fp32", "`tileweave doctor`", "float32"),
     _doctor("transports", "The transports", "bfloat16", devices=("cuda", "npu"), num_devices=2),

@@ -122,6 +122,7 @@ _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
     "one thread": partial(_figures, "one-thread", "step_ms", ""),
     "moe memory": partial(_figures, "moe-*", "kept_mib", "peak_mib"),
     "fp8": partial(_figures, "fp8-*", "step_ms", "forward_ms"),
+    "packed": partial(_figures, "packed-*", "step_ms", "forward_ms"),
     "mhc": partial(_figures, "mhc-*", "step_ms", "forward_ms"),
     "ep": partial(_figures, "ep-*", "step_ms", ""),
     "megatron": partial(_figures, "step-megatron*", "step_ms", "peak_mib"),

@@ -13,11 +13,15 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 import triton
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 
+from tileweave import mega_moe
+from tileweave.backends import load_backend
+from tileweave_bench.moe.packed_problems import PUBLISHED, make_lora_problem
 from tileweave_bench.moe.problems import SHAPES
 from tileweave_bench.qualify.fingerprint import digest
 from tileweave_kernels.triton.offline import compile_only
@@ -31,6 +35,7 @@ _JOBS: list[tuple[str, dict[str, Any]]] = [
     ("moe", {"ep": 2, "transport": "auto"}),
     ("moe", {"ep": 2, "transport": "pull"}),
     ("fp8", {"shape": "dsv3-ep32", "fp8": "blockwise"}),
+    *(("packed", {"packed": format}) for format in PUBLISHED),
     *(("mhc", {"mhc": form}) for form in ("classic", "shifted")),
 ]
 _OPTIONS = ("num_warps", "num_ctas", "num_stages", "enable_fp_fusion")
@@ -75,6 +80,11 @@ def kernels_of(launches: Iterable[Callable[[], object]], arch: int) -> list[str]
 
 
 def _kernels_of_job(arch: int, settings: dict[str, Any]) -> list[str]:
+    if format := settings.get("packed"):
+        meta = torch.device("meta")
+        problem = make_lora_problem(SHAPES["qwen3-30b"], "even", format, torch.bfloat16, meta)
+        vars(load_backend("triton"))["unavailable"] = lambda device: None
+        return kernels_of([partial(problem.step, partial(mega_moe, backend="triton"))], arch)
     return kernels_of(dict(rehearsals(_config(**settings), arch)).values(), arch)
 
 

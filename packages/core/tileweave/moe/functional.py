@@ -210,7 +210,7 @@ def _unpack(named: dict[str, Any], x: Any, main_grads: Any) -> tuple[tuple[Any, 
                 f"{label} is a Packed that requires grad, and has none; call its "
                 "requires_grad_(False), and train a lora"
             )
-        is_cast = not isinstance(x, Tensor) or torch.is_autocast_enabled(x.device.type)
+        is_cast = not isinstance(x, Tensor) or x.is_meta or torch.is_autocast_enabled(x.device.type)
         if not is_cast and tensor.dtype != x.dtype:
             raise TypeError(
                 f"{label} has dtype {tensor.dtype} and the activations have {x.dtype}; "
