@@ -15,7 +15,7 @@ from tileweave_kernels.native.moe import launch
 from tileweave_testing.ep_cases import SplitCase, before_pass
 from tileweave_testing.memory import empty_is_nan
 from tileweave_testing.mhc_cases import mhc_case
-from tileweave_testing.moe_cases import assert_same_bits, moe_case
+from tileweave_testing.moe_cases import EVERYTHING, assert_same_bits, moe_case
 from tileweave_testing.ranks import run_ranks
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -55,12 +55,20 @@ def test_sizes_that_end_inside_every_kind_of_tile(dtype):
     check_both_blocks(dtype)
 
 
-@pytest.mark.parametrize("make", [awkward_moe, lambda dtype: mhc_case(300, 291, dtype=dtype)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: awkward_moe(torch.bfloat16),
+        lambda: awkward_moe(torch.float32, **EVERYTHING),
+        lambda: moe_case(1, 291, 263),
+        lambda: mhc_case(300, 291, dtype=torch.bfloat16),
+    ],
+)
 def test_the_thread_count_changes_no_bit(make):
-    case = make(torch.bfloat16)
+    case = make()
     with threads(1):
         expected = case.run(backend="native")
-    for count in (2, 3, 8 * os.cpu_count()):
+    for count in (2, 3, 64):
         with threads(count):
             assert_same_bits(case.run(backend="native"), expected)
 

@@ -26,9 +26,8 @@ inline Index num_turns(const MicroTile& tile) {
 }
 
 // Tiles 0 to 3 hold 32 x 32 sums, 4 and 5 rows, and 6 and 7 the panel's columns. Rows are taken 16
-// at a time, whatever they hold past the last. `between` is called `num_turns` times.
-template <class Between>
-void multiply(const MicroTile& tile, Between between) {
+// at a time, whatever they hold past the last. It takes `num_turns` of the fetcher's.
+inline void multiply(const MicroTile& tile, Fetcher fetcher) {
   constexpr Index kSums = 4 * kSumsStride, kLeft = 4 * kLeftStride, kRight = 4 * kPanel;
   asm volatile("" ::: "memory");  // GCC does not know that loading a tile reads memory.
   for (Index row = 0; row < tile.rows; row += 2 * kSide) {
@@ -58,7 +57,7 @@ void multiply(const MicroTile& tile, Between between) {
           _tile_dpbf16ps(2, 5, 6);
           _tile_dpbf16ps(3, 5, 7);
         }
-        between();
+        fetcher();
       }
       _tile_stored(0, top, kSums);
       _tile_stored(1, top + kSide, kSums);

@@ -30,6 +30,10 @@ _VECTOR_FLAGS = {
 _BF16_FLAGS = {"avx512_bf16": "-mavx512bf16", "amx_bf16": "-mamx-tile -mamx-bf16"}
 
 
+def has_micro_kernels() -> bool:
+    return torch.backends.cpu.get_cpu_capability() in _VECTOR_FLAGS
+
+
 def compiler_flags() -> list[str]:
     """Multiply-adds are fused only where the source says so, which fixes the results' bits."""
     vectors = torch.backends.cpu.get_cpu_capability()

@@ -10,6 +10,14 @@ namespace tileweave {
 constexpr Index kRun = 32;
 using Eight [[gnu::vector_size(32), gnu::aligned(4)]] = float;
 
+C10_ALWAYS_INLINE Eight multiply_add(Eight left, Eight right, Eight sum) {
+#ifdef __FMA__
+  return _mm256_fmadd_ps(left, right, sum);
+#else
+  return left * right + sum;
+#endif
+}
+
 struct Run {
   Eight parts[4];  // NOLINT: as a template's argument, the type would lose its attributes.
 };
@@ -31,24 +39,51 @@ class Codes {
                   : static_cast<float>(c10::Float8_e4m3fn(byte, c10::Float8_e4m3fn::from_bits()));
   }
 
+  // Calls `use` with a function from a run's first byte to its values.
+  template <class Use>
+  void with_decoder(Use use) const {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-  C10_ALWAYS_INLINE Run run(const uint8_t* codes) const {
-    const auto* bytes = reinterpret_cast<const __m128i*>(codes);
-    return table_ ? nibbles(_mm_loadu_si128(bytes)) : e4m3(bytes);
+    if (!table_) {
+      use([](const uint8_t* codes) __attribute__((always_inline)) { return e4m3(codes); });
+    } else if (!high_first_ && planes_[0] == Plane{} && planes_[1] == Plane{}) {
+      use([low = plane(2), high = plane(3)](const uint8_t* codes)
+              __attribute__((always_inline)) { return short_values(codes, low, high); });
+    } else {
+      use([*this](const uint8_t* codes)
+              __attribute__((always_inline)) { return long_values(codes); });
+    }
+#else
+    use([*this](const uint8_t* codes) {
+      Run run{};
+      for (Index at = 0; at < kRun; ++at) {
+        run.parts[at / 8][at % 8] = value(codes[bytes(at)], at);
+      }
+      return run;
+    });
+#endif
   }
 
  private:
-  // Each of a value's four bytes is looked up by a shuffle, and then they are put together.
-  C10_ALWAYS_INLINE Run nibbles(__m128i bytes) const {
+  // One of the four bytes of each of the table's values, for both halves of a vector.
+  using Plane = std::array<char, 32>;
+
+#if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
+  C10_ALWAYS_INLINE __m256i plane(size_t at) const { return std::bit_cast<__m256i>(planes_[at]); }
+
+  C10_ALWAYS_INLINE static __m128i sixteen(const uint8_t* codes) {
+    return _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes));
+  }
+
+  // Each of a value's bytes is looked up by a shuffle, and then they are put together.
+  C10_ALWAYS_INLINE Run long_values(const uint8_t* codes) const {
+    // A byte for each code, in the order that the unpacking undoes.
     const __m256i order = _mm256_setr_epi16(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
-    const __m256i pairs =
-        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(bytes), order | _mm256_set1_epi16(-256));
-    const __m256i indices = (high_first_ ? _mm256_slli_epi16(pairs, 8) | _mm256_srli_epi16(pairs, 4)
-                                         : _mm256_slli_epi16(pairs, 4) | pairs) &
-                            _mm256_set1_epi8(15);
-    const auto byte = [&](size_t at) {
-      return _mm256_shuffle_epi8(std::bit_cast<__m256i>(planes_[at]), indices);
-    };
+    const __m256i pairs = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(sixteen(codes)),
+                                              order | _mm256_set1_epi16(-256));
+    const __m256i at = (high_first_ ? _mm256_slli_epi16(pairs, 8) | _mm256_srli_epi16(pairs, 4)
+                                    : _mm256_slli_epi16(pairs, 4) | pairs) &
+                       _mm256_set1_epi8(15);
+    const auto byte = [&](size_t number) { return _mm256_shuffle_epi8(plane(number), at); };
     const __m256i low = _mm256_unpacklo_epi8(byte(0), byte(1));
     const __m256i high = _mm256_unpacklo_epi8(byte(2), byte(3));
     const __m256i next_low = _mm256_unpackhi_epi8(byte(0), byte(1));
@@ -58,13 +93,28 @@ class Codes {
              Eight(_mm256_unpackhi_epi16(next_low, next_high))}};
   }
 
+  // For a table of BF16 values, two of which share a word.
+  C10_ALWAYS_INLINE static Run short_values(const uint8_t* codes, __m256i low, __m256i high) {
+    const __m256i bytes =
+        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(sixteen(codes)),
+                            _mm256_setr_epi8(0, 4, 0, 4, 1, 5, 1, 5, 8, 12, 8, 12, 9, 13, 9, 13, 2,
+                                             6, 2, 6, 3, 7, 3, 7, 10, 14, 10, 14, 11, 15, 11, 15));
+    const __m256i at =
+        _mm256_blend_epi16(bytes, _mm256_srli_epi16(bytes, 4), 0xAA) & _mm256_set1_epi8(15);
+    const __m256i lows = _mm256_shuffle_epi8(low, at), highs = _mm256_shuffle_epi8(high, at);
+    const __m256i first = _mm256_unpacklo_epi8(lows, highs),
+                  second = _mm256_unpackhi_epi8(lows, highs);
+    const __m256i top = _mm256_set1_epi32(-65536);
+    return {{Eight(_mm256_slli_epi32(first, 16)), Eight(first & top),
+             Eight(_mm256_slli_epi32(second, 16)), Eight(second & top)}};
+  }
+
   // A code's fields, put into an FP16, give 1/256 of its value. Only a NaN's carry into the
   // exponent's top bit, where the sign's extension is taken out again.
-  C10_ALWAYS_INLINE static Run e4m3(const __m128i* bytes) {
+  C10_ALWAYS_INLINE static Run e4m3(const uint8_t* codes) {
     Run run{};
     for (size_t half = 0; half < 2; ++half) {
-      const __m256i bits =
-          _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(bytes + half)), 7);
+      const __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(sixteen(codes + 16 * half)), 7);
       const __m256i carried = _mm256_add_epi16(bits, _mm256_set1_epi16(0x80));
       const __m256i halves = bits ^ (carried & _mm256_set1_epi16(0x4000));
       run.parts[2 * half] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256;
@@ -72,21 +122,11 @@ class Codes {
     }
     return run;
   }
-#else
-  Run run(const uint8_t* codes) const {
-    Run run{};
-    for (Index at = 0; at < kRun; ++at) {
-      run.parts[at / 8][at % 8] = value(codes[bytes(at)], at);
-    }
-    return run;
-  }
-
- private:
 #endif
 
   const float* table_;
   bool high_first_;
-  alignas(32) std::array<std::array<char, 32>, 4> planes_{};
+  alignas(32) std::array<Plane, 4> planes_{};
 };
 
 }  // namespace tileweave

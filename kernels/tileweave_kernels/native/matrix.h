@@ -9,6 +9,10 @@
 
 namespace tileweave {
 
+struct Span {
+  Index first, count;
+};
+
 struct Matrix {
   char* data = nullptr;
   c10::ScalarType dtype = c10::kFloat;
@@ -63,6 +67,26 @@ struct Matrix {
       }
       for (; done < count; ++done) {
         values[done] = source[done * step];
+      }
+    });
+  }
+
+  // A loop over single vectors would be turned into calls of memmove.
+  static constexpr Index kLoadedAtOnce = 4 * kLanes;
+
+  // Of dense rows, in whole steps.
+  void load_rows(Span rows, Index count, float* __restrict target, Index stride) const {
+    with_row(rows.first, [=, *this](const auto* source) __attribute__((always_inline)) {
+      for (Index row = 0; row < rows.count; ++row, source += row_stride) {
+        if (routes) {
+          source = reinterpret_cast<decltype(source)>(at(rows.first + row));
+        }
+        for (Index done = 0; done < count; done += kLoadedAtOnce) {
+          c10::ForcedUnroll<kLoadedAtOnce / kLanes>()([&](auto at) __attribute__((always_inline)) {
+            load_vector(source + done + at * kLanes)
+                .store(target + row * stride + done + at * kLanes);
+          });
+        }
       }
     });
   }

@@ -3,7 +3,7 @@
 
 #include <ATen/native/CPUBlas.h>
 
-#include "packing.h"
+#include "lookahead.h"
 
 namespace tileweave {
 
@@ -42,7 +42,7 @@ inline void by_torch(const MicroTile& tile, bool pairs) {
 // Its arithmetic is no faster than torch's. But it can prefetch as it goes, which hides the
 // operands' way from memory.
 constexpr Index kRowsAtOnce = 2 * kRowStep;
-// AVX-512 has twice the registers. AVX2 measures faster with nothing else in its inner loop.
+// AVX-512 has twice the registers. AVX2 has room for one prefetch in its inner loop, and no more.
 constexpr bool kManyRegisters = kLanes > 8;
 
 template <bool kPairs>
@@ -55,23 +55,29 @@ C10_ALWAYS_INLINE Vec add_products(Vec left, Vec right, Vec sum) {
   return at::vec::fmadd(left, right, sum);
 }
 
-template <size_t kRows, size_t kVectors, bool kPairs, class Between>
-C10_NOINLINE void in_registers(const MicroTile& tile, Between& between) {
+template <size_t kRows, size_t kVectors, bool kPairs>
+C10_NOINLINE void in_registers(const MicroTile& tile, Fetcher& fetcher) {
   const c10::ForcedUnroll<kRows * kVectors> each_sum;
+  const Index num_steps = kPanel / (kVectors * kLanes) * tile.num_words / kWordsAtOnce;
+  const char* const* lines = kManyRegisters ? nullptr : fetcher.hand_over(num_steps);
+  const float* end = tile.left + tile.num_words;
   for (Index column = 0; column < kPanel; column += kVectors * kLanes) {
     auto sums = zeros(std::make_index_sequence<kRows * kVectors>());
-    for (Index start = 0; start < tile.num_words; start += kWordsAtOnce) {
+    const float* right = tile.panel + column;
+    for (const float* left = tile.left; left < end; left += kWordsAtOnce) {
       if constexpr (kManyRegisters) {
-        between();
+        fetcher();
+      } else {
+        Fetcher::fetch(*lines++);
       }
-#pragma GCC unroll 4
-      for (Index word = start; word < start + kWordsAtOnce; ++word) {
+      c10::ForcedUnroll<kWordsAtOnce>()([&](auto word) __attribute__((always_inline)) {
         each_sum([&](auto at) __attribute__((always_inline)) {
-          const Vec left(tile.left[at / kVectors * kLeftStride + word]);
-          const float* right = tile.panel + word * kPanel + column + at % kVectors * kLanes;
-          sums[at] = add_products<kPairs>(left, load_vector(right), sums[at]);
+          const Vec value(left[at / kVectors * kLeftStride + word]);
+          const Vec values = load_vector(right + word * kPanel + at % kVectors * kLanes);
+          sums[at] = add_products<kPairs>(value, values, sums[at]);
         });
-      }
+      });
+      right += kWordsAtOnce * kPanel;
     }
     each_sum([&, first = tile.sums + column, add = tile.add](auto at)
                  __attribute__((always_inline)) {
@@ -81,29 +87,25 @@ C10_NOINLINE void in_registers(const MicroTile& tile, Between& between) {
   }
 }
 
-template <bool kPairs, class Between>
-void in_registers(const MicroTile& tile, Between& between) {
+template <bool kPairs>
+void in_registers(const MicroTile& tile, Fetcher& fetcher) {
   if (tile.rows == kRowsAtOnce) {
-    in_registers<kRowsAtOnce, kManyRegisters ? 4 : 2, kPairs>(tile, between);
+    in_registers<kRowsAtOnce, kManyRegisters ? 4 : 2, kPairs>(tile, fetcher);
   } else {
-    in_registers<kRowStep, 4, kPairs>(tile, between);
+    in_registers<kRowStep, 4, kPairs>(tile, fetcher);
   }
 }
 
-// How often the micro-kernel calls `between`.
+// How many of the fetcher's turns the micro-kernel takes.
 inline Index num_turns(Index num_words) { return kManyRegisters ? num_words / kWordsAtOnce : 1; }
 
-template <class Between>
-void micro_kernel(const MicroTile& tile, bool pairs, Between& between) {
-  if constexpr (!kManyRegisters) {
-    between();
-  }
+inline void micro_kernel(const MicroTile& tile, bool pairs, Fetcher& fetcher) {
   if (!pairs) {
-    in_registers<false>(tile, between);
+    in_registers<false>(tile, fetcher);
     return;
   }
 #ifdef __AVX512BF16__
-  in_registers<true>(tile, between);
+  in_registers<true>(tile, fetcher);
 #else
   by_torch(tile, pairs);
 #endif
@@ -113,9 +115,8 @@ constexpr Index kRowsAtOnce = 48;
 
 inline Index num_turns(Index /*num_words*/) { return 1; }
 
-template <class Between>
-void micro_kernel(const MicroTile& tile, bool pairs, Between& between) {
-  between();
+inline void micro_kernel(const MicroTile& tile, bool pairs, Fetcher& fetcher) {
+  fetcher();
   by_torch(tile, pairs);
 }
 #endif

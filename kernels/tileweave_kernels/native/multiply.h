@@ -19,45 +19,6 @@ struct Term {
   Index depth;
 };
 
-// Cache lines that are needed soon. They are fetched a few at a time, beside the arithmetic.
-class Lookahead {
- public:
-  // Share number `share` of `num_shares` of a piece's lines.
-  void add(const Factor& piece, Index num_outer, Index depth, Index share = 0,
-           Index num_shares = 1) {
-    const Index num_lines = piece.sums_rows ? depth : num_outer;
-    const Index length = piece.sums_rows ? num_outer : depth;
-    const Quantised& quantised = piece.quantised;
-    const Index bytes =
-        quantised ? quantised.coding->codes.bytes(length) : length * piece.matrix.value_bytes();
-    size_t end = end_;
-    const Index stop = (share + 1) * num_lines / num_shares;
-    for (Index line = share * num_lines / num_shares; line < stop; ++line) {
-      const char* start = quantised ? reinterpret_cast<const char*>(quantised.codes_at(line, 0))
-                                    : piece.matrix.at(line);
-      for (Index at = 0; at < bytes && end < lines_.size(); at += 64) {
-        lines_[end++] = start + at;
-      }
-    }
-    end_ = end;
-  }
-
-  // Returns what fetches them all in `num_turns` calls, and makes room for the next.
-  auto spread(Index num_turns) {
-    const Index count = static_cast<Index>(std::exchange(end_, 0));
-    return [next = lines_.data(), end = lines_.data() + count,
-            share = ceil_div(count, num_turns)]() mutable {
-      for (const auto* stop = next + std::min(share, end - next); next < stop; ++next) {
-        __builtin_prefetch(*next, 0, 2);
-      }
-    };
-  }
-
- private:
-  std::array<const char*, 2048> lines_{};
-  size_t end_ = 0;
-};
-
 class Multiplier {
  public:
   static constexpr Index kMostColumns = kLongestLine;  // Of all of a term's `rights` together.
@@ -136,14 +97,11 @@ class Multiplier {
     for (Index first = 0; first < term.depth; first += step) {
       const Index depth = std::min(step, term.depth - first);
       const Index next_depth = std::min(step, term.depth - first - depth);
-      const Packing packing{pairs, depth, round_up(ceil_div(depth, pairs ? 2 : 1), word_step)};
+      const Packing packing{pairs, depth, round_up(ceil_div(depth, pairs ? 2 : 1), word_step),
+                            expanded_.data()};
       packing.pack(term.left.from(0, first), rows, true, left_.data(), kLeftStride);
       for (Index panel = 0; panel < num_panels; ++panel) {
-        Factor piece = piece_of(panel, first);
-        if (piece.quantised) {
-          piece = piece.expanded(columns_of(panel), depth, pairs, expanded_.data());
-        }
-        packing.pack(piece, columns_of(panel), false, panel_.data(), kPanel);
+        packing.pack(piece_of(panel, first), columns_of(panel), false, panel_.data(), kPanel);
         if (panel + 1 < num_panels) {
           ahead_.add(piece_of(panel + 1, first), columns_of(panel + 1), depth);
         } else if (next_depth > 0) {
@@ -190,10 +148,9 @@ class Multiplier {
         float& sum = sums[row * kSumsStride + column];
         sum = value + (add ? sum : 0);
       };
-      for (Index column = 0; right.quantised && column < num_columns; ++column) {
-        for (Index row = 0; row < rows; ++row) {
-          put(row, column, right.quantised.dot(column, &lines_[row * term.depth], term.depth));
-        }
+      for (Index row = 0; right.quantised && row < rows; ++row) {
+        right.quantised.dots(num_columns, &lines_[row * term.depth], term.depth,
+                             [&](Index column, float value) { put(row, column, value); });
       }
       right.matrix.with_row(0, [&](const auto* weights) {
         // Four far-apart runs of lines, each of which the hardware then prefetches as a stream.

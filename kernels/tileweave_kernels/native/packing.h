@@ -25,25 +25,6 @@ struct Factor {
     const auto [row, column] = sums_rows ? std::pair{depth, outer} : std::pair{outer, depth};
     return {quantised ? matrix : matrix.from(row, column), sums_rows, quantised.from(row, column)};
   }
-
-  // A piece of a quantised factor, as a dense one in `room`.
-  Factor expanded(Index num_outer, Index depth, bool pairs, float* room) const {
-    const auto [rows, columns] =
-        sums_rows ? std::pair{depth, num_outer} : std::pair{num_outer, depth};
-    const Index stride = round_up(columns, kRun);
-    if (pairs) {
-      quantised.expand<c10::BFloat16>(rows, columns, reinterpret_cast<c10::BFloat16*>(room),
-                                      stride);
-    } else if (matrix.dtype == c10::kBFloat16) {
-      quantised.expand<c10::BFloat16>(rows, columns, room, stride);
-    } else if (matrix.dtype == c10::kHalf) {
-      quantised.expand<c10::Half>(rows, columns, room, stride);
-    } else {
-      quantised.expand<float>(rows, columns, room, stride);
-    }
-    return {{reinterpret_cast<char*>(room), pairs ? c10::kBFloat16 : c10::kFloat, stride},
-            sums_rows};
-  }
 };
 
 inline Factor summing_rows(const Matrix& matrix) { return Factor{matrix, true}.as_stored(); }
@@ -56,6 +37,7 @@ struct Packing {
   bool pairs;
   Index depth;      // The values along the summed axis.
   Index num_words;  // The words that hold them, and then zeros.
+  float* room;      // As large as a panel.
 
   // With `outer_first`, target[outer * stride + word], and otherwise target[word * stride + outer].
   // What lies past `num_outer` may be written too, up to a whole vector.
@@ -63,10 +45,12 @@ struct Packing {
             Index stride) const {
     const Index num_lines = factor.sums_rows ? num_words : num_outer;
     const Index length = factor.sums_rows ? num_outer : num_words;
+    if (factor.quantised) {
+      pack_quantised(factor, num_outer, target, stride);
+      return;
+    }
     if (factor.sums_rows != outer_first) {
-      for (Index line = 0; line < num_lines; ++line) {
-        read_line(factor, line, length, target + line * stride);
-      }
+      read_lines(factor, {0, num_lines}, length, target, stride);
       return;
     }
     constexpr Index kStride = kLongestLine + 16;
@@ -82,9 +66,7 @@ struct Packing {
     }
     alignas(64) float strip[kLanes * kStride];  // NOLINT: only what is read matters.
     for (Index first = 0; first < num_lines; first += kLanes) {
-      for (Index line = first; line < std::min(first + kLanes, num_lines); ++line) {
-        read_line(factor, line, length, strip + (line - first) * kStride);
-      }
+      read_lines(factor, {first, std::min(kLanes, num_lines - first)}, length, strip, kStride);
       for (Index at = 0; at < length; at += kLanes) {
         at::vec::transpose_mxn<float, kLanes, kLanes>(strip + at, kStride,
                                                       target + at * stride + first, stride);
@@ -93,6 +75,26 @@ struct Packing {
   }
 
  private:
+  // Of a right factor. Unless its rows are the panel's, they go through a dense piece.
+  void pack_quantised(const Factor& factor, Index num_outer, float* panel, Index stride) const {
+    const auto& [matrix, sums_rows, quantised] = factor;
+    const auto [rows, columns] =
+        sums_rows ? std::pair{depth, num_outer} : std::pair{num_outer, depth};
+    if (sums_rows && !pairs) {
+      quantised.expand(rows, columns, matrix.dtype, panel, stride);
+      std::fill(panel + depth * stride, panel + num_words * stride, 0.0F);
+      return;
+    }
+    const Matrix dense{reinterpret_cast<char*>(room), pairs ? c10::kBFloat16 : c10::kFloat,
+                       round_up(columns, kRun)};
+    if (pairs) {
+      quantised.expand(rows, columns, matrix.dtype, dense.at<c10::BFloat16>(0), dense.row_stride);
+    } else {
+      quantised.expand(rows, columns, matrix.dtype, room, dense.row_stride);
+    }
+    pack({dense, sums_rows}, num_outer, false, panel, stride);
+  }
+
   // Whether the rows are whole vectors of words as they lie.
   bool in_place(const Factor& factor, Index num_outer) const {
     const Matrix& matrix = factor.matrix;
@@ -100,6 +102,23 @@ struct Packing {
     return !factor.sums_rows && !matrix.routes && matrix.column_stride == 1 &&
            matrix.value_bytes() * per_word == 4 && matrix.row_stride % per_word == 0 &&
            depth == num_words * per_word && num_words % kLanes == 0 && num_outer % kLanes == 0;
+  }
+
+  void read_lines(const Factor& factor, Span lines, Index length, float* words,
+                  Index stride) const {
+    Index done = 0;
+    if (!pairs && factor.matrix.column_stride == 1 && length % Matrix::kLoadedAtOnce == 0) {
+      const Index whole = factor.sums_rows  ? depth - lines.first
+                          : depth == length ? lines.count
+                                            : 0;
+      done = std::clamp<Index>(whole, 0, lines.count);
+    }
+    if (done > 0) {
+      factor.matrix.load_rows({lines.first, done}, length, words, stride);
+    }
+    for (; done < lines.count; ++done) {
+      read_line(factor, lines.first + done, length, words + done * stride);
+    }
   }
 
   // The words of one row of the matrix, or of two if pairs run down its columns.

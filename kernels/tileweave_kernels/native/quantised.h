@@ -3,10 +3,26 @@
 // `tileweave_plan.moe.packing` has the rule. Here the two codes of a byte always lie in one row.
 #pragma once
 
+#include <c10/util/FunctionRef.h>
+
 #include "codes.h"
 #include "matrix.h"
 
 namespace tileweave {
+
+// A scale of 2^(byte - 127), of which the first is subnormal. The last byte is NaN.
+struct Exponent {
+  static constexpr std::array<float, 256> kPowers = [] {
+    std::array<float, 256> powers{};
+    for (uint32_t byte = 0; byte < 256; ++byte) {
+      powers[byte] = std::bit_cast<float>(byte << 23U | (byte % 255 ? 0 : 1U << 22U));
+    }
+    return powers;
+  }();
+  uint8_t byte;
+
+  operator float() const { return kPowers[byte]; }
+};
 
 // What the matrices of a stack share. Strides are in bytes.
 struct Coding {
@@ -15,28 +31,26 @@ struct Coding {
   c10::ScalarType scale_dtype;
   Index scale_row_stride, scale_column_stride;
 
-  C10_ALWAYS_INLINE float scale(const char* at) const {
+  // Calls `use` with a scale's pointer, of the type that it holds.
+  template <class Use>
+  C10_ALWAYS_INLINE auto with_scale(const char* at, Use use) const {
     switch (scale_dtype) {
       case c10::kFloat:
-        return *reinterpret_cast<const float*>(at);
+        return use(reinterpret_cast<const float*>(at));
       case c10::kBFloat16:
-        return *reinterpret_cast<const c10::BFloat16*>(at);
+        return use(reinterpret_cast<const c10::BFloat16*>(at));
       case c10::kHalf:
-        return *reinterpret_cast<const c10::Half*>(at);
+        return use(reinterpret_cast<const c10::Half*>(at));
       default:
-        return kPowers[static_cast<uint8_t>(*at)];
+        return use(reinterpret_cast<const Exponent*>(at));
     }
   }
 
- private:
-  // 2^(s - 127), of which the first is subnormal. The last byte is NaN.
-  static constexpr std::array<float, 256> kPowers = [] {
-    std::array<float, 256> powers{};
-    for (uint32_t byte = 0; byte < 256; ++byte) {
-      powers[byte] = std::bit_cast<float>(byte << 23U | (byte % 255 ? 0 : 1U << 22U));
-    }
-    return powers;
-  }();
+  C10_ALWAYS_INLINE float scale(const char* at) const {
+    return with_scale(at, [](const auto* typed) __attribute__((always_inline)) {
+      return static_cast<float>(*typed);
+    });
+  }
 };
 
 struct Quantised {
@@ -61,60 +75,78 @@ struct Quantised {
            (first_column + column) / coding->block_columns * coding->scale_column_stride;
   }
 
-  // Into the dense rows of `target`. Values are rounded to `Rounded`, as an expanded stack's are.
-  template <class Rounded, class T>
-  void expand(Index num_rows, Index num_columns, T* __restrict target, Index stride) const {
-    const Coding own = *coding;
+  // Into the dense rows of `target`, with the values rounded to `dtype` as an expanded stack's are.
+  template <class T>
+  void expand(Index num_rows, Index num_columns, c10::ScalarType dtype, T* __restrict target,
+              Index stride) const {
     const Index in_runs = columns_in_runs(num_columns);
-    for (Index column = 0; column < in_runs; column += kRun) {
-      const uint8_t* bytes = codes_at(0, column);
-      const char* scale = scale_at(0, column);
-      for (Index row = 0, in_block = first_row % own.block_rows; row < num_rows; ++row) {
-        Run run = own.codes.run(bytes + row * own.row_stride);
-        for (const float factor = own.scale(scale); Eight& part : run.parts) {
-          part *= factor;
-        }
-        store_run<Rounded>(run, target + row * stride + column);
-        if (++in_block == own.block_rows) {
-          in_block = 0;
-          scale += own.scale_row_stride;
+    coding->codes.with_decoder([&, own = *coding](auto decode) {
+      for (Index column = 0; column < in_runs; column += kRun) {
+        const uint8_t* bytes = codes_at(0, column);
+        const char* scale = scale_at(0, column);
+        for (Index row = 0, in_block = first_row % own.block_rows; row < num_rows; ++row) {
+          store_run(decode(bytes + row * own.row_stride), own.scale(scale), dtype,
+                    target + row * stride + column);
+          if (++in_block == own.block_rows) {
+            in_block = 0;
+            scale += own.scale_row_stride;
+          }
         }
       }
-    }
+    });
     for (Index row = 0; in_runs < num_columns && row < num_rows; ++row) {
       for (Index column = in_runs; column < num_columns; ++column) {
-        target[row * stride + column] = static_cast<Rounded>(value(row, column));
+        target[row * stride + column] = rounded(value(row, column), dtype);
       }
     }
   }
 
-  // Of a row with `values`. The row's own values are not rounded.
-  float dot(Index row, const float* values, Index count) const {
-    const Coding own = *coding;
+  // Hands `put` each row's number and its dot product with `values`. Nothing is rounded.
+  void dots(Index num_rows, const float* values, Index count,
+            c10::function_ref<void(Index, float)> put) const {
     const Index in_runs = columns_in_runs(count);
-    const uint8_t* bytes = codes_at(row, 0);
-    const char* scale = scale_at(row, 0);
-    Eight sums{};
-    for (Index at = 0, in_block = first_column % own.block_columns; at < in_runs; at += kRun) {
-      const auto [parts] = own.codes.run(bytes + own.codes.bytes(at));
-      const auto* others = reinterpret_cast<const Eight*>(values + at);
-      sums += (parts[0] * others[0] + parts[1] * others[1] +
-               (parts[2] * others[2] + parts[3] * others[3])) *
-              own.scale(scale);
-      in_block += kRun;
-      if (in_block == own.block_columns) {
-        in_block = 0;
-        scale += own.scale_column_stride;
-      }
+    std::vector<Index> scale_offsets(in_runs / kRun);
+    for (Index run = 0; run < in_runs / kRun; ++run) {
+      scale_offsets[run] = scale_at(0, run * kRun) - scale_at(0, 0);
     }
-    float sum = sums[0] + sums[1] + (sums[2] + sums[3]) + (sums[4] + sums[5] + (sums[6] + sums[7]));
-    for (Index at = in_runs; at < count; ++at) {
-      sum += value(row, at) * values[at];
-    }
-    return sum;
+    coding->codes.with_decoder([&](auto decode) {
+      coding->with_scale(scales, [&]<class Scale>(const Scale* /*typed*/) {
+        for (Index row = 0; row < num_rows; ++row) {
+          float sum = dot_of_runs<Scale>(decode, codes_at(row, 0), coding->codes.bytes(kRun),
+                                         scale_at(row, 0), scale_offsets, values);
+          for (Index at = in_runs; at < count; ++at) {
+            sum += value(row, at) * values[at];
+          }
+          put(row, sum);
+        }
+      });
+    });
   }
 
  private:
+  static constexpr Index kBytesAhead = 2048;
+
+  template <class Scale>
+  C10_NOINLINE static float dot_of_runs(const auto& given, const uint8_t* bytes, Index run_bytes,
+                                        const char* scales, const std::vector<Index>& scale_offsets,
+                                        const float* values) {
+    const auto decode = given;
+    Eight sums{};
+#pragma GCC unroll 2
+    for (const Index offset : scale_offsets) {
+      __builtin_prefetch(bytes + kBytesAhead);
+      const auto [parts] = decode(bytes);
+      const auto* others = reinterpret_cast<const Eight*>(values);
+      const Eight even = multiply_add(parts[2], others[2], parts[0] * others[0]);
+      const Eight odd = multiply_add(parts[3], others[3], parts[1] * others[1]);
+      const float scale = *reinterpret_cast<const Scale*>(scales + offset);
+      sums = multiply_add(even + odd, scale - Eight{}, sums);
+      bytes += run_bytes;
+      values += kRun;
+    }
+    return sums[0] + sums[4] + (sums[2] + sums[6]) + (sums[1] + sums[5] + (sums[3] + sums[7]));
+  }
+
   // The rest are decoded one by one.
   Index columns_in_runs(Index count) const {
     const bool aligned = first_column % kRun == 0 && coding->block_columns % kRun == 0;
@@ -126,18 +158,35 @@ struct Quantised {
            coding->scale(scale_at(row, column));
   }
 
-  template <class Rounded, class T>
-  C10_ALWAYS_INLINE static void store_run(const Run& run, T* target) {
-    const auto* values = reinterpret_cast<const float*>(&run);
-    std::array<Rounded, kRun> rounded;  // NOLINT: it is written before it is read.
-    Rounded* narrow =
-        std::is_same_v<Rounded, T> ? reinterpret_cast<Rounded*>(target) : rounded.data();
-    for (Index at = 0; at < kRun; at += 2 * kLanes) {
-      store_vectors(load_vector(values + at), load_vector(values + at + kLanes), narrow + at);
+  static float rounded(float value, c10::ScalarType dtype) {
+    if (dtype == c10::kHalf) {
+      return c10::Half(value);
     }
-    if constexpr (!std::is_same_v<Rounded, T>) {
-      for (Index at = 0; at < kRun; at += kLanes) {
-        load_vector(narrow + at).store(target + at);
+    return dtype == c10::kBFloat16 ? static_cast<float>(c10::BFloat16(value)) : value;
+  }
+
+  template <class T>
+  C10_ALWAYS_INLINE static void store_run(Run run, float scale, c10::ScalarType dtype, T* target) {
+    using Bits [[gnu::vector_size(32)]] = uint32_t;
+    using Halves [[gnu::vector_size(16), gnu::aligned(2)]] = uint16_t;
+    // Rounding could carry another NaN's bits into the sign.
+    scale = std::isnan(scale) ? std::numeric_limits<float>::quiet_NaN() : scale;
+    c10::ForcedUnroll<4>()([&](auto part) __attribute__((always_inline)) {
+      auto bits = Bits(run.parts[part] * scale);
+      if (dtype == c10::kBFloat16) {
+        bits = (bits + 0x7FFFU + (bits >> 16U & 1U)) & 0xFFFF0000U;
+      }
+      if constexpr (std::is_same_v<T, float>) {
+        reinterpret_cast<Eight*>(target)[part] = Eight(bits);
+      } else {
+        reinterpret_cast<Halves*>(target)[part] = __builtin_convertvector(bits >> 16U, Halves);
+      }
+    });
+    if constexpr (std::is_same_v<T, float>) {
+      std::array<c10::Half, kRun> halves;  // NOLINT: it is written before it is read.
+      const Matrix row{reinterpret_cast<char*>(halves.data()), c10::kHalf};
+      if (dtype == c10::kHalf) {
+        row.store_rounded(0, target, kRun);
       }
     }
   }

@@ -54,9 +54,11 @@ class Workers {
     }
   }
 
-  // Returns whether every task has run. Those of an op without a function only signal.
+  // Returns whether every task has run. Those of an op without a function only signal. So do spare
+  // ones, before the workers start, which would contend for their tickets.
   template <class Buffers>
-  bool run(const Arguments& arguments, const Buffers& buffers, TaskFunctions<Buffers> functions) {
+  bool run(const Arguments& arguments, const Buffers& buffers, TaskFunctions<Buffers> functions,
+           const std::function<bool(const Task&)>& is_spare = {}) {
     std::vector<void (*)(const Buffers&, const Task&)> by_op(arguments.binding.ops.count);
     for (const auto& [name, function] : functions) {
       if (const Number* op = arguments.binding.ops.find(name)) {
@@ -68,12 +70,23 @@ class Workers {
         by_op[task.op](buffers, task);
       }
     };
+    queue_.reserve(num_tasks_);
+    for (Index index = 0; index < num_tasks_; ++index) {
+      if (done_ && done_[index]) {
+        continue;
+      }
+      if (is_spare && is_spare(tasks_[index])) {
+        finish(index);
+      } else {
+        queue_.push_back(index);
+      }
+    }
     const auto work = [](int64_t worker, int64_t, void* self) {
       static_cast<Workers*>(self)->work(worker);
     };
     // These and their twins in `work` repeat the pool's own ordering, for the thread sanitizer.
     ticket_.store(0, std::memory_order_release);
-    torch_parallel_for(0, std::min(num_tasks_, arguments.call.num_threads), 1, work, this);
+    torch_parallel_for(0, std::min(std::ssize(queue_), arguments.call.num_threads), 1, work, this);
     const std::scoped_lock lock(leaving_);
     if (error_) {
       std::rethrow_exception(error_);
@@ -89,10 +102,8 @@ class Workers {
   void work(Index worker) noexcept {
     std::exception_ptr error;
     try {
-      for (Index index = ticket_++; index < num_tasks_ && !stopped_; index = ticket_++) {
-        if (!done_ || !done_[index]) {
-          run_task(worker, index);
-        }
+      for (size_t turn = ticket_++; turn < queue_.size() && !stopped_; turn = ticket_++) {
+        run_task(worker, queue_[turn]);
       }
     } catch (...) {
       error = std::current_exception();
@@ -115,6 +126,11 @@ class Workers {
     const int64_t started = now();
     compute_(task);
     note(index, {worker, drawn, started, now()});
+    finish(index);
+  }
+
+  void finish(Index index) {
+    const Task& task = tasks_[index];
     if (done_) {
       done_[index] = true;
     }
@@ -177,8 +193,9 @@ class Workers {
   Index rank_, row_size_;
   std::vector<int32_t> own_counters_;
   std::vector<bool> is_remote_;
+  std::vector<Index> queue_;
   std::function<void(const Task&)> compute_;
-  alignas(64) std::atomic<Index> ticket_{0};
+  alignas(64) std::atomic<size_t> ticket_{0};
   alignas(64) std::atomic<bool> stopped_{false};
   std::mutex leaving_;
   std::exception_ptr error_;

@@ -1,7 +1,7 @@
 """What the verifier, storage reuse and the simulator need to know about a kind of plan."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ class Buffer(NamedTuple):
 
 
 class Work(NamedTuple):
-    """What a task costs when tokens are routed evenly."""
+    """What a task costs under its geometry's routing, which is even unless `route` changes it."""
 
     operations: float = 0
     reads: tuple[tuple[Hashable, float], ...] = ()
@@ -35,6 +35,8 @@ class Work(NamedTuple):
     sent_bytes: float = 0
     """To rank `tile.peer`, or from it if negative. Free if that is the task's own rank. A task
     of the whole device sends as much to every rank."""
+    is_spare: bool = False
+    """Whether the routing leaves it nothing to do, so that it signals before the pass starts."""
 
 
 class Geometry(ABC):
@@ -62,6 +64,10 @@ class Geometry(ABC):
 
     @abstractmethod
     def work(self, task: Task) -> Work: ...
+
+    def route(self, shares: Sequence[float]) -> None:
+        """Gives each of a rank's experts that share of its rows."""
+        raise ValueError(f"shares are not modelled for {self.plan.target} {self.plan.block} plans")
 
     def plan_of(self, rank: int) -> Plan[Any]:
         """Another rank's part in the same pass, built without the planner's cache: a large group

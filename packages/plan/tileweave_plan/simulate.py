@@ -1,4 +1,4 @@
-"""Predicts how long a pass takes, with tokens routed evenly.
+"""Predicts how long a pass takes.
 
 A task holds its worker until the slowest of three things ends: its arithmetic at one core's rate,
 its bytes through the rank's memory, and its bytes over the link. Memory, and each direction of a
@@ -37,13 +37,20 @@ class Prediction(NamedTuple):
         return {queue: busy / self.seconds if busy else 0 for queue, busy in self.busy.items()}
 
 
-def simulate(plans: Plans, hardware: Hardware, traced: Collection[int] = ()) -> Prediction:
+def simulate(
+    plans: Plans, hardware: Hardware, traced: Collection[int] = (), shares: Sequence[float] = ()
+) -> Prediction:
     """One launch of the plans of all ranks. Spans are kept for the `traced` ranks.
 
     A lone plan stands for its whole group. That is exact if every rank does the same with its peers
     counted from itself, as under peer rotation, and it costs one rank's tasks.
+
+    Tokens are routed evenly, or to each rank's experts in proportion to `shares`.
     """
-    return _Simulation(_one_or_all(plans), hardware, traced).run()
+    simulation = _Simulation(_one_or_all(plans), hardware, traced)
+    if shares:
+        simulation.geometry.route(shares)
+    return simulation.run()
 
 
 def simulate_op_by_op(plans: Plans, hardware: Hardware) -> Prediction:
@@ -211,7 +218,9 @@ class _Simulation:
         if (task := worker.task) is None:
             return
         rank = worker.rank
-        for event in task.waits:
+        if (work := self.works.get(task)) is None:
+            work = self.works[task] = self.geometry.work(task)
+        for event in () if work.is_spare else task.waits:
             counter = rank.counters[event]
             if counter.missing > 0:
                 counter.waiting.append(index)
@@ -219,8 +228,6 @@ class _Simulation:
             if counter.fires_at > now:
                 heappush(self.agenda, (counter.fires_at, index))
                 return
-        if (work := self.works.get(task)) is None:
-            work = self.works[task] = self.geometry.work(task)
         if self.geometry.whole_device:
             end = self._launch(now, rank, work)
             signalled = self._all_to_all(end, rank, task, work.sent_bytes)
@@ -262,7 +269,7 @@ class _Simulation:
         return end
 
     def _finish_time(self, now: float, rank: _Rank, task: Task, work: Work) -> float:
-        end = now + self.hardware.task_seconds
+        end = now + self.hardware.task_seconds * (not work.is_spare)
         if not (work.operations or work.written_bytes):
             return end
         unit = self.geometry.ops[task.op].unit

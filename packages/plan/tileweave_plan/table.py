@@ -127,12 +127,15 @@ class TableBuilder:
     def plan[SpecT: Hashable](
         self, block: str, direction: Direction, target: str, spec: SpecT, rank: int, num_ranks: int
     ) -> Plan[SpecT]:
-        """Events are numbered by their first mention. A rank gets as many signals as it sends."""
+        """Events are numbered by their first mention. Those that peers signal come first, so that
+        their numbers do not follow a rank's lag. A rank gets as many signals as it sends."""
         table = np.concatenate(self._parts).view(TASK).ravel()
         mentions = np.concatenate([*_counters(table).values()], 1).ravel()
         mentions = mentions[mentions > 0]
         first = np.full(mentions.max() + 1, len(mentions))
         np.minimum.at(first, mentions, np.arange(len(mentions)))
+        remote = np.setdiff1d(table["peer_signals"], [0])
+        first[remote] = remote - len(first)
         keys = first.argsort()[: np.count_nonzero(first < len(mentions))]
         numbers = np.zeros(len(first), np.int32)
         numbers[keys] = np.arange(len(keys)) + 1

@@ -1,14 +1,13 @@
 // A pass's buffers, and the rows that the routing gives each expert. A block is a whole expert.
 #pragma once
 
+#include <bitset>
+
+#include "../workers.h"
 #include "activation.h"
 #include "parameter.h"
 
 namespace tileweave::moe {
-
-struct Span {
-  Index first, count;
-};
 
 // Run number `index` of `size` out of `total`. The last may be short, and those after it empty.
 inline Span part(Index index, Index size, Index total) {
@@ -34,8 +33,14 @@ struct Buffers {
   Activation activation{in};
 
   struct Split {
-    Index gated_columns, columns, ranks, tokens;
-  } split{in.whole("gated_columns"), in.whole("columns"), in.whole("ranks"), in.whole("tokens")};
+    const Arguments& in;
+    Index gated_columns = in.whole("gated_columns"), columns = in.whole("columns");
+    Index act_columns = in.whole("act_columns"), ranks = in.whole("ranks");
+    Index grad_rows = in.whole("grad_rows"), grad_columns = in.whole("grad_columns");
+    Index tokens = in.whole("tokens");
+    Index num_slices = in.whole("num_slices"), slice_rows = in.whole("slice_rows");
+    std::bitset<64> sliced_ops{static_cast<uint64_t>(in.whole("sliced_ops"))};
+  } split{in};
 
   const int32_t* row_route = in.pointer<int32_t>("routing");
   const int32_t* route_row = row_route + num_tokens * top_k;
@@ -65,6 +70,21 @@ struct Buffers {
 
   Span rows_of(Index expert) const {
     return {first_rows[expert], first_rows[expert + 1] - first_rows[expert]};
+  }
+
+  // A task's share of its expert's rows, as in `MoeSplit.slice_of`.
+  Span slice_of(const Task& task) const {
+    const auto [first, total] = rows_of(task.row);
+    const Index count = std::clamp<Index>(ceil_div(total, split.slice_rows), 1, split.num_slices);
+    const Index index = task.column % split.num_slices;
+    const Index start = std::min(index, count) * total / count;
+    return {first + start, std::min(index + 1, count) * total / count - start};
+  }
+
+  Index column_of(const Task& task) const { return task.column / split.num_slices; }
+
+  bool is_spare(const Task& task) const {
+    return split.sliced_ops[task.op] && task.column % split.num_slices && !slice_of(task).count;
   }
 
   Index count(Index source, Index owner, Index expert) const {

@@ -34,7 +34,8 @@ inline bool run(const Arguments& arguments) {
                                           {"bias1_grad", bias_grad<&Buffers::up>},
                                           {"bias2_grad", bias_grad<&Buffers::down>},
                                           {"combine", b.counts ? send_home : combine},
-                                          {"reduce", combine}});
+                                          {"reduce", combine}},
+                                         [&](const Task& task) { return b.is_spare(task); });
 }
 
 // The reduce tasks alone, for rows that came by all-to-all. The tensors are named as in the graph.

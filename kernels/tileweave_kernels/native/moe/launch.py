@@ -22,38 +22,17 @@ from tileweave_kernels.common.moe_program import MoeKernels, MoeProgram, PlanExe
 from tileweave_kernels.common.routing import check_ids
 from tileweave_kernels.common.step import random_step, run_step
 from tileweave_kernels.common.workspace import Placement
+from tileweave_kernels.native.build import has_micro_kernels
+from tileweave_kernels.native.moe.split import native_split
 from tileweave_kernels.native.workers import Function, Operand, rows, stack
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
 from tileweave_plan.cache import PLANS_KEPT
-from tileweave_plan.moe import Extent, MoeSpec, MoeSplit
+from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.activation import GATED
-from tileweave_plan.moe.graph import layouts_of
+from tileweave_plan.moe.graph import ON_BLOCKS, layouts_of
 from tileweave_plan.moe.packing import NIBBLE_VALUES
 from tileweave_plan.moe.spec import RANK_TILE
-from tileweave_plan.sizes import ceil_div
 from tileweave_plan.table import task_table
-
-_COLUMNS = 256
-"""Of a tile: the most that the C++ matmul takes."""
-_TOKENS = 64
-_TASKS_AHEAD = 64
-"""Of a consumer, so that even many workers seldom wait."""
-
-
-def native_split(spec: MoeSpec) -> MoeSplit:
-    """A task takes all of an expert's rows. The tasks do not depend on the number of threads."""
-    tile = Extent(_COLUMNS, _COLUMNS)
-    return MoeSplit(
-        block_rows=None,
-        up_proj=_COLUMNS // spec.activation.arity,
-        down_proj=_COLUMNS,
-        act_grad=_COLUMNS,
-        gate_grad=_COLUMNS,
-        w1_grad=tile,
-        w2_grad=tile,
-        combine=_TOKENS,
-        lag=ceil_div(_TASKS_AHEAD, ceil_div(spec.hidden_size + spec.intermediate_size, _COLUMNS)),
-    )
 
 
 class NativeMoe(MoeKernels):
@@ -80,13 +59,16 @@ class NativeMoeProgram(MoeProgram):
         super().__init__(spec)
         self._pairs = pairs
 
-    def state(self) -> bool:
-        return torch._C._get_mkldnn_enabled()
+    def state(self) -> tuple[bool, int]:
+        return torch._C._get_mkldnn_enabled(), torch.get_num_threads()
 
     def bind(self, signature: PassSignature) -> Executable:
+        has_onednn, num_threads = self.state()
         if (pairs := self._pairs) is None:
-            pairs = self.spec.dtype == "bfloat16" and self.state() and _pairs_work()
-        return NativeMoeExecutable(self.spec, signature, pairs)
+            pairs = self.spec.dtype == "bfloat16" and has_onednn and _pairs_work()
+        if not has_micro_kernels():  # The order of a BLAS's sums may follow the tasks' sizes.
+            num_threads = 1
+        return NativeMoeExecutable(self.spec, signature, pairs, num_threads)
 
     def transports(self, device: torch.device) -> tuple[str, ...]:
         return "push", "pull"
@@ -96,8 +78,10 @@ _program = lru_cache(PLANS_KEPT)(NativeMoeProgram)
 
 
 class NativeMoeExecutable(PlanExecutable):
-    def __init__(self, spec: MoeSpec, signature: PassSignature, pairs: bool) -> None:
-        super().__init__(spec, split := native_split(spec), signature)
+    def __init__(
+        self, spec: MoeSpec, signature: PassSignature, pairs: bool, num_threads: int
+    ) -> None:
+        super().__init__(spec, split := native_split(spec, num_threads), signature)
         activation, sizes = spec.activation, ("hidden_size", "intermediate_size", "num_experts")
         numbers = {name: getattr(spec, name) for name in (*sizes, "top_k")} | {
             **{name: value or 0 for name, value in asdict(activation).items() if name != "name"},
@@ -107,9 +91,15 @@ class NativeMoeExecutable(PlanExecutable):
             "scale1": spec.gate_up.scale,
             "scale2": spec.down.scale,
             "gated_columns": split.up_proj,
-            "columns": _COLUMNS,
+            "columns": split.down_proj,
+            "act_columns": split.act_grad,
+            "grad_rows": split.w1_grad.rows,
+            "grad_columns": split.w1_grad.columns,
             "ranks": RANK_TILE,
-            "tokens": _TOKENS,
+            "tokens": split.combine,
+            "num_slices": split.num_slices,
+            "slice_rows": split.slice_rows,
+            "sliced_ops": sum(2**n for n, op in enumerate(self.plan.ops) if op.name in ON_BLOCKS),
             "pulls": self.plan.spec.transport == "pull",
             "pairs": pairs,
             "accumulate": signature.accumulate,

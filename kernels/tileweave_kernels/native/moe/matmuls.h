@@ -19,8 +19,8 @@ inline void multiply(const Buffers& b, c10::ArrayRef<Term> terms, Index num_rows
 // A sum of products of an expert's rows and its matrices, on some columns of the result.
 class Sum {
  public:
-  Sum(const Buffers& b, Index expert, Span columns)
-      : b_(b), expert_(expert), rows_(b.rows_of(expert)), columns_(columns) {}
+  Sum(const Buffers& b, const Task& task, Span columns)
+      : b_(b), expert_(task.row), rows_(b.slice_of(task)), columns_(columns) {}
 
   // rows · matrixᵀ. The halves' columns lie side by side in the result.
   Sum& outputs(const Matrix& rows, const Parameter& matrix) {
@@ -95,11 +95,11 @@ class Sum {
 // z = x · W1ᵀ and a = activation(z). A tile holds the same columns of the gate and of the up.
 // z keeps the gate first, also where W1 and dz interleave it.
 inline void up_proj(const Buffers& b, const Task& task) {
-  const Span columns = part(task.column, b.split.gated_columns, b.width);
+  const Span columns = part(b.column_of(task), b.split.gated_columns, b.width);
   const Index stride = b.activation.interleaved ? 2 : 1;
   const Matrix a = b.a.from(0, columns.first);
   Line parted{};
-  Sum(b, task.row, {stride * columns.first, stride * columns.count})
+  Sum(b, task, {stride * columns.first, stride * columns.count})
       .outputs(b.x_rows, b.up.weight)
       .outputs(b.up.low, b.up.lora_b)
       .bias(b.up.bias)
@@ -128,7 +128,7 @@ inline void up_proj(const Buffers& b, const Task& task) {
 }
 
 inline void down_proj(const Buffers& b, const Task& task) {
-  Sum(b, task.row, part(task.column, b.split.columns, b.hidden))
+  Sum(b, task, part(b.column_of(task), b.split.columns, b.hidden))
       .outputs(b.a, b.down.weight)
       .outputs(b.down.low, b.down.lora_b)
       .bias(b.down.bias)
@@ -155,14 +155,14 @@ inline void store_dz(const Buffers& b, Index row, Span columns, const Line& gate
 // da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient. The
 // parts share that gradient's dy · bias.
 inline void act_grad(const Buffers& b, const Task& task) {
-  const Span columns = part(task.column, b.split.columns, b.width);
-  const Index num_parts = ceil_div(b.width, b.split.columns);
-  const Span share = part(task.column, ceil_div(b.hidden, num_parts), b.hidden);
+  const Span columns = part(b.column_of(task), b.split.act_columns, b.width);
+  const Index num_parts = ceil_div(b.width, b.split.act_columns);
+  const Span share = part(b.column_of(task), ceil_div(b.hidden, num_parts), b.hidden);
   std::vector<float> bias(b.down.bias ? share.count : 0);
   b.down.bias(task.row, 0).from(share.first).transposed().load(0, bias.data(), std::ssize(bias));
   Line gate{};
   Line up{};
-  Sum(b, task.row, columns)
+  Sum(b, task, columns)
       .input_grads(b.dy_rows, b.down.weight)
       .input_grads(b.down.dlow, b.down.lora_a)
       .run(b.z.from(0, columns.first), [&](Index row, float* values) {
@@ -189,12 +189,12 @@ inline void act_grad(const Buffers& b, const Task& task) {
         });
         store_dz(b, row, columns, gate, up);
         b.a.from(0, columns.first).store(row, values, columns.count);
-        *b.dweight_parts.at<float>(row, task.column) = sum_of(products);
+        *b.dweight_parts.at<float>(row, b.column_of(task)) = sum_of(products);
       });
 }
 
 inline void gate_grad(const Buffers& b, const Task& task) {
-  Sum(b, task.row, part(task.column, b.split.columns, b.hidden))
+  Sum(b, task, part(b.column_of(task), b.split.columns, b.hidden))
       .input_grads(b.dz, b.up.weight)
       .input_grads(b.up.dlow, b.up.lora_a)
       .store(b.out_rows);
@@ -203,7 +203,7 @@ inline void gate_grad(const Buffers& b, const Task& task) {
 template <Linear Buffers::* kLinear>
 void low(const Buffers& b, const Task& task) {
   const Linear& linear = b.*kLinear;
-  Sum(b, task.row, part(task.column, b.split.ranks, linear.lora_a.height))
+  Sum(b, task, part(b.column_of(task), b.split.ranks, linear.lora_a.height))
       .outputs(linear.inputs, linear.lora_a)
       .store(linear.low, linear.scale);
 }
@@ -211,14 +211,15 @@ void low(const Buffers& b, const Task& task) {
 template <Linear Buffers::* kLinear>
 void low_grad(const Buffers& b, const Task& task) {
   const Linear& linear = b.*kLinear;
-  Sum(b, task.row, part(task.column, b.split.ranks, linear.lora_a.height))
+  Sum(b, task, part(b.column_of(task), b.split.ranks, linear.lora_a.height))
       .input_grads(linear.dout, linear.lora_b)
       .store(linear.dlow, linear.scale);
 }
 
 // A tile of doutᵀ · inputs over one expert's rows, written over a gradient or added to it.
 inline void parameter_grad(const Buffers& b, const Task& task, const Parameter& whole, Matrix dout,
-                           Matrix inputs, Index tile_rows, Index tile_columns) {
+                           Matrix inputs, Index tile_rows, Index tile_columns,
+                           bool is_narrow = false) {
   const Span rows = b.rows_of(task.expert);
   if (!whole || (rows.count == 0 && b.accumulate)) {
     return;
@@ -231,7 +232,7 @@ inline void parameter_grad(const Buffers& b, const Task& task, const Parameter& 
   dout = dout.from(rows.first, half * whole.height + outputs.first);
   inputs = inputs.from(rows.first, columns.first);
   // The micro-kernel wastes less on a few rows than on a few columns.
-  if (tile_columns < tile_rows || (grad.column_stride != 1 && grad.row_stride == 1)) {
+  if (is_narrow || (grad.column_stride != 1 && grad.row_stride == 1)) {
     grad = grad.transposed();
     std::swap(dout, inputs);
     std::swap(outputs, columns);
@@ -254,25 +255,25 @@ inline void parameter_grad(const Buffers& b, const Task& task, const Parameter& 
 template <Linear Buffers::* kLinear>
 void weight_grad(const Buffers& b, const Task& task) {
   const Linear& of = b.*kLinear;
-  parameter_grad(b, task, of.dweight, of.dout, of.inputs, b.split.columns, b.split.columns);
+  parameter_grad(b, task, of.dweight, of.dout, of.inputs, b.split.grad_rows, b.split.grad_columns);
 }
 
 template <Linear Buffers::* kLinear>
 void lora_a_grad(const Buffers& b, const Task& task) {
   const Linear& of = b.*kLinear;
-  parameter_grad(b, task, of.dlora_a, of.dlow, of.inputs, b.split.ranks, b.split.columns);
+  parameter_grad(b, task, of.dlora_a, of.dlow, of.inputs, b.split.ranks, b.split.grad_columns);
 }
 
 template <Linear Buffers::* kLinear>
 void lora_b_grad(const Buffers& b, const Task& task) {
   const Linear& of = b.*kLinear;
-  parameter_grad(b, task, of.dlora_b, of.dout, of.low, b.split.columns, b.split.ranks);
+  parameter_grad(b, task, of.dlora_b, of.dout, of.low, b.split.grad_rows, b.split.ranks, true);
 }
 
 template <Linear Buffers::* kLinear>
 void bias_grad(const Buffers& b, const Task& task) {
   const Linear& of = b.*kLinear;
-  parameter_grad(b, task, of.dbias, of.dout, of.bias_inputs, b.split.columns, 1);
+  parameter_grad(b, task, of.dbias, of.dout, of.bias_inputs, b.split.grad_rows, 1, true);
 }
 
 }  // namespace tileweave::moe

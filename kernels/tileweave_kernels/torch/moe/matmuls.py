@@ -29,7 +29,10 @@ type Split = Callable[[Tensor], Sequence[Tensor]]
 
 def _locate(state: MoeBuffers, op: Op, tile: Tile) -> tuple[int, slice, slice]:
     """A tile's expert, rows and columns."""
-    return *state.block(tile.row), part(tile.column, state.split.columns(op.name))
+    expert, block = state.block(tile.row)
+    column, lines = state.split.slice_of(tile.column, block.stop - block.start)
+    rows = slice(block.start + lines.start, block.start + lines.stop)
+    return expert, rows, part(column, state.split.columns(op.name))
 
 
 def _cut(stacks: Sequence[Tensor], split: Split) -> Sequence[Tensor]:
@@ -114,20 +117,20 @@ def act_grad(state: MoeBuffers, op: Op, tile: Tile) -> None:
     """da = dy · W2, and from it and z: dz, the weighted a, and a part of the routing gradient."""
     (expert, rows, columns), activation = _locate(state, op, tile), state.shape.activation
     da, z = _input_grads(state, op, tile).float(), _parts(state, "z", rows, columns)
-    weights = state.read(op.reads[-1], rows)
+    weights, column = state.read(op.reads[-1], rows), tile.column // state.split.num_slices
     grads = activation_grad(da * weights, z, activation)
     if activation.interleaved:
-        doubled = part(tile.column, 2 * state.split.act_grad)
+        doubled = part(column, 2 * state.split.act_grad)
         _write(state, op, "dz", rows, doubled, joined(grads, activation))
     else:
         _write(state, op, "dz", rows, columns, *grads)
     a = activate(z, activation)
     _write(state, op, "weighted_a", rows, columns, a * weights)
     products = (da * a).sum(1)
-    if (bias := bias_of(op)) and tile.column == 0:
+    if (bias := bias_of(op)) and column == 0:
         dy = state.read("dy" if "dy" in op.reads else "dy_rows", rows).float()
         products += (dy * state.buffers[bias][expert].T).sum(1)
-    state.buffers["dweight_parts"][rows, tile.column] = products
+    state.buffers["dweight_parts"][rows, column] = products
 
 
 def parameter_grad(state: MoeBuffers, op: Op, tile: Tile) -> None:

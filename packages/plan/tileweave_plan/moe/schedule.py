@@ -194,7 +194,7 @@ class _Schedule:
 
     def multiply(self, op: str, waits: list[str], signals: list[str]) -> Run:
         num_columns = ceil_div(width_of(self.ops[op], self.shape), self.split.columns(op))
-        block, column = self.grid(self.num_blocks, num_columns)
+        block, column = self.grid(self.num_blocks, num_columns * self.split.num_slices)
         tile = {"row": block, "column": column}
         return Run(op, block // self.split.group, tile, block, waits, signals)
 

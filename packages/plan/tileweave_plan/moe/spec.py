@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from tileweave_plan.moe.activation import Activation
 from tileweave_plan.moe.packing import Packing
+from tileweave_plan.sizes import ceil_div
 
 OneSided = Literal["push", "pull"]
 BLOCK_ROWS = (16, 32, 64, 128)
@@ -87,6 +88,18 @@ class MoeSplit:
     The matmuls gather the others as they read."""
     group: int = 1
     """How many rows of tiles go through the columns together, and so share operands in L2."""
+    num_slices: int = 1
+    """The most tasks that share the rows of a whole expert's tile, so that a hot expert occupies
+    many workers. A task's column is then its tile's times this, plus its slice."""
+    slice_rows: int = 1
+    """An expert has as few slices as keep each to this many rows. Its other tasks are spare."""
+
+    def slice_of(self, column: int, num_rows: int) -> tuple[int, range]:
+        """The tile's column, and the task's share of a block's rows."""
+        column, index = divmod(column, self.num_slices)
+        count = min(max(ceil_div(num_rows, self.slice_rows), 1), self.num_slices)
+        first, stop = (min(at, count) * num_rows // count for at in (index, index + 1))
+        return column, range(first, stop)
 
     def columns(self, op: str) -> int:
         """Of the tile of an op on a block."""
