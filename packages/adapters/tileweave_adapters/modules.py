@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from tileweave import Packed
+
 # These only gather weights, which the adapters also do, or note what runs.
 _HARMLESS_HOOKS = (
     "deepspeed.",
@@ -130,4 +132,4 @@ def in_order_of_use(*weights: Tensor) -> list[Tensor]:
     ZeRO 2 fills its buckets in order of arrival, and a rank with a hook of its own runs the
     separate ops. ZeRO 3 could not free a weight that a view holds on to.
     """
-    return [weight if hasattr(weight, "ds_id") else weight.view_as(weight) for weight in weights]
+    return [w if hasattr(w, "ds_id") or isinstance(w, Packed) else w.view_as(w) for w in weights]

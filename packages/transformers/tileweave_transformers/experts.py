@@ -73,8 +73,10 @@ def settings_for(experts: Any, name: str | None, keywords: MoeKeywords = _DEFAUL
         weight = getattr(experts, each, None)
         if not isinstance(weight, Tensor):
             raise refusal(f"they have no {each} tensor")
-        if reason := why_quantised(each, weight):
+        if reason := _why_unreadable(each, weight):
             raise refusal(reason)
+        if isinstance(weight, tileweave.Packed) and keywords.fp8:
+            raise refusal(f"{each} is packed, which fp8={keywords.fp8!r} is not built for")
     if any(module._parameters for module in _activation_modules(experts)):
         raise refusal(f"their activation ({_activation_name(experts)}) has parameters")
     probe = None if _why_hooked(experts) else _probe(experts)  # It would set off a hook.
@@ -94,12 +96,21 @@ def why_stock(experts: Any) -> str | None:
     if reason := _why_hooked(experts):
         return reason
     for name in weight_names(experts):
-        if reason := why_quantised(name, getattr(experts, name)):
+        if reason := _why_unreadable(name, getattr(experts, name)):
             return reason
     settings = experts._tileweave
     if settings.probe is None or not _still_holds(settings.probe, experts):
         settings.probe = _probe(experts)
     return None if settings.probe.activation else "an activation is no longer one of Tileweave's"
+
+
+def _why_unreadable(name: str, weight: Tensor) -> str | None:
+    return None if isinstance(weight, tileweave.Packed) else why_quantised(name, weight)
+
+
+def is_packed(experts: Any) -> bool:
+    weights = (getattr(experts, name) for name in weight_names(experts))
+    return any(isinstance(weight, tileweave.Packed) for weight in weights)
 
 
 def _activation_modules(experts: Any) -> list[nn.Module]:
@@ -157,7 +168,7 @@ def experts_forward(
 ) -> Tensor:
     """`lora` comes from our `ParamWrapper`, under the names of the weights."""
     if reason := why_stock(self):
-        stock = self._tileweave.stock
+        stock = "eager" if is_packed(self) else self._tileweave.stock  # It takes one at a time.
         warn_once(reason, f"those experts run transformers' {stock!r} implementation")
         forward = ALL_EXPERTS_FUNCTIONS.get_interface(stock, inspect.unwrap(type(self).forward))
         return forward(self, hidden_states, top_k_index, top_k_weights, **lora)
@@ -181,16 +192,17 @@ def run(
     tensors = dict(zip(names, in_order_of_use(*[getattr(experts, n) for n in names]), strict=True))
     # Like transformers' grouped_mm, it computes in the weights' dtype and returns the tokens'.
     dtype = torch.promote_types(tensors[first].dtype, tensors[second].dtype)
+    device = tensors[first].device  # The host's, for offloaded experts.
 
     def cast(tensor: Tensor) -> Tensor:
-        return tensor if torch.is_autocast_enabled(x.device.type) else tensor.to(dtype)
+        return tensor.to(device, None if torch.is_autocast_enabled(device.type) else dtype)
 
     loras = lora.get(first), lora.get(second)
     num_experts = len(tensors[first]) * (1 if ep_group is None else ep_group.size())
     return tileweave.mega_moe(
         cast(x),
-        ids.masked_fill(ids == num_experts, -1),  # transformers' "no route".
-        weights,
+        ids.masked_fill(ids == num_experts, -1).to(device),  # transformers' "no route".
+        weights.to(device),
         cast(tensors[first]),
         cast(tensors[second]),
         layout="EIO" if is_transposed(experts) else "EOI",
@@ -201,7 +213,7 @@ def run(
         ep_group=ep_group,
         layer=settings.layer,
         **settings.keywords.for_moe(),
-    ).to(x.dtype)
+    ).to(x.device, x.dtype)
 
 
 def is_transposed(experts: Any) -> bool:

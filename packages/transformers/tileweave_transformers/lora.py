@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from peft.tuners.lora import layer as stock
+from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tileweave import Lora
+from tileweave import Lora, Packed
 from tileweave_adapters.modules import forward_of
 from tileweave_adapters.report import warn_once
-from tileweave_transformers import experts, llama4
+from tileweave_transformers import experts, llama4, offload
 
 MERGED = "PEFT merges that LoRA into a copy of its weight in each step"
 
@@ -25,12 +26,46 @@ class ParamWrapper(stock.ParamWrapper):
         if self.disable_adapters or self.merged or "adapter_names" in keywords or not names:
             return super().forward(x, *inputs, **keywords)
         if reason := why_merged(self):
+            if isinstance(self.get_param(), Packed):
+                raise ValueError(f"{reason}, and only the kernels can add a LoRA to packed experts")
             warn_once(reason, MERGED)
             return super().forward(x, *inputs, **keywords)
         keywords[self.parameter_name] = self._factors(
             names, experts.is_transposed(self.get_base_layer())
         )
         return self.base_layer(x, *inputs, **keywords)
+
+    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
+        """A packed stack is expanded first, as rounding to its codes would lose the update."""
+        packed, base = self.get_param(), self.get_base_layer()
+        if not isinstance(packed, Packed):
+            return super().merge(safe_merge, adapter_names)
+        warn_once("a LoRA is merged into packed experts", "they are expanded")
+        setattr(base, self.parameter_name, nn.Parameter(packed.dequantize(), requires_grad=False))
+        vars(self)["_packed"] = packed
+        try:
+            super().merge(safe_merge, adapter_names)
+        finally:
+            if not self.merged:
+                self._restore_packed()
+
+    def unmerge(self) -> None:
+        if "_packed" not in vars(self):
+            return super().unmerge()
+        self._restore_packed()
+        self.merged_adapters.clear()
+
+    def _restore_packed(self) -> None:
+        like = self.get_param()
+        packed = vars(self).pop("_packed").to(like.device, like.dtype)
+        frozen = nn.Parameter(packed, requires_grad=False)
+        setattr(self.get_base_layer(), self.parameter_name, frozen)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        """The factors of offloaded experts stay beside them."""
+        if offload.is_offloaded(self.get_base_layer()):
+            return offload.apply_on_host(self, fn, recurse)
+        return super()._apply(fn, recurse)
 
     def _factors(self, names: list[str], transposed: bool) -> Lora:
         """Several adapters are one of their summed rank."""

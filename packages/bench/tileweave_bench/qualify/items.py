@@ -45,6 +45,8 @@ _CPU, _BOTH, _ALL = ("cpu",), ("cuda", "cpu"), ("cuda", "cpu", "npu")
 _TESTED_WITH = ("liger-kernel", "transformers", "peft", "torchao")
 _FRAMEWORKS = ("megatron-core", "deepspeed")
 _LINES = "integration_tests/test_megatron_launch_lines.py"
+# The formats' own libraries are too large to travel as wheels.
+_LEFT_OUT = f"--ignore {_LINES} --ignore-glob '*/transformers/tests/test_packed_*'"
 _TE = "transformer-engine"
 _FIRST_WITH_FP8 = 89
 _SANITIZER = "compute-sanitizer --error-exitcode 1 --report-api-errors no"
@@ -161,7 +163,7 @@ def _tests(name: str, title: str, selection: str, num_parts: int) -> list[Item]:
         Item(
             f"{name}-{part}",
             title,
-            f"env OMP_NUM_THREADS=1 {_PYTEST} --ignore {_LINES} --part {part}/{num_parts}",
+            f"env OMP_NUM_THREADS=1 {_PYTEST} {_LEFT_OUT} --part {part}/{num_parts}",
             size=f"-n 8 --dist loadfile {selection}",
             tiny="-m gpu packages/core" if (name, part) == ("gpu-tests", 1) else None,
             needs=["pytest-xdist", "hydra-core", *_FRAMEWORKS, *_TESTED_WITH],
@@ -224,6 +226,15 @@ ITEMS = [
         tiny="-k extreme_scales",
         blocks=["packed"],
         needs=["pytest"],
+    ),
+    Item(
+        "offloaded-experts",
+        "Packed experts in host memory beside a GPU, under `Trainer`",
+        f"{_PYTEST} packages/transformers/tests/test_offloaded_experts.py",
+        size="-m gpu",
+        tiny="-k only_rows_cross",
+        blocks=["packed"],
+        needs=["pytest", "transformers", "peft"],
     ),
     _packed("qwen3-30b", "cuda", f"{_TINY_MOE} --formats nf4"),
     _packed("dsv3-ep32", "cuda"),
