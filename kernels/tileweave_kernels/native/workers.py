@@ -71,13 +71,10 @@ class Function:
             sizes = {"num_tasks": len(self._tasks), "num_events": len(plan.events)}
             numbers = {**numbers, **sizes, "rank": plan.rank, "num_ranks": plan.num_ranks}
             ops = [_Number(op.name.encode(), code) for code, op in enumerate(plan.ops)]
-        self._items: tuple[Sequence[Any], ...] = (
-            operands,
-            [_Number(n.encode(), v) for n, v in numbers.items()],
-            ops,
-        )
+        items: list[Any] = [operands, [_Number(n.encode(), v) for n, v in numbers.items()], ops]
+        self._items = items  # They own the names.
         kinds = (Operand, _Number, _Number)
-        self._lists = [(k * len(v))(*v) for k, v in zip(kinds, self._items, strict=True)]
+        self._lists = [(kind * len(v))(*v) for kind, v in zip(kinds, items, strict=True)]
         words = [word for each in self._lists for word in (ctypes.addressof(each), len(each))]
         self._binding = Struct("6q").pack(*words)
         self._pick = itemgetter(*(operand.name.decode() for operand in operands))

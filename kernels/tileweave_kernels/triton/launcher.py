@@ -144,24 +144,24 @@ class Launches:
         """The kernels with tensors in place of their templates, as the front end takes them."""
         if self._device.type == "meta" and not compiling_only():
             raise RuntimeError("meta tensors cannot be launched on; enter `compile_only` first")
-        views = placement.views(tensors)
+        return [*map(partial(_fill, placement.views(tensors), sizes), self.kernels)]
 
-        def fill(value: Any) -> Any:
-            match value:
-                case Pointer(name, 0):
-                    return views[name]
-                case Pointer(name, offset):
-                    first = views[name].storage_offset() + offset // views[name].itemsize
-                    return views[name].as_strided((1,), (1,), first)
-                case Size(name):
-                    return sizes[name]
-                case TensorMap():
-                    return value.of(views[value.name], fill(value.count))
-                case tuple():
-                    return getattr(value, "_make", tuple)(map(fill, value))
-            return value
 
-        return [*map(fill, self.kernels)]
+def _fill(views: Mapping[str, Tensor], sizes: Mapping[str, Any], value: Any) -> Any:
+    """As a nested function it would refer to itself, and keep a workspace alive."""
+    match value:
+        case Pointer(name, 0):
+            return views[name]
+        case Pointer(name, offset):
+            first = views[name].storage_offset() + offset // views[name].itemsize
+            return views[name].as_strided((1,), (1,), first)
+        case Size(name):
+            return sizes[name]
+        case TensorMap():
+            return value.of(views[value.name], _fill(views, sizes, value.count))
+        case tuple():
+            return getattr(value, "_make", tuple)(map(partial(_fill, views, sizes), value))
+    return value
 
 
 class _DirectLaunches:

@@ -189,6 +189,7 @@ def test_what_the_project_needs_travels_as_wheels():
     needed = {Requirement(text).name for text in chain(project["dependencies"], *extras)}
     in_an_image = "filelock matplotlib numpy safetensors tensorboard torch tqdm triton xxhash"
     carried = (ROOT / "tools/wheels.txt").read_text().splitlines()
+    needed.remove("pyarrow")  # It is too large, and only Parquet files need it.
     assert not (needed | {"emerging-optimizers"}) - {*carried, *in_an_image.split()}
 
 

@@ -113,8 +113,14 @@ def _record(comparison: Comparison, name: str, figures: Mapping[str, float]) -> 
 def _step(program: TritonMoeProgram, problem: MoeProblem, grad_dtype: torch.dtype) -> Any:
     x, ids, weights, w1, w2, dy = problem
     tensors = {"x": x, "ids": ids, "weights": weights, "w1": w1, "w2": w2, "dy": dy}
-    grads = {f"d{name}": torch.empty_like(tensors[name], dtype=grad_dtype) for name in ("w1", "w2")}
-    return run_step(program.run, tensors | grads, grad_dtype != _DTYPE)
+
+    def run(direction: Any, given: dict[str, Any], **fields: Any) -> Any:
+        """As under autograd, the weight gradients are allocated after the forward."""
+        for name in ("w1", "w2") if direction == "backward" else ():
+            given[f"d{name}"] = torch.empty_like(tensors[name], dtype=grad_dtype)
+        return program.run(direction, given, **fields)
+
+    return run_step(run, tensors, grad_dtype != _DTYPE)
 
 
 def _peak_mib(step: Callable[[], object], problem: MoeProblem) -> float:
