@@ -42,6 +42,9 @@ MEGATRON, DEEPSPEED = "framework=megatron", "framework=deepspeed"
 ZERO_3 = f"{DEEPSPEED} framework.autoep=true framework.zero_stage=3"
 TP, PP = "layout.ep=1 layout.tp=2", "layout.ep=1 layout.pp=2 train.micro_batch_size=2"
 QWEN3 = "model.qk_norm=true model.shared_expert_size=0 model.tie_embeddings=true"
+CLASSIC, SHIFTED = (f"model.mhc={form} train.lr=0.05" for form in ("classic", "shifted"))
+CLAMP, OWN = "model.swiglu_limit=0.5 model.num_dense_layers=1", "tileweave"
+ODD_GROUPS = "model.sigmoid_router={num_groups:2,groups_per_token:1,bias_rate:0.05} model.top_k=3"
 
 # Each job, on two ranks, and what it is exported as.
 JOBS = {
@@ -49,18 +52,29 @@ JOBS = {
     "megatron, tp": (f"{MEGATRON} {TP}", "qwen2_moe"),
     "deepspeed, V3": (f"{DEEPSPEED} {LATENT} {SIGMOID} {TP}", "deepseek_v3"),
     "deepspeed, ZeRO 3": (f"{ZERO_3} {QWEN3}", "qwen3_moe"),
+    "megatron, shifted": (f"{MEGATRON} {SHIFTED} {CLAMP} {PP} model.init_std=0.01", OWN),
+    "deepspeed, classic": (f"{DEEPSPEED} {CLASSIC} {LATENT} model.qk_norm=false {TP}", OWN),
 }
 MORE_JOBS = {
-    "megatron, mHC": (f"{MEGATRON} model.mhc=classic kernels=stock", None),
-    "megatron, shifted": (f"{MEGATRON} model.mhc=shifted {PP}", None),
+    "megatron, mHC": (f"{MEGATRON} {CLASSIC} kernels=stock model.num_streams=3", OWN),
+    "megatron, mHC in V3": (f"{MEGATRON} {CLASSIC} {LATENT} {SIGMOID} {TP}", OWN),
+    "megatron, mHC in BF16": (f"{MEGATRON} {SHIFTED} {QWEN3} train.dtype=bfloat16", OWN),
+    "megatron, groups": (f"{MEGATRON} {ODD_GROUPS} {LATENT} model.norm_eps=0.1", OWN),
+    "megatron, shared": (f"{MEGATRON} model.qk_norm=true model.top_k=1", OWN),
     "megatron, tied": (f"{MEGATRON} {QWEN3} model.num_dense_layers=1 {PP}", "qwen3_moe"),
     "megatron, plain": (f"{MEGATRON} model.shared_expert_size=0", "mixtral"),
     "megatron, top 1": (f"{MEGATRON} model.shared_expert_size=0 model.top_k=1", "qwen2_moe"),
     "megatron, sigmoid": (f"{MEGATRON} {SIGMOID} model.qk_norm=true {TP}", "glm4_moe"),
     "megatron, latent": (f"{MEGATRON} {LATENT} model.qk_norm=false {TP}", "mistral4"),
     "megatron, BF16": (f"{MEGATRON} {LATENT} {SIGMOID} train.dtype=bfloat16", "deepseek_v3"),
-    "deepspeed, mHC": (f"{DEEPSPEED} model.mhc=shifted model.swiglu_limit=0.5 {TP}", None),
-    "deepspeed, mHC in ZeRO 3": (f"{ZERO_3} model.mhc=classic layout.ep=1 layout.dp=2", None),
+    "deepspeed, mHC": (f"{DEEPSPEED} {SHIFTED} {CLAMP} {TP} model.norm_eps=0.1", OWN),
+    "deepspeed, mHC in ZeRO 3": (f"{ZERO_3} {CLASSIC} layout.ep=1 layout.dp=2", OWN),
+    "deepspeed, mHC in BF16": (f"{ZERO_3} {CLASSIC} train.dtype=bfloat16", OWN),
+    "deepspeed, groups": (f"{DEEPSPEED} {ODD_GROUPS} model.shared_expert_size=6", OWN),
+    "deepspeed, one expert": (
+        f"{DEEPSPEED} router=sigmoid model.top_k=1 model.num_experts=1 {TP}",
+        OWN,
+    ),
     "deepspeed, tp": (f"{DEEPSPEED} model.num_dense_layers=1 {TP} kernels=stock", "qwen2_moe"),
     "deepspeed, dense": (f"{DEEPSPEED} model.num_dense_layers=2", "qwen2_moe"),
     "deepspeed, AutoEP": (f"{DEEPSPEED} framework.autoep=true {LATENT}", "mistral4"),
@@ -108,7 +122,8 @@ def use(folders, words=""):
 def exported(folder):
     export(Run.open(folder, [], loads=False), target := folder.with_name(f"{folder.name}.hf"))
     [kind] = json.loads((target / "config.json").read_text())["architectures"]
-    model, report = getattr(transformers, kind).from_pretrained(target, output_loading_info=True)
+    loader = getattr(transformers, kind, transformers.AutoModelForCausalLM)
+    model, report = loader.from_pretrained(target, output_loading_info=True)
     assert not any(report.values()), report
     return model
 
@@ -119,13 +134,17 @@ def assert_usable(root, families):
         is_exact = not name.endswith("16")
         logged = read_metrics(root / name)[-1]["validation_loss"]
         assert loss == pytest.approx(logged, abs=1e-5 if is_exact else 1e-2), name
-        if families[name]:
-            model = exported(root / name)
-            assert model.config.model_type == families[name], name
-            theirs = model(token_batch(0)).logits
+        model, tokens = exported(root / name), token_batch(0)
+        assert model.config.model_type == families[name], name
+        cache = transformers.DynamicCache(config=model.config)
+        in_parts = [model(part, cache=cache).logits for part in tokens.tensor_split([5, 6], 1)]
+        for theirs in (model(tokens).logits, torch.cat(in_parts, 1)):
             # In 16 bits, a token that changes its route is far off, so the median token is taken.
             errors = sorted(map(relative_error, theirs.flatten(0, 1), logits.flatten(0, 1)))
             assert errors[-1] < 1e-4 if is_exact else errors[len(errors) // 2] < 0.05, name
+        for key, weight in model.named_parameters():
+            if key.endswith("_hc.fn"):
+                assert not torch.equal(weight, weight.bfloat16().float()), f"{name} is rounded"
 
 
 @pytest.mark.parametrize(
@@ -351,8 +370,6 @@ def test_a_run_that_cannot_be_exported_leaves_no_folder(released, capsys):
     tokens = Path(__file__).parents[1] / "packages/recipes/tests/formats/tokens"
     edit_state(released / "m", lambda config: config["data"].update(path=str(tokens)))
     assert "name their tokenizer" in refusal("m")
-    edit_state(released / "m", lambda config: config["model"].update(mhc="classic", qk_norm=True))
-    assert re.search(r"model\.mhc=classic .* and model\.shared_expert_size=8", refusal("m"))
     edit_state(released / "m", lambda config: config.pop("train"))
     assert "is damaged: its state.json lacks 'train'" in refusal("m")
 

@@ -15,6 +15,7 @@ from tileweave_recipes.planning.estimate import estimate, format_bytes
 from tileweave_recipes.trained.run import Run
 from tileweave_recipes.trainers import load_framework
 from tileweave_recipes.trainers.huggingface.original import Original
+from tileweave_recipes.trainers.huggingface.own_class import CODE, attach_code
 from tileweave_recipes.trainers.huggingface.stops import add_stops
 from tileweave_recipes.training.checkpoints import explain_failure
 from tileweave_recipes.training.folder import lock_folder
@@ -42,6 +43,7 @@ def export(run: Run, target: Path) -> str:
     run.verify()
     with _filling(target) as partial, explain_failure("export", run.checkpoint, probe=target):
         framework.export(config, run.folder, partial)
+        attach_code(partial)
         (tokenizer := tokenizers.for_transformers(config.data.tokenizer)).save_pretrained(partial)
         if not config.model.pretrained:
             _name_special_tokens(partial, tokenizer)
@@ -54,6 +56,8 @@ def export(run: Run, target: Path) -> str:
                 type(tokenizer).__name__,
             )
         add_stops(partial, run.taught_stops())
+    if (target / CODE.name).exists():
+        return f"wrote {run.checkpoint.name} to {target}; load it with trust_remote_code=True"
     kind = json.loads((target / "config.json").read_bytes())["architectures"][0]
     return f"wrote {run.checkpoint.name} to {target}, for transformers.{kind}"
 

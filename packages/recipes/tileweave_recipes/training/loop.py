@@ -70,6 +70,10 @@ def train(
         return run.finish()
 
 
+def _rounded(shares: torch.Tensor) -> list[float]:
+    return [round(share, 5) for share in shares.tolist()]
+
+
 class _Run:
     def __init__(
         self,
@@ -175,20 +179,25 @@ class _Run:
         _logger.info("saved %s", saved)
 
     def _expert_load(self, result: StepResult) -> metrics.Row:
-        """Shares of the routes: over all layers, and the worst layer's busiest against even."""
+        """Shares of the routes: over all layers, in each, and the busiest against an even one."""
         model = self.config.model
         counts = torch.zeros(model.num_layers, model.num_experts, device=self.device)
         if result.expert_load is not None:
             counts += result.expert_load.to(self.device)
         dist.all_reduce(counts)
-        counts = counts[counts.sum(1) > 0]
-        if not len(counts):
+        if not (is_routed := counts.sum(1) > 0).any():
             return {}
         shares = counts / counts.sum(1, keepdim=True)
-        return {
-            "expert_imbalance": shares.max().item() * model.num_experts,
-            "expert_load": [round(share, 5) for share in shares.mean(0).tolist()],
+        row: metrics.Row = {
+            "expert_imbalance": shares[is_routed].max().item() * model.num_experts,
+            "expert_load": _rounded(shares[is_routed].mean(0)),
         }
+        # At every step, a large model's would add up to gigabytes. So steps 1 to 100 have them,
+        # then every tenth to 1,000, and so on.
+        if len(str(self.step).rstrip("0")) <= 2 or self.step == self.config.train.steps:
+            layers = zip(shares.cpu(), is_routed.tolist(), strict=True)
+            row["expert_load_by_layer"] = [_rounded(s) if routed else None for s, routed in layers]
+        return row
 
     def _finite(self, name: str, value: float) -> float:
         if not math.isfinite(value):

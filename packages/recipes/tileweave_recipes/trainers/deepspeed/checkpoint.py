@@ -117,7 +117,8 @@ def _read_partitions(files: Path, sharding: dict[str, Any]) -> dict[str, Tensor]
             size = math.ceil(count / (len(ranks) // step))
             slices = [values[start : start + size] for values in flat]
             whole = torch.cat([torch.cat(slices[i::step])[:count].view(shape) for i in range(step)])
-            whole = whole.to(getattr(torch, sharding["train.dtype"]))
+            if not key.endswith(("_boundary.phi", "_boundary.alpha", "_boundary.bias")):
+                whole = whole.to(getattr(torch, sharding["train.dtype"]))  # mHC's stay in FP32.
             state |= {f"{key}.{e}": w for e, w in enumerate(whole)} if is_experts else {key: whole}
             start += size
     return state

@@ -30,6 +30,13 @@ _NAMES = {
     "router_bias": "mlp.gate.e_score_correction_bias",
     "0.gate_up_proj": "mlp.experts.gate_up_proj",
     "0.down_proj": "mlp.experts.down_proj",
+    "attention_boundary.norm_weight": "input_layernorm.weight",
+    "ffn_boundary.norm_weight": "post_attention_layernorm.weight",
+}
+_NAMES |= {
+    f"{boundary}_boundary.{name}": f"{connection}_hc.{theirs}"
+    for boundary, connection in {"attention": "attn", "ffn": "ffn"}.items()
+    for name, theirs in {"phi": "fn", "alpha": "scale", "bias": "base"}.items()
 }
 _LATENT_NAMES = {
     "attention.compress.weight": "self_attn.{q_a_proj,kv_a_proj_with_mqa}.weight",

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers.huggingface.original import Original
+from tileweave_recipes.trainers.huggingface.own_class import attach_code
 from tileweave_recipes.trainers.huggingface.weights import copy_tokenizer
 
 
@@ -40,6 +41,7 @@ def save_tuned(
             original.write(model, state, folder, config.train.dtype)
         else:
             model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+        attach_code(folder)
         copy_tokenizer(config, folder)
 
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from tileweave_recipes.config import LatentAttentionConfig, ModelConfig, SigmoidRouterConfig
+from tileweave_recipes.trainers.huggingface import own_class
 from tileweave_recipes.trainers.huggingface.source import read_config
 
 # Each `ModelConfig` field, and the names that model families give it.
@@ -36,10 +37,24 @@ _READABLE = ("deepseek_v3", "glm4_moe", "qwen3_moe", "qwen2_moe", "mixtral", "gr
 
 
 def family_of(model: ModelConfig) -> str:
-    """Raises ValueError with every setting that is in the way."""
+    """The model type that computes the same logits."""
+    if _conflicts(model):
+        return own_class.MODEL_TYPE
+    is_plain = not (model.shared_expert_size or model.num_dense_layers or model.top_k == 1)
+    return _like_deepseek(model) or (
+        "qwen3_moe" if model.qk_norm else "mixtral" if is_plain else "qwen2_moe"
+    )
+
+
+def _like_deepseek(model: ModelConfig) -> str | None:
+    key = (model.latent_attention is not None, model.sigmoid_router is not None)
+    return _LIKE_DEEPSEEK.get(key)
+
+
+def _conflicts(model: ModelConfig) -> list[str]:
+    """The settings that keep transformers' own classes from computing the model."""
     latent, shared = model.latent_attention is not None, model.shared_expert_size
-    is_plain = not (shared or model.num_dense_layers or model.top_k == 1)
-    family = _LIKE_DEEPSEEK.get((latent, model.sigmoid_router is not None))
+    family = _like_deepseek(model)
     conflicts = {
         f"model.mhc={model.mhc} (needs none)": model.mhc != "none",
         f"model.swiglu_limit={model.swiglu_limit} (needs null)": model.swiglu_limit is not None,
@@ -56,10 +71,9 @@ def family_of(model: ModelConfig) -> str:
         "model.sigmoid_router.groups_per_token (needs half of model.top_k, or all groups)": (
             model.scores_per_group not in (None, 2)
         ),
+        "model.num_experts=1 (needs 2 or more)": family and model.num_experts == 1,
     }
-    if found := [setting for setting, applies in conflicts.items() if applies]:
-        raise ValueError(f"transformers has no class for a model with {' and '.join(found)}")
-    return family or ("qwen3_moe" if model.qk_norm else "mixtral" if is_plain else "qwen2_moe")
+    return [setting for setting, applies in conflicts.items() if applies]
 
 
 def settings_for(model: ModelConfig, family: str) -> dict[str, Any]:
@@ -72,6 +86,8 @@ def settings_for(model: ModelConfig, family: str) -> dict[str, Any]:
     settings.update(
         attention_bias=False, attention_dropout=0.0, num_local_experts=model.num_experts
     )
+    if family == own_class.MODEL_TYPE:
+        return settings | _own_settings(model)
     if family in ("mixtral", "granitemoe"):
         settings.update(sliding_window=None, router_jitter_noise=0.0)
         return settings | {"intermediate_size": model.expert_size}
@@ -107,6 +123,28 @@ def settings_for(model: ModelConfig, family: str) -> dict[str, Any]:
         rope.update(rope_type="yarn", factor=1.0, llama_4_scaling_beta=0.0)
         rope.update(partial_rotary_factor=math.nextafter(share, 1))  # It rounds the width down.
     return settings | {"rope_interleave": True}
+
+
+def _own_settings(model: ModelConfig) -> dict[str, Any]:
+    settings: dict[str, Any] = {
+        "use_qk_norm": model.qk_norm,
+        "first_k_dense_replace": model.num_dense_layers,
+        "dense_intermediate_size": model.dense_size,
+        "intermediate_size": model.expert_size,
+        "shared_expert_intermediate_size": model.shared_expert_size,
+        "swiglu_limit": model.swiglu_limit,
+        "hc_form": model.mhc,
+    }
+    if model.mhc != "none":
+        settings.update(hc_mult=model.num_streams, hc_sinkhorn_iters=model.sinkhorn_iters)
+    if router := model.sigmoid_router:
+        settings.update(scoring_func="sigmoid", routed_scaling_factor=router.scale)
+        settings.update(n_group=router.num_groups, topk_group=router.groups_per_token)
+    if latent := model.latent_attention:
+        settings |= {_LATENT_NAMES[key]: size for key, size in asdict(latent).items()}
+        settings.update(head_dim=settings.pop("qk_rope_head_dim"), qk_nope_head_dim=model.head_dim)
+        settings.update(num_key_value_heads=model.num_heads)
+    return settings
 
 
 def read_sizes(name: str) -> dict[str, Any]:
@@ -150,10 +188,8 @@ def read_model(name: str, honoured: Collection[str]) -> dict[str, Any]:
         fields["sigmoid_router"] = SigmoidRouterConfig(*groups, source.routed_scaling_factor)
 
     model = ModelConfig(**fields)
-    try:
-        family_of(model)
-    except ValueError as error:
-        raise ValueError(f"{refusal} {str(error).partition(' with ')[2]}") from None
+    if found := _conflicts(model):
+        raise ValueError(f"{refusal} {' and '.join(found)}")
     wanted = settings_for(model, family) | {"quantization_config": None}
     ours = type(source)(**wanted)  # With the defaults that the class fills in.
     keys = sorted(key for key in wanted.keys() - {"head_dim", *honoured} if hasattr(source, key))

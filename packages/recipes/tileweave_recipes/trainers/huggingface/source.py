@@ -9,6 +9,7 @@ from typing import Any
 
 from tileweave_recipes.machine.files import find_broken_json
 from tileweave_recipes.machine.versions import missing_extra
+from tileweave_recipes.trainers.huggingface import own_class
 
 _GENERATORS = ("ForCausalLM", "ForConditionalGeneration")
 
@@ -17,9 +18,11 @@ def read_config(name: str) -> Any:
     """The whole of it. `get_text_config()` gives the language model's."""
     if reason := missing_extra("transformers", "transformers"):
         raise ValueError(f"model.pretrained cannot be loaded: {reason}")
-    from transformers import AutoConfig
+    from transformers import AutoConfig, PreTrainedConfig
 
     try:
+        if PreTrainedConfig.get_config_dict(name)[0].get("model_type") == own_class.MODEL_TYPE:
+            own_class.register()
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         if "trust_remote_code" in str(error):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from tileweave_recipes.config import BYTES, Config
+from tileweave_recipes.trainers.huggingface import own_class
 from tileweave_recipes.trainers.huggingface.families import family_of, settings_for
 from tileweave_recipes.trainers.huggingface.original import Original
 from tileweave_recipes.trainers.huggingface.source import load_model, read_config
@@ -21,6 +22,8 @@ _OWN_NAMES = {
 }
 # Qwen2-MoE weighs its shared expert by a sigmoid of this. With zeros, that is one half.
 _GATE, _HALVED = "shared_expert_gate.weight", "shared_expert.down_proj.weight"
+
+_IN_FP32 = ("correction_bias", "_hc.fn", "_hc.base", "_hc.scale")
 
 _UNUSED = "unused.safetensors"  # What a pretrained model's files hold beside its weights.
 
@@ -46,13 +49,17 @@ class Fused(NamedTuple):
         return names
 
 
-def save(config: Config, weights: Iterable[tuple[Fused, Tensor]], target: Path) -> None:
+def save(config: Config, weights: Iterable[tuple[Fused, Tensor]], target: Path, **mhc: Any) -> None:
+    """`mhc` are the settings of our own class in which the framework's mHC differs."""
     dtype, pretrained = getattr(torch, config.train.dtype), config.model.pretrained
     if pretrained:
         settings = read_config(pretrained)
     else:
         family = family_of(config.model)
         rest = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), None)
+        if family == own_class.MODEL_TYPE:
+            own_class.register()
+            rest |= mhc
         settings = transformers.AutoConfig.for_model(
             family,
             max_position_embeddings=config.train.seq_length,
@@ -78,7 +85,7 @@ def save(config: Config, weights: Iterable[tuple[Fused, Tensor]], target: Path) 
             names, tensor.unflatten(0, (groups, -1)).split(sizes, 1), strict=True
         ):
             part = part * 2 if name.endswith(_HALVED) else part
-            wanted = torch.float32 if name.endswith("correction_bias") else dtype
+            wanted = torch.float32 if name.endswith(_IN_FP32) else dtype
             state[name] = part.reshape(empty[name].shape).to(wanted)
     if config.model.tie_embeddings:
         state["lm_head.weight"] = state["model.embed_tokens.weight"]

@@ -36,6 +36,12 @@ _LAYER = {
     "mlp.experts.experts.linear_fc1.weight": "mlp.experts.gate_up_proj",
     "mlp.experts.experts.linear_fc2.weight": "mlp.experts.down_proj",
 }
+_MHC = {"mapping_proj.weight": "fn", "shifted_mapping_proj.weight": "fn", "bias": "base"}
+_LAYER |= {
+    f"{sublayer}_hyper_connection.{name}": f"{connection}_hc.{theirs}"
+    for sublayer, connection in {"self_attention": "attn", "mlp": "ffn"}.items()
+    for name, theirs in (_MHC | {"alpha": "scale"}).items()
+}
 _LATENT_LAYER = _LAYER | {
     "input_layernorm.weight": "input_layernorm.weight",
     "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
@@ -61,7 +67,7 @@ def contents(key: str, model: ModelConfig) -> Fused | list[Fused]:
 
 
 def export(config: Config, folder: Path, target: Path) -> None:
-    save(config, _read(folder, config.model), target)
+    save(config, _read(folder, config.model), target, hc_rms_offset=1e-6)
     if config.model.pretrained:
         shutil.copy(Path(config.model.pretrained, "generation_config.json"), target)
 
@@ -80,6 +86,8 @@ def _read(folder: Path, model: ModelConfig) -> Iterator[tuple[Fused, Tensor]]:
     }
     with warnings.catch_warnings(action="ignore"), only_known_classes():  # It warns of no group.
         checkpoint.load(state, checkpoint_id=folder, no_dist=True)
+    for key in [key.removesuffix("_pre") for key in state if key.endswith(".alpha_pre")]:
+        state[key] = torch.cat([state.pop(f"{key}_{part}") for part in ("pre", "post", "res")], -1)
     for key, tensor in state.items():
         fused = contents(key, model)
         yield from zip(fused, tensor, strict=True) if isinstance(fused, list) else [(fused, tensor)]
