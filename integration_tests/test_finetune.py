@@ -280,7 +280,7 @@ def test_the_published_size_of_a_hybrid_is_counted(tmp_path):
 )
 def test_a_base_model_is_used_as_transformers_uses_it_and_learns_to_stop(tmp_path, start):
     source = tiny_model("mixtral", vocab_size=272, initializer_range=0.05)
-    source.generation_config.repetition_penalty = 1.3
+    source.generation_config.update(repetition_penalty=1.3, do_sample=True, top_k=5, top_p=0.9)
     source.save_pretrained(tmp_path / "source")
     save_byte_tokenizer(tmp_path / "chat", FAMILIES["glm"], adds_bos=True)
     (tmp_path / "chats.jsonl").write_text("".join(record(str(n), "Yes.") for n in range(30)))
@@ -292,10 +292,15 @@ def test_a_base_model_is_used_as_transformers_uses_it_and_learns_to_stop(tmp_pat
         session.run("train", *words.split(), "hydra.run.dir=run")
         answer = session.run("sample", "run", "--chat", "--prompt=7")
         continued = session.run("sample", "run", "--prompt=One", "--max-tokens=9")
+        drawn = session.run("sample", "run", "--prompt=One", "--max-tokens=9", "--temperature=9")
         scored = session.run("evaluate", "run", "data.path=text.txt")
         session.run("export", "run", "model")
     model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    torch.manual_seed(0)
+    ids = model.generate(**tokenizer("One", return_tensors="pt"), max_new_tokens=9, temperature=9.0)
+    assert f"{tokenizer.decode(ids[0], skip_special_tokens=True)}\n\nexit" in drawn
+    model.generation_config.do_sample = False
     turn = [{"role": "user", "content": "7"}]
     prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
     assert tokenizer.decode(model.generate(**prompt, max_new_tokens=20)[0, 3:]) == "Yes.<|user|>"

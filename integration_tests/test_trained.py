@@ -8,6 +8,8 @@ import os
 import pickle
 import re
 import shutil
+import subprocess
+import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
@@ -173,7 +175,7 @@ def test_runs_of_four_ranks_are_usable_on_one_and_on_two(tmp_path):
 @pytest.mark.parametrize("framework", [MEGATRON, DEEPSPEED])
 def test_a_step_lowers_the_bias_of_each_busy_expert(tmp_path, framework):
     train(tmp_path, {"run": f"{framework} {SIGMOID} model.num_layers=1 train.steps=1"})
-    load = torch.tensor(read_metrics(tmp_path / "run")[0]["expert_load"])
+    [load] = torch.tensor(read_metrics(tmp_path / "run")[0]["expert_load_by_layer"])
     bias = exported(tmp_path / "run").model.layers[0].mlp.gate.e_score_correction_bias
     assert bias.any()
     torch.testing.assert_close(bias, 0.05 * (1 / 8 - load).sign())
@@ -193,6 +195,68 @@ def test_released_runs_are_usable(released):
         assert relative_error(model(token_batch(0)).logits, logits) < 1e-4
         text = torch.tensor([list(b"the value of the object ")])
         assert model(text, labels=text).loss < 3.5  # Untrained, it is 5.5.
+
+
+WITHOUT_TILEWEAVE = """
+import sys, torch
+sys.modules.update(dict.fromkeys(["tileweave", "tileweave_recipes", "tileweave_transformers"]))
+from transformers import AutoModelForCausalLM, pipeline
+
+for folder in sys.argv[1:]:
+    writer = pipeline("text-generation", folder, trust_remote_code=True, device="cpu")
+    model, tokens = writer.model, torch.tensor([list(b"the value of the object ")] * 2)
+    assert type(model).__module__.startswith("transformers_modules."), type(model)
+    mask = torch.ones_like(tokens)
+    mask[1, :5] = 0
+    texts = [
+        model.generate(tokens, attention_mask=mask, max_new_tokens=6, do_sample=False, **how)
+        for how in ({"use_cache": False}, {}, {"cache_implementation": "static"})
+    ]
+    assert texts[0].tolist() == texts[1].tolist() == texts[2].tolist()
+    [alone] = writer("alue of the object ", max_new_tokens=6, do_sample=False)
+    assert alone["generated_text"].encode() == bytes(texts[0][1, 5:].tolist())
+    model.save_pretrained(f"{folder}.again")
+    model = AutoModelForCausalLM.from_pretrained(f"{folder}.again", trust_remote_code=True)
+    torch.save(model(torch.load("tokens.pt")).logits, f"{folder}.pt")
+"""
+
+
+@pytest.mark.full
+def test_released_runs_with_mhc_generate_without_tileweave(tmp_path, monkeypatch):
+    """Each release trained both forms, and logged the validation loss of its own code."""
+    with tarfile.open(Path(__file__).parent / "formats/runs-mhc-v1-v2.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_MODULES_CACHE", str(tmp_path / "modules"))
+    runs = sorted(tmp_path.glob("v?-*"))
+    assert len(runs) == 4
+    folders = [f"{run.name}.hf" for run in runs]
+    for run, folder in zip(runs, folders, strict=True):
+        assert cli.main(["export", str(run), folder]) == 0
+    torch.save(token_batch(0), "tokens.pt")
+    subprocess.run([sys.executable, "-c", WITHOUT_TILEWEAVE, *folders], check=True, timeout=200)
+    for run, (loss, logits) in zip(runs, use(runs), strict=True):
+        assert loss == pytest.approx(read_metrics(run)[-1]["validation_loss"], abs=1e-5), run.name
+        assert relative_error(torch.load(f"{run}.hf.pt"), logits) < 1e-5, run.name
+
+
+@pytest.mark.full
+def test_an_export_with_its_own_code_is_fine_tuned_without_running_that(tmp_path):
+    train(tmp_path, {"run": f"{MEGATRON} {SHIFTED} {CLAMP}"})
+    source = exported(tmp_path / "run")
+    [code] = tmp_path.glob("run.hf/*.py")
+    original = code.read_text()
+    code.write_text("raise SystemExit('the code of the folder has run')")
+    start = f"{DEEPSPEED} model.pretrained={code.parent} data.tokenizer={code.parent} layout.ep=1"
+    train(tmp_path, {"lora": f"{start} framework.lora_rank=2", "same": f"{start} train.lr=0"})
+    assert_usable(tmp_path, {"lora": OWN})
+    torch.testing.assert_close(exported(tmp_path / "same").state_dict(), source.state_dict())
+    [saved] = tmp_path.glob("same/checkpoints/*/deepspeed/huggingface")
+    for folder in (tmp_path / "lora.hf", tmp_path / "same.hf", saved):
+        assert (folder / code.name).read_text() == original
+        assert "auto_map" in json.loads((folder / "config.json").read_text())
+    [first, second] = (read_metrics(tmp_path / n)[-1]["validation_loss"] for n in ("run", "same"))
+    assert second == pytest.approx(first, abs=1e-5)
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 40.0, "beta_fast": 32.0, "beta_slow": 1.0}

@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import pytest
+from matplotlib.figure import Figure
 
 from tileweave_recipes import cli
 from tileweave_recipes.config import SigmoidRouterConfig
@@ -43,6 +44,19 @@ def test_each_job_is_compared_with_its_own_stock_twin(tmp_path, capsys):
     assert "1.50x" in output
     assert "fastest: job 2, layout.ep=2 kernels=auto" in output
     assert (tmp_path / "report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_picture_shows_each_layer_and_an_old_jobs_mean(tmp_path, monkeypatch):
+    """The new job has a dense layer, and two that have collapsed onto different experts."""
+    for name in ("new", "old"):
+        shutil.copytree(VERSION_1, tmp_path / name)
+    shutil.copy(VERSION_1.with_name("metrics-v2.jsonl"), tmp_path / "new/metrics.jsonl")
+    figures = []
+    monkeypatch.setattr(Figure, "savefig", lambda figure, *_, **__: figures.append(figure))
+    assert cli.main(["report", str(tmp_path)]) == 0
+    new, old = (image.get_array().tolist() for axes in figures[0].axes for image in axes.images)
+    assert new == [[None, None], [2, 0], [0, 2]]
+    assert old == [[8 * share for share in read_metrics(VERSION_1)[-1]["expert_load"]]]
 
 
 def test_a_job_whose_resume_was_refused_is_still_drawn(tmp_path):

@@ -1,13 +1,16 @@
 """Continues a text, as transformers' `generate` does."""
 
 import logging
-from collections.abc import Iterator
+import warnings
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import takewhile
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from tqdm import trange
 
 from tileweave_recipes.config import BYTES, Config
@@ -15,9 +18,12 @@ from tileweave_recipes.data import tokenizers
 from tileweave_recipes.data.records import clean
 from tileweave_recipes.trained.run import Run
 from tileweave_recipes.trainers import Predictor
-from tileweave_recipes.trainers.huggingface.source import read_generation_config
+from tileweave_recipes.trainers.huggingface.source import build_on_meta, read_generation_config
 from tileweave_recipes.trainers.huggingface.stops import as_list
 from tileweave_recipes.training import ranks
+
+Processor = Callable[[Tensor, Tensor], Tensor]
+"""From the ids so far [1, S] and the next token's logits [1, V] to the scores to choose by."""
 
 _logger = logging.getLogger(__name__)
 
@@ -64,22 +70,43 @@ def _on_rank(
         if not isinstance(model, Predictor):
             raise ValueError(f"framework={config.framework.name} gives no logits to sample from")
         torch.manual_seed(request.seed)
-        if generate := request.max_tokens and getattr(model, "generate", None):
-            is_bytes = config.data.tokenizer == BYTES
-            new = generate(
-                torch.tensor([prompt], device=device),
-                max_new_tokens=request.max_tokens,
-                eos_token_id=sorted(stops) or None,
-                do_sample=request.temperature > 0,
-                **{"temperature": request.temperature} if request.temperature else {},
-                **{"suppress_tokens": [*range(num_known, config.model.vocab_size)]}
-                if is_bytes
-                else {},
-            )[0, len(prompt) :].tolist()
-            return [*takewhile(lambda token: token not in stops, new)]
-        penalty = getattr(settings, "repetition_penalty", None) or 1.0
-        draws = _draw(model, device, config, request, prompt, num_known, penalty)
+        keywords: dict[str, Any] = {
+            "max_new_tokens": request.max_tokens,
+            "eos_token_id": sorted(stops) or None,
+            "do_sample": request.temperature > 0,
+        }
+        if request.temperature:
+            keywords["temperature"] = request.temperature
+        if config.data.tokenizer == BYTES:
+            keywords["suppress_tokens"] = [*range(num_known, config.model.vocab_size)]
+        if not request.max_tokens:
+            return []
+        if generate := getattr(model, "generate", None):
+            new = generate(torch.tensor([prompt], device=device), **keywords)[0, len(prompt) :]
+            return [*takewhile(lambda token: token not in stops, new.tolist())]
+        if config.model.pretrained:
+            process = _logits_processors(config.model.pretrained, prompt, keywords)
+        else:
+            process = partial(_with_temperature, request.temperature or 1.0, num_known)
+        draws = _draw(model, device, config, request, prompt, process)
         return [*takewhile(lambda token: token not in stops, draws)]
+
+
+def _logits_processors(name: str, prompt: list[int], keywords: dict[str, Any]) -> Processor:
+    """All that `generate` does to this model's logits, such as its penalties and top-k."""
+
+    def hand_back(_model: Any, _ids: Tensor, logits_processor: Processor, **_: Any) -> Processor:
+        return logits_processor
+
+    model = build_on_meta(name)
+    model.generation_config = read_generation_config(name)
+    with warnings.catch_warnings(action="ignore"):  # That the model is on another device.
+        return model.generate(torch.tensor([prompt]), custom_generate=hand_back, **keywords)
+
+
+def _with_temperature(temperature: float, num_known: int, _ids: Tensor, logits: Tensor) -> Tensor:
+    scores = logits[:, :num_known].double()
+    return (scores - scores.max()) / temperature
 
 
 def _draw(
@@ -88,8 +115,7 @@ def _draw(
     config: Config,
     request: Request,
     prompt: list[int],
-    num_known: int,
-    repetition_penalty: float,
+    process: Processor,
 ) -> Iterator[int]:
     """Without a cache of keys and values. The last rank chooses, as it is in the last stage."""
     ids, chooser = [*prompt], dist.get_world_size() - 1
@@ -101,12 +127,9 @@ def _draw(
         logits = model.logits(torch.tensor([window + padding], device=device))
         token = torch.zeros(1, dtype=torch.int64, device=device)
         if logits is not None:
-            scores = logits[0, len(window) - 1, :num_known].cpu().double()
-            seen = scores[ids]
-            scores[ids] = seen.where(seen > 0, seen * repetition_penalty**2) / repetition_penalty
+            scores = process(torch.tensor([ids]), logits[:, len(window) - 1].cpu().float())
             if request.temperature:
-                chances = ((scores - scores.max()) / request.temperature).softmax(0)
-                token[0] = torch.multinomial(chances, 1, generator=generator).item()
+                token[0] = torch.multinomial(scores.softmax(1), 1, generator=generator).item()
             else:
                 token[0] = scores.argmax().item()
         dist.broadcast(token, chooser)
