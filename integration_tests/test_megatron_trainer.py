@@ -162,6 +162,28 @@ def test_an_impossible_job_is_refused_before_any_rank_starts(job, message):
         load_config(["train.device=cpu", *job.split()])
 
 
+@pytest.mark.parametrize(
+    ("job", "has_engine", "expected"),
+    [
+        ("", True, (True, True)),
+        ("", False, (False, True)),
+        ("kernels=auto", True, (False, False)),
+        ("train.device=cpu", True, (False, False)),
+        ("model.num_streams=3", True, (True, False)),
+        ("model=deepseek-v4-flash", True, (True, False)),
+        ("framework.grouped_gemm=false framework.fused_mhc=false", True, (False, False)),
+    ],
+)
+def test_stock_on_a_gpu_is_megatrons_fastest(monkeypatch, job, has_engine, expected):
+    from tileweave_recipes.trainers import megatron
+    from tileweave_recipes.trainers.megatron.model import transformer_config
+
+    monkeypatch.setattr(megatron, "has_transformer_engine", lambda: has_engine)
+    config = load_config(f"dry_run=true train.device=cuda kernels=stock {job}".split())
+    settings = transformer_config(config)
+    assert (settings.moe_grouped_gemm, settings.use_fused_mhc) == expected
+
+
 def test_the_default_recipe_learns_english(tmp_path):
     run_command(tmp_path, "train", "train.device=cpu", "train.steps=35", "hydra.run.dir=run")
     assert read_metrics(tmp_path / "run")[-1]["loss"] < 3.0

@@ -9,9 +9,11 @@ from tileweave_bench.step import measure
 from tileweave_recipes.compose import load_config
 from tileweave_recipes.planning.estimate import estimate
 from tileweave_testing.megatron_cases import run_ranks
+from tileweave_testing.megatron_settings import SMALL_V4
 
 COMMON = "train.device=cpu layout.ep=2 model.mhc=none model.top_k=4 model.sinkhorn_iters=4"
 LATENT = "model.latent_attention={query_rank:64,key_value_rank:32,rope_dim:16,value_dim:32}"
+V4 = f"{SMALL_V4} model.mhc=classic train.seq_length=128 train.global_batch_size=4"
 EITHER = [
     "model.mhc=classic train.dtype=bfloat16 train.recompute=true model.num_layers=3",
     "layout.ep=1 layout.tp=2",
@@ -23,6 +25,8 @@ MEGATRON = [
     "layout.ep=1 layout.pp=2 model.num_layers=3 train.micro_batch_size=4",
     "kernels.transport=collective",
     "framework.dispatch=megatron",
+    f"{V4} model.head_dim=64 model.deepseek_v4.window=32",
+    f"{V4} model.hidden_size=128 model.num_heads=16 train.dtype=bfloat16 train.recompute=true",
 ]
 DEEPSPEED = [
     *EITHER,

@@ -315,7 +315,7 @@ def test_what_one_framework_exports_the_other_trains_on(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "complaint"),
     [
-        ("deepseek_v4", {}, "model_type=deepseek_v4"),
+        ("gpt_oss", {}, "model_type=gpt_oss"),
         ("mixtral", {"sliding_window": 8, "hidden_act": "gelu"}, "=gelu and sliding_window=8"),
         ("qwen2_moe", {}, "qkv_bias=True"),
         ("qwen3_moe", {"mlp_only_layers": [1]}, r"mlp_only_layers=\[1\]"),

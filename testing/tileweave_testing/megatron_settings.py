@@ -42,6 +42,15 @@ DSV4 = {
     "mhc_keep_mappings_in_fp32": True,
 }
 """DeepSeek-V4, shrunk."""
+SMALL_V4 = """
+    model=deepseek-v4-flash model.vocab_size=256 model.num_layers=3 model.hidden_size=32
+    model.num_heads=4 model.head_dim=16 model.num_experts=4 model.top_k=2 model.expert_size=16
+    model.swiglu_limit=0.3 model.init_std=0.1 model.sinkhorn_iters=3
+    model.deepseek_v4={compress_ratios:[0,4,128],num_hash_layers:1,window:8,query_rank:16,rope_dim:8}
+    model.deepseek_v4={output_groups:2,output_rank:8,index_heads:32,index_dim:8,index_top_k:4}
+    model.deepseek_v4.yarn_length=64
+"""
+"""The same for `tileweave train`, with sizes at which the clamp, the indexer and YaRN matter."""
 
 
 def selective(*modules):

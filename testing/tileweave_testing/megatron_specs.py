@@ -15,7 +15,7 @@ from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.moe.experts import GroupedMLPSubmodules, TEGroupedMLP
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from tileweave_megatron import cpu
+from tileweave_megatron import dsv4
 from tileweave_recipes.trainers.megatron.layers import rms_norm, stock_layer_spec
 from tileweave_testing.megatron_stand_ins import FinalNorm, GroupedLinear
 
@@ -70,7 +70,7 @@ SPECS = {
 def stack_spec(config):
     """Megatron's own stack spec needs Transformer Engine."""
     if config.experimental_attention_variant == "dsv4_hybrid":
-        return cpu.dsv4_stack_spec(config)
+        return dsv4.stack_spec(config)
 
     def half(has_experts, **absent):
         whole = stock_layer_spec(config, has_experts).submodules

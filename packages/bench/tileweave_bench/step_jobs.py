@@ -1,6 +1,7 @@
 """The jobs that `tileweave bench step` compares, as overrides of `tileweave train`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -9,9 +10,9 @@ import torch
 from tileweave_bench.harness.precision import peer_dtypes, training_dtype
 from tileweave_bench.harness.targets import IN_MOE_LAYER
 from tileweave_recipes.compose import load_config
-from tileweave_recipes.config import Config
+from tileweave_recipes.config import Config, KernelsConfig
 from tileweave_recipes.planning.estimate import estimate
-from tileweave_recipes.trainers.megatron import has_transformer_engine, settings_of
+from tileweave_recipes.trainers.megatron import has_transformer_engine, settings_of, uses_fused_mhc
 
 _CPU_JOB = """
     model.num_layers=4 model.hidden_size=512 model.num_heads=8 model.num_kv_heads=2
@@ -88,13 +89,13 @@ def _variants(config: Config) -> dict[str, list[str]]:
 
 def _megatron_variants(config: Config) -> dict[str, list[str]]:
     on_gpu = config.train.device == "cuda"
-    experts = {"SequentialMLP": [_STOCK]}
+    experts = {"SequentialMLP": [_STOCK, "framework.grouped_gemm=false"]}
     if on_gpu and has_transformer_engine():
         experts["TEGroupedMLP"] = [_STOCK, "framework.grouped_gemm=true"]
-    suffix = "" if config.model.mhc == "none" else ", fused mHC" if on_gpu else ", unfused mHC"
-    mhc = f"framework.fused_mhc={on_gpu}"
+    is_fused = uses_fused_mhc(replace(config, kernels=KernelsConfig("stock")))
+    suffix = "" if config.model.mhc == "none" else ", fused mHC" if is_fused else ", unfused mHC"
     return {
-        f"{name}, {dispatcher}{suffix}": [*changes, f"framework.dispatcher={dispatcher}", mhc]
+        f"{name}, {dispatcher}{suffix}": [*changes, f"framework.dispatcher={dispatcher}"]
         for name, changes in experts.items()
         for dispatcher in ("alltoall", "allgather")
     }

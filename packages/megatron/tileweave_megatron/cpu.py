@@ -1,14 +1,13 @@
 """Lets Megatron-Core train on a CPU over gloo, by standing in for the CUDA calls it makes.
 
 Nothing else in Tileweave imports this module, and importing it changes nothing. Call `enable`
-before initialising Megatron's model-parallel state. `dsv4_stack_spec` has what DeepSeek-V4's
-layers need of Transformer Engine.
+before initialising Megatron's model-parallel state.
 """
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from datetime import timedelta
 from functools import wraps
 from typing import Any
@@ -17,24 +16,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.distributed import param_and_grad_buffer
-from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
-from megatron.core.models.backends import LocalSpecProvider
-from megatron.core.models.gpt.moe_module_specs import get_moe_module_spec_for_backend
-from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSubmodules
-from megatron.core.tensor_parallel import ColumnParallelLinear
 from megatron.core.tensor_parallel import random as megatron_random
-from megatron.core.transformer import ModuleSpec, TransformerConfig, TransformerLayer
-from megatron.core.transformer import multi_token_prediction as mtp
-from megatron.core.transformer.experimental_attention_variant import (
-    csa,
-    deepseek_v4_hybrid_attention,
-)
-from megatron.core.transformer.experimental_attention_variant.deepseek_v4_hybrid_attention_module_specs import (  # noqa: E501
-    get_dsv4_hybrid_module_spec_for_backend,
-)
-from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
-__all__ = ["disable", "dsv4_stack_spec", "enable"]
+from tileweave_megatron import dsv4
+from tileweave_megatron.patching import replaced
+
+__all__ = ["disable", "enable"]
 
 _FACTORIES = ("arange", "empty", "empty_like", "full", "ones", "tensor", "zeros")
 
@@ -51,7 +38,8 @@ def enable(*, force: bool = False) -> None:
     stack = ExitStack()
     for owner, stand_ins in _stand_ins():
         for name, stand_in in stand_ins.items():
-            stack.enter_context(_replaced(owner, name, stand_in))
+            stack.enter_context(replaced(owner, name, stand_in))
+    stack.enter_context(dsv4.stand_ins())
     # Megatron compiles many small functions, which would take a minute on a CPU and gain little.
     stack.enter_context(torch.compiler.set_stance("force_eager"))
     logger = logging.getLogger(megatron_random.__name__)
@@ -64,68 +52,6 @@ def disable() -> None:
     """Undoes `enable`."""
     if _installed:
         _installed.pop().close()
-
-
-def dsv4_stack_spec(config: TransformerConfig) -> ModuleSpec:
-    """The stock stack for DeepSeek-V4's `HybridModel`, on torch's linear layers and norms.
-
-    It has the layers W, C, H and E and the prediction layers, and needs `enable`.
-    """
-    backend = _Backend()
-    norm = backend.layer_norm(rms_norm=True)
-
-    def layer(**parts: Any) -> ModuleSpec:
-        return ModuleSpec(TransformerLayer, submodules=TransformerLayerSubmodules(**parts))
-
-    attention = layer(
-        input_layernorm=norm,
-        self_attention=get_dsv4_hybrid_module_spec_for_backend(config, backend),
-        self_attn_bda=get_bias_dropout_add,
-    )
-    experts = get_moe_module_spec_for_backend(backend, config.num_moe_experts)
-    parts = dict.fromkeys(("enorm", "hnorm", "layer_norm"), norm)
-    parts |= dict.fromkeys(("eh_proj", "e_proj", "h_proj"), _Linear)
-    prediction = ModuleSpec(
-        mtp.MultiTokenPredictionLayer, submodules=mtp.MultiTokenPredictionLayerSubmodules(**parts)
-    )
-    layers = HybridStackSubmodules(
-        csa_layer=attention,
-        csa_qk_layernorm_layer=attention,
-        moe_layer=layer(pre_mlp_layernorm=norm, mlp=experts, mlp_bda=get_bias_dropout_add),
-        mtp_block_spec=mtp.MultiTokenPredictionBlockSubmodules([prediction]),
-        final_norm=norm,
-    )
-    return ModuleSpec(HybridStack, submodules=layers)
-
-
-class _Linear(ColumnParallelLinear):
-    """For `TELinear`. V4's attention has no tensor parallelism, so a shard is the whole matrix."""
-
-    def __init__(self, *args: Any, parallel_mode: str | None = None, **keywords: Any) -> None:
-        super().__init__(*args, **keywords)
-
-    def forward(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """A prediction layer's streams have a fourth axis, which Megatron's own layer refuses."""
-        y, bias = super().forward(x.reshape(-1, 1, x.shape[-1]))
-        return y.view(*x.shape[:-1], y.shape[-1]), bias
-
-
-class _Backend(LocalSpecProvider):
-    def linear(self) -> type:
-        return _Linear
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, stand_in: Any) -> Iterator[None]:
-    original, is_inherited = getattr(owner, name), name not in vars(owner)
-    setattr(owner, name, stand_in)
-    try:
-        yield
-    finally:
-        if is_inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, original)
 
 
 def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
@@ -169,10 +95,6 @@ def _stand_ins() -> list[tuple[Any, dict[str, Any]]]:
         (torch, {name: _on_cpu(getattr(torch, name)) for name in _FACTORIES}),
         (torch.Tensor, tensor),
         (dist, collectives),
-        (deepseek_v4_hybrid_attention, {"TELinear": _Linear}),
-        # The indexer rotates its queries and keys alike, which changes no score.
-        (csa, {"rotate_activation": lambda x: x}),
-        (mtp, {"is_inference_column_parallel_linear": lambda module: False}),
     ]
 
 
@@ -236,7 +158,7 @@ def _with_one_poller(create_group: Callable[..., Any]) -> Callable[..., Any]:
             super().__init__(store, rank, size, options)
 
     def create(*args: Any, **keywords: Any) -> Any:
-        with _replaced(dist.distributed_c10d, "ProcessGroupGloo", SharingGroup):
+        with replaced(dist.distributed_c10d, "ProcessGroupGloo", SharingGroup):
             return create_group(*args, **keywords)
 
     return create

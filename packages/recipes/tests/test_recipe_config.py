@@ -87,7 +87,9 @@ def test_every_shipped_option_composes():
     options = [f"{path.parent.name}={path.stem}" for path in config_dir().glob("*/*.yaml")]
     assert len(options) > 20
     for option in options:
-        raw = compose([option, "dry_run=true"])
+        # DeepSeek-V4's attention fits no other model.
+        model = ["model=deepseek-v4-flash"] * (option == "attention=deepseek-v4")
+        raw = compose([*model, option, "dry_run=true"])
         if raw.data.tokenizer == "bytes":  # The others download one.
             assert estimate(prepare(raw, Machine())).state_bytes > 0, option
 

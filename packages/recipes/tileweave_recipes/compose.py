@@ -24,6 +24,7 @@ FOLDER_RESOLVER = "job_folder"  # From a job's place in a sweep to its folder's 
 _OPTIONAL_PARTS = {
     "model.latent_attention": ("attention", "latent"),
     "model.sigmoid_router": ("router", "sigmoid"),
+    "model.deepseek_v4": ("attention", "deepseek-v4"),
 }
 _QUOTED = r"""'[^']*'|"[^"]*\""""
 _LIST = rf"\[(?>{_QUOTED}|[^\]])*\]"

@@ -46,6 +46,36 @@ class SigmoidRouterConfig:
 
 
 @dataclass
+class DeepSeekV4Config:
+    """DeepSeek-V4's attention, router and prediction layers. The defaults are V4-Flash's."""
+
+    # Each layer's tokens to a compressed key: 4 with an indexer, 128, or 0 for the window alone.
+    compress_ratios: list[int] = field(default_factory=list)  # Spare ones are ignored.
+    window: int = 128
+    query_rank: int = 1024
+    rope_dim: int = 64  # The part of `model.head_dim` that is rotated.
+    output_groups: int = 8
+    output_rank: int = 1024  # Of each group.
+
+    # The rotation in layers with compressed keys.
+    compressed_rope_base: float = 160000.0
+    yarn_factor: float = 16.0
+    yarn_length: int = 65536
+
+    index_heads: int = 64
+    index_dim: int = 128
+    index_top_k: int = 512
+    index_loss_weight: float = 0.01
+
+    num_hash_layers: int = 3  # The first layers choose experts by the token's id.
+    router_scale: float = 1.5
+    bias_rate: float = 1e-3
+
+    num_prediction_layers: int = 1
+    prediction_loss_weight: float = 0.1
+
+
+@dataclass
 class ModelConfig:
     """A decoder with RMSNorm, rotary attention and SwiGLU experts, without biases or dropout."""
 
@@ -77,6 +107,8 @@ class ModelConfig:
     mhc: str = "classic"  # classic, shifted or none
     num_streams: int = 4
     sinkhorn_iters: int = 20
+
+    deepseek_v4: DeepSeekV4Config | None = None
 
     @property
     def scores_per_group(self) -> int | None:

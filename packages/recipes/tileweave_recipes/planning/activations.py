@@ -1,6 +1,7 @@
 """The bytes that one token of a micro-batch takes on a rank, for evenly loaded experts."""
 
 from tileweave_recipes.config import Config
+from tileweave_recipes.planning import deepseek_v4
 from tileweave_recipes.trainers import MemoryUse
 
 
@@ -23,7 +24,12 @@ class Activations:
         model, is_dense = self.model, index < self.model.num_dense_layers
         plain = model.dense_size if is_dense else model.shared_expert_size
         ffn = self.use.ffn_values * plain * self.width / self.tp
-        return 2 * self._boundary() + self._attention() + ffn + (0 if is_dense else self._experts())
+        return (
+            2 * self._boundary()
+            + self._attention(index)
+            + ffn
+            + (0 if is_dense else self._experts())
+        )
 
     def backward(self, index: int) -> float:
         """What a layer's backward adds for a moment."""
@@ -36,11 +42,16 @@ class Activations:
             values = 3 * model.dense_size / self.tp
         plain_mhc = stock and self.use.plain_autograd and model.mhc != "none"
         streams = 16 * self.num_streams * model.hidden_size * plain_mhc
-        return max(values * self.width, 3 * self._scores(), streams) + self.residual()
+        scores = 3 * self._scores()
+        if v4 := model.deepseek_v4:
+            scores = deepseek_v4.working_bytes(self.config, v4, index)
+        return max(values * self.width, scores, streams) + self.residual()
 
     def loss(self) -> float:
         """The last norm, and the logits in FP32 with what their gradient takes."""
         size = 12 if self.use.plain_autograd else 4 if self.width == 4 else 6
+        if v4 := self.model.deepseek_v4:
+            size += 4 * v4.num_prediction_layers
         return (self.model.vocab_size * size + self.model.hidden_size * self.norm) * self.share
 
     def buffers(self) -> float:
@@ -62,8 +73,10 @@ class Activations:
             size, mixes = size + (streams + 1) * width, 5
         return (size * model.hidden_size + 4 * mixes * streams * (streams + 1)) * self.share
 
-    def _attention(self) -> float:
+    def _attention(self, index: int) -> float:
         model, width = self.model, self.width
+        if v4 := model.deepseek_v4:
+            return deepseek_v4.kept_bytes(self.config, v4, index, width, self.norm)
         if (latent := model.latent_attention) is None:
             heads = (model.num_heads + model.num_kv_heads) * model.head_dim
             return heads * (2.75 * width + model.qk_norm * (self.norm - width)) / self.tp

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from tabulate import tabulate
 
 from tileweave_recipes.config import Config, ModelConfig
+from tileweave_recipes.planning import deepseek_v4
 from tileweave_recipes.planning.activations import Activations
 from tileweave_recipes.planning.placement import place
 from tileweave_recipes.trainers import load_framework
@@ -60,6 +61,8 @@ def rank_parameters(config: Config, stage: range) -> tuple[float, float]:
         return counts[0] / layout.tp / layout.pp, counts[1] / layout.ep / layout.tp / layout.pp
     sliced, copied, routed = _parameters(model, stage)
     num_ends = (stage.start == 0) + (stage.stop == model.num_layers)
+    # Prediction layers have a copy of the embedding.
+    num_ends += deepseek_v4.with_prediction_layers(model, stage) != stage
     tables = min(num_ends, 1 if model.tie_embeddings else 2) * model.vocab_size * model.hidden_size
     if load_framework(config.framework.name).memory_use(config).splits_sequences:
         sliced, tables = sliced + tables, 0
@@ -81,10 +84,9 @@ def _stage_bytes(config: Config, token: Activations, stage: range, num_held: int
     # Two moments, and an FP32 master copy unless the weights serve as that.
     optimizer = (12 if use.bucket_size or width < 4 else 8) * trained * (shard if zero else whole)
 
-    kept = num_held * sum(token.residual() if train.recompute else token.layer(i) for i in stage)
-    working = max(
-        token.backward(i) + train.recompute * token.layer(i) for i in (stage[0], stage[-1])
-    )
+    layers = deepseek_v4.with_prediction_layers(model, stage)
+    kept = num_held * sum(token.residual() if train.recompute else token.layer(i) for i in layers)
+    working = max(token.backward(i) + train.recompute * token.layer(i) for i in layers)
     num_tokens = train.micro_batch_size * train.seq_length
     kept += token.buffers()
     at_loss = num_tokens * (kept + is_last * token.loss())
@@ -136,8 +138,11 @@ def format_bytes(count: float) -> str:
 def _parameters(model: ModelConfig, layers: range) -> tuple[int, int, int]:
     """Those that tensor parallelism slices, those that it copies, and the routed experts'."""
     hidden, heads, head_dim = model.hidden_size, model.num_heads, model.head_dim
-    copied = 2 * hidden
-    if latent := model.latent_attention:
+    copied, layers = 2 * hidden, deepseek_v4.with_prediction_layers(model, layers)
+    varying = 0
+    if v4 := model.deepseek_v4:
+        sliced, varying = 0, sum(deepseek_v4.count_parameters(model, v4, i) for i in layers)
+    elif latent := model.latent_attention:
         ranks = latent.query_rank + latent.key_value_rank
         copied += hidden * (ranks + latent.rope_dim) + ranks * model.qk_norm
         sliced = heads * (
@@ -156,6 +161,6 @@ def _parameters(model: ModelConfig, layers: range) -> tuple[int, int, int]:
     plain = num_dense * model.dense_size + num_moe * model.shared_expert_size
     return (
         len(layers) * sliced + 3 * hidden * plain,
-        len(layers) * copied + num_moe * model.num_experts * hidden,
+        len(layers) * copied + varying + num_moe * model.num_experts * hidden,
         num_moe * model.num_experts * 3 * hidden * model.expert_size,
     )

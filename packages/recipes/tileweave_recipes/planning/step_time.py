@@ -12,6 +12,7 @@ from tileweave_plan.hardware import Hardware
 from tileweave_plan.moe import CollectiveMoe, MoeSpec, plan_collective_moe
 from tileweave_plan.simulate import simulate
 from tileweave_recipes.config import Config
+from tileweave_recipes.planning import deepseek_v4
 from tileweave_recipes.planning.estimate import rank_parameters
 from tileweave_recipes.planning.placement import spans_hosts
 from tileweave_recipes.trainers import load_framework
@@ -47,7 +48,8 @@ class _Costs:
         shape = MoeSpec(self.num_tokens, *sizes, model.top_k, self.config.train.dtype)
         neighbours = self._neighbours(layout.ep, layout.tp)
         forward, backward = _simulate(shape, layout.ep, neighbours, hardware)
-        num_layers = sum(index >= model.num_dense_layers for index in stage)
+        layers = deepseek_v4.with_prediction_layers(model, stage)
+        num_layers = sum(index >= model.num_dense_layers for index in layers)
         return num_layers * (self.num_forwards * forward + backward)
 
     def rest(self, stage: range) -> float:
@@ -57,6 +59,9 @@ class _Costs:
         dense, _ = rank_parameters(config, stage)
         head = model.head_dim + (latent.rope_dim + latent.value_dim if latent else model.head_dim)
         attention = len(stage) * config.train.seq_length * model.num_heads * head / layout.tp
+        if v4 := model.deepseek_v4:
+            layers = deepseek_v4.with_prediction_layers(model, stage)
+            attention = sum(deepseek_v4.count_operations(config, v4, index) for index in layers)
         operations = (self.num_forwards + 2) * self.num_tokens * (2 * dense + attention)
         rate = hardware.num_cores * hardware.cube_operations_per_second
         seconds = operations / rate * (hardware.fp32_slowdown if self.width == 4 else 1)

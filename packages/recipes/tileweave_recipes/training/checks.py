@@ -26,6 +26,11 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
             "model.shared_expert_size",
             "model.aux_loss_weight",
             "model.sigmoid_router.bias_rate",
+            "model.deepseek_v4.index_loss_weight",
+            "model.deepseek_v4.num_hash_layers",
+            "model.deepseek_v4.bias_rate",
+            "model.deepseek_v4.num_prediction_layers",
+            "model.deepseek_v4.prediction_loss_weight",
             "train.lr",
             "train.warmup_steps",
             "train.weight_decay",
@@ -41,7 +46,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], tuple[str, ...]]] = {
     "at least 0 and below 2^31": (lambda value: 0 <= value < 2**31, ("train.seed",)),
     "even and positive": (
         lambda value: value > 0 and value % 2 == 0,
-        ("model.head_dim", "model.latent_attention.rope_dim"),
+        ("model.head_dim", "model.latent_attention.rope_dim", "model.deepseek_v4.rope_dim"),
     ),
     "from 0 to 1": (lambda value: 0 <= value <= 1, ("train.min_lr_ratio",)),
 }
@@ -51,7 +56,7 @@ def check_values(draft: DictConfig) -> None:
     for key, choices in _CHOICES.items():
         if (value := OmegaConf.select(draft, key)) not in choices:
             raise ValueError(f"{key}={value} is not one of {', '.join(choices)}")
-    parts = ("model.latent_attention", "model.sigmoid_router")
+    parts = ("model.latent_attention", "model.sigmoid_router", "model.deepseek_v4")
     for group in ("model", *parts, "layout", "kernels", "data", "train", "checkpoint"):
         for name in OmegaConf.select(draft, group) or ():
             key = f"{group}.{name}"

@@ -70,6 +70,11 @@ class DeepSpeedFramework(Framework):
 
     def check(self, config: Config) -> None:
         settings, model, layout = settings_of(config), config.model, config.layout
+        if model.deepseek_v4:
+            raise ValueError(
+                "model.deepseek_v4 needs framework=megatron; to fine-tune a DeepSeek-V4 with "
+                "DeepSpeed, name it in model.pretrained alone"
+            )
         if layout.pp > 1:
             raise ValueError(f"layout.pp={layout.pp} needs framework=megatron")
         if settings.zero_stage not in (1, 2, 3):

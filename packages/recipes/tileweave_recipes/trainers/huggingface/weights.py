@@ -1,6 +1,6 @@
 """Moves weights between a framework's fused matrices and a transformers model."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ _GATE, _HALVED = "shared_expert_gate.weight", "shared_expert.down_proj.weight"
 
 _IN_FP32 = ("correction_bias", "_hc.fn", "_hc.base", "_hc.scale")
 
-_UNUSED = "unused.safetensors"  # What a pretrained model's files hold beside its weights.
+UNUSED = "unused.safetensors"  # What a pretrained model's files hold beside its weights.
 
 
 class Fused(NamedTuple):
@@ -92,9 +92,23 @@ def save(config: Config, weights: Iterable[tuple[Fused, Tensor]], target: Path, 
     if missing := empty.keys() - state.keys():
         raise ValueError(f"it has no weights for {min(missing)}")
     state = revert_weight_conversion(model, state)
-    if pretrained and (unused := Path(pretrained, _UNUSED)).exists():
+    if pretrained and (unused := Path(pretrained, UNUSED)).exists():
         state |= load_file(unused)
     model.save_pretrained(target, state_dict=state, save_original_format=False)
+
+
+class Keeper(NamedTuple):
+    """What an export needs beside the trained weights. It holds none of those."""
+
+    config: transformers.PreTrainedConfig
+    generation_config: transformers.GenerationConfig
+    unused: dict[str, Tensor]
+
+    def __call__(self, folder: Path) -> None:
+        self.config.to_json_file(folder / "config.json")
+        self.generation_config.to_json_file(folder / "generation_config.json")
+        if self.unused:
+            save_file({key: tensor.clone() for key, tensor in self.unused.items()}, folder / UNUSED)
 
 
 class Source:
@@ -104,24 +118,15 @@ class Source:
         name = str(config.model.pretrained)
         model = load_model(name, config.train.dtype)
         self._family, self._state = model.config.model_type, model.state_dict()
-        self._configs = {"config": model.config, "generation_config": model.generation_config}
+        self._configs = model.config, model.generation_config
         self._unused = Original(name).unused(model)
         if any(weight.any() for key, weight in self._state.items() if key.endswith(_GATE)):
             raise ValueError(
                 f"model.pretrained={name} needs framework=deepspeed, as it gates its shared expert"
             )
 
-    def keeper(self) -> Callable[[Path], None]:
-        """Writes what an export needs beside the trained weights. It holds none of those."""
-        configs, unused = self._configs, self._unused
-
-        def keep(folder: Path) -> None:
-            for name, settings in configs.items():
-                settings.to_json_file(folder / f"{name}.json")
-            if unused:
-                save_file({key: tensor.clone() for key, tensor in unused.items()}, folder / _UNUSED)
-
-        return keep
+    def keeper(self) -> Keeper:
+        return Keeper(*self._configs, self._unused)
 
     def __getitem__(self, fused: Fused) -> Tensor:
         parts = [

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
-from megatron.core.models.gpt import GPTModel
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.optimizer import ChainedOptimizer
 
 from tileweave_recipes.trainers.pickles import only_known_classes
@@ -37,7 +37,7 @@ def separate_adam_steps(optimizer: ChainedOptimizer) -> None:
                 moments["step"] = moments["step"].clone()
 
 
-def save(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
+def save(model: LanguageModule, optimizer: ChainedOptimizer, folder: Path) -> None:
     weights = model.sharded_state_dict(metadata=dict(_METADATA))
     state = {
         "model": weights,
@@ -48,13 +48,13 @@ def save(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
 
 
 @only_known_classes()
-def load_weights(model: GPTModel, folder: Path) -> None:
+def load_weights(model: LanguageModule, folder: Path) -> None:
     wanted = {"model": model.sharded_state_dict(metadata=dict(_METADATA))}
     model.load_state_dict(dist_checkpointing.load(wanted, str(folder))["model"])
 
 
 @only_known_classes()
-def load(model: GPTModel, optimizer: ChainedOptimizer, folder: Path) -> None:
+def load(model: LanguageModule, optimizer: ChainedOptimizer, folder: Path) -> None:
     """Megatron gives experts an optimizer of their own only under expert parallelism, and its own
     load needs as many optimizers as were saved. So each takes its tensors by key, and only the step
     count and loss scale from the rest.

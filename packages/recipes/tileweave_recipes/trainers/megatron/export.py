@@ -2,18 +2,15 @@
 
 import re
 import shutil
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import checkpoint
 
 from tileweave_recipes.config import Config, ModelConfig
 from tileweave_recipes.trainers.huggingface.weights import Fused, save
-from tileweave_recipes.trainers.pickles import only_known_classes
+from tileweave_recipes.trainers.megatron.stored import StoredWeights
 
 _ENDS = {
     "embedding.word_embeddings.weight": "model.embed_tokens.weight",
@@ -73,19 +70,8 @@ def export(config: Config, folder: Path, target: Path) -> None:
 
 
 def _read(folder: Path, model: ModelConfig) -> Iterator[tuple[Fused, Tensor]]:
-    """The files are torch's distributed format, which joins the shards without any ranks."""
-    with warnings.catch_warnings(action="ignore"):  # It lists every optional package that it lacks.
-        from megatron.core.safe_globals import patch_dcp_metadata_loading
-
-    patch_dcp_metadata_loading()  # torch's own reader runs whatever the index's pickle calls.
-    stored: Any = checkpoint.FileSystemReader(folder).read_metadata().state_dict_metadata
-    state = {
-        key: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for key, entry in stored.items()
-        if hasattr(entry, "size") and (key in _ENDS or key.startswith("decoder."))
-    }
-    with warnings.catch_warnings(action="ignore"), only_known_classes():  # It warns of no group.
-        checkpoint.load(state, checkpoint_id=folder, no_dist=True)
+    stored = StoredWeights(folder)
+    state = stored.read(stored.keys)
     for key in [key.removesuffix("_pre") for key in state if key.endswith(".alpha_pre")]:
         state[key] = torch.cat([state.pop(f"{key}_{part}") for part in ("pre", "post", "res")], -1)
     for key, tensor in state.items():

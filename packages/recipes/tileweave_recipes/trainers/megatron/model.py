@@ -1,16 +1,25 @@
 """Builds this rank's part of the model from a job's settings."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state
+from megatron.core.models.common.language_module.language_module import LanguageModule
 from megatron.core.models.gpt import GPTModel
+from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from tileweave_megatron import with_tileweave
+from tileweave_megatron import dsv4, with_tileweave
 from tileweave_recipes.config import Config
-from tileweave_recipes.trainers.megatron import settings_of
+from tileweave_recipes.trainers.megatron import (
+    settings_of,
+    uses_fused_mhc,
+    uses_grouped_gemm,
+    v4_settings,
+)
 from tileweave_recipes.trainers.megatron.layers import rms_norm, stock_layer_spec
 from tileweave_recipes.trainers.megatron.pretrained import add_multipliers, extra_settings
 
@@ -47,12 +56,12 @@ def transformer_config(config: Config) -> TransformerConfig:
         "moe_router_pre_softmax": model.top_k == 1,
         "moe_router_dtype": "fp32",
         "moe_token_dispatcher_type": stock.dispatcher,
-        "moe_grouped_gemm": stock.grouped_gemm,
+        "moe_grouped_gemm": uses_grouped_gemm(config),
         # Balanced within each sequence, so the loss does not depend on how a batch is split.
         "moe_router_load_balancing_type": "seq_aux_loss",
         "moe_aux_loss_coeff": model.aux_loss_weight,
         "enable_mhc_connections": model.mhc != "none",
-        "use_fused_mhc": stock.fused_mhc and model.mhc != "none",
+        "use_fused_mhc": uses_fused_mhc(config),
         "mhc_num_residual_streams": model.num_streams,
         "mhc_sinkhorn_iterations": model.sinkhorn_iters,
         "expert_model_parallel_size": layout.ep,
@@ -92,19 +101,27 @@ def transformer_config(config: Config) -> TransformerConfig:
             rope_type="rope",
             rotary_base=model.rope_base,
         )
+    if v4 := model.deepseek_v4:
+        settings.update(v4_settings.transformer_settings(config, v4))
+        settings.update(dsa_kernel_backend="cudnn" if stock.fused_attention else "none")
     for extra in extra_settings(config).values():
         settings.update(extra)
-    return (MLATransformerConfig if latent else TransformerConfig)(**settings)
+    return (MLATransformerConfig if latent or v4 else TransformerConfig)(**settings)
 
 
-def build_model(config: Config, device: torch.device) -> GPTModel:
+def build_model(config: Config, device: torch.device) -> LanguageModule:
     """Its matrices hold no values yet."""
-    settings = transformer_config(config)
-    layers = config.stages[parallel_state.get_pipeline_model_parallel_rank()]
-    spec = TransformerBlockSubmodules(
-        [stock_layer_spec(settings, layer >= config.model.num_dense_layers) for layer in layers],
-        layer_norm=rms_norm,
-    )
+    settings, model = transformer_config(config), config.model
+    if v4 := model.deepseek_v4:
+        build = partial(HybridModel, hybrid_layer_pattern=v4_settings.layer_pattern(config, v4))
+        spec = dsv4.stack_spec(settings)
+    else:
+        build = partial(GPTModel, position_embedding_type="rope", rotary_base=model.rope_base)
+        layers = config.stages[parallel_state.get_pipeline_model_parallel_rank()]
+        spec = TransformerBlockSubmodules(
+            [stock_layer_spec(settings, layer >= model.num_dense_layers) for layer in layers],
+            layer_norm=rms_norm,
+        )
     if not config.kernels.stock:
         spec = with_tileweave(
             spec,
@@ -113,20 +130,18 @@ def build_model(config: Config, device: torch.device) -> GPTModel:
             backend=config.kernels.backend,
             transport=config.kernels.transport,
             fp8=config.kernels.fp8,
-            shifted=config.model.mhc == "shifted",
+            shifted=model.mhc == "shifted",
         )
-    model = GPTModel(
+    built = build(
         settings,
         spec,
-        vocab_size=config.model.vocab_size,
+        vocab_size=model.vocab_size,
         max_sequence_length=config.train.seq_length,
         pre_process=parallel_state.is_pipeline_first_stage(),
         post_process=parallel_state.is_pipeline_last_stage(),
-        share_embeddings_and_output_weights=config.model.tie_embeddings,
-        position_embedding_type="rope",
-        rotary_base=config.model.rope_base,
+        share_embeddings_and_output_weights=model.tie_embeddings,
         pg_collection=ProcessGroupCollection.use_mpu_process_groups(),
     ).to(device)
-    if config.model.pretrained:
-        add_multipliers(model, config)
-    return model
+    if model.pretrained:
+        add_multipliers(built, config)
+    return built

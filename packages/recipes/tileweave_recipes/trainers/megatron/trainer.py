@@ -4,6 +4,7 @@ import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,15 @@ with warnings.catch_warnings():
     from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+    from megatron.core.transformer.experimental_attention_variant.dsa import (
+        DSAIndexerLossLoggingHelper,
+    )
     from megatron.core.transformer.module import Float16Module
     from megatron.core.transformer.moe.moe_logging import destroy_moe_metrics_tracker
     from megatron.core.transformer.moe.router import TopKRouter
+    from megatron.core.transformer.multi_token_prediction import MTPLossLoggingHelper
 
-    from tileweave_megatron import cpu
+    from tileweave_megatron import cpu, dsv4
     from tileweave_recipes.trainers.megatron import PRETRAINED, checkpoint
     from tileweave_recipes.trainers.megatron.model import build_model
     from tileweave_recipes.trainers.megatron.weights import (
@@ -51,6 +56,9 @@ class MegatronModel:
         source = read_pretrained(config) if config.model.pretrained and not saved else None
         if device.type == "cpu":
             cpu.enable(force=True)
+        self._stand_ins = ExitStack()
+        if config.model.deepseek_v4:
+            self._stand_ins.enter_context(dsv4.stand_ins())
         _silence_advice()
         parallel_state.initialize_model_parallel(
             tensor_model_parallel_size=config.layout.tp,
@@ -76,11 +84,44 @@ class MegatronModel:
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[Batch]) -> float | None:
-        return mean_loss(self._run(batches, partial(_forward, 1), training=False), batches)
+        return mean_loss(self._run(batches, partial(self._forward, 1), training=False), batches)
 
     @torch.no_grad()
     def logits(self, tokens: Tensor) -> Tensor | None:
-        return next(iter(self._run([Batch(tokens, tokens)], _predict, training=False)), None)
+        return next(iter(self._run([Batch(tokens, tokens)], self._predict, training=False)), None)
+
+    def _forward(
+        self, divisor: Tensor | int, batches: Iterator[Batch], model: Any
+    ) -> tuple[Tensor, Any]:
+        tokens, labels = batch = next(batches)
+
+        def loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:
+            total = token_losses.float().masked_fill(labels == NO_LABEL, 0).sum()
+            return total / divisor, total.detach()
+
+        inputs = self._inputs(batch)
+        if (v4 := self.config.model.deepseek_v4) and inputs["compute_mtp_loss"]:
+            # Megatron divides the prediction's loss by the mask's sum, or by 1 if that is less.
+            # With so small a mask, every label has the same weight however a step is split.
+            inputs["loss_mask"] = (labels != NO_LABEL) / labels.numel()
+            scale = v4.prediction_loss_weight * labels.numel() / divisor
+            self.model.config.mtp_loss_scaling_factor = scale
+        return model(tokens, labels=labels.clamp(min=0), **inputs), loss
+
+    def _predict(self, batches: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
+        batch = next(batches)
+        output = model(batch.tokens, runtime_gather_output=True, **self._inputs(batch))
+        return output, lambda logits: (logits.new_zeros(()), logits)
+
+    def _inputs(self, batch: Batch) -> dict[str, Any]:
+        inputs = {"position_ids": None, "attention_mask": run_lengths(batch)}
+        if not self.config.model.deepseek_v4:
+            return inputs
+        positions = torch.arange(batch.tokens.shape[1], device=batch.tokens.device)
+        return inputs | {
+            "position_ids": positions.expand_as(batch.tokens),
+            "compute_mtp_loss": self.model.training,
+        }
 
     def _run(
         self, batches: Sequence[Batch], forward: Callable[..., Any], training: bool
@@ -100,7 +141,10 @@ class MegatronModel:
     def close(self) -> None:
         tileweave.close()
         destroy_moe_metrics_tracker()
+        DSAIndexerLossLoggingHelper.tracker.clear()
+        MTPLossLoggingHelper.tracker.clear()
         parallel_state.destroy_model_parallel()
+        self._stand_ins.close()
         cpu.disable()
 
 
@@ -119,12 +163,13 @@ class MegatronTrainer(MegatronModel):
         shape = (config.model.num_layers, config.model.num_experts)
         self.expert_load = torch.zeros(shape, dtype=torch.int64, device=device)
         for module in self.model.modules():
-            if isinstance(module, TopKRouter):
+            if isinstance(module, TopKRouter) and not module.is_mtp_layer:
                 module.register_forward_hook(self._count_routes)
 
     def _count_routes(self, router: TopKRouter, _: Any, result: tuple[Tensor, Tensor]) -> None:
         if torch.is_grad_enabled():  # Once for a recomputed layer too, and never in evaluation.
-            self.expert_load[router.layer_number - 1] += result[1].sum(0)
+            per_layer = router.config.num_layers // len(self.expert_load)  # 2 in a HybridModel.
+            self.expert_load[(router.layer_number - 1) // per_layer] += result[1].sum(0)
 
     def train_step(self, batches: Sequence[Batch], lr: float) -> StepResult:
         for group in self.optimizer.param_groups:
@@ -132,7 +177,7 @@ class MegatronTrainer(MegatronModel):
         self.expert_load = torch.zeros_like(self.expert_load)
         self.parallel_model.zero_grad_buffer()
         self.optimizer.zero_grad()
-        sums = self._run(batches, partial(_forward, labels_per_batch(batches)), training=True)
+        sums = self._run(batches, partial(self._forward, labels_per_batch(batches)), training=True)
         stepped, grad_norm, _ = self.optimizer.step()
         if not stepped:
             _share_loss_scale(self.optimizer)
@@ -190,21 +235,6 @@ def _share_loss_scale(optimizer: Any) -> None:
     lowest = min(states, key=lambda s: (s["scale"], s["hysteresis_tracker"], s["growth_tracker"]))
     for scaler in scalers:
         scaler.load_state_dict(copy.deepcopy(lowest))
-
-
-def _forward(divisor: Tensor | int, batches: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
-    tokens, labels = batch = next(batches)
-
-    def loss(token_losses: Tensor) -> tuple[Tensor, Tensor]:
-        total = token_losses.float().masked_fill(labels == NO_LABEL, 0).sum()
-        return total / divisor, total.detach()
-
-    return model(tokens, None, run_lengths(batch), labels=labels.clamp(min=0)), loss
-
-
-def _predict(batches: Iterator[Batch], model: Any) -> tuple[Tensor, Any]:
-    output = model(next(batches).tokens, None, None, runtime_gather_output=True)
-    return output, lambda logits: (logits.new_zeros(()), logits)
 
 
 def _silence_advice() -> None:
