@@ -8,19 +8,7 @@
 namespace tileweave {
 
 constexpr Index kRun = 32;
-using Eight [[gnu::vector_size(32), gnu::aligned(4)]] = float;
-
-C10_ALWAYS_INLINE Eight multiply_add(Eight left, Eight right, Eight sum) {
-#ifdef __FMA__
-  return _mm256_fmadd_ps(left, right, sum);
-#else
-  return left * right + sum;
-#endif
-}
-
-struct Run {
-  Eight parts[4];  // NOLINT: as a template's argument, the type would lose its attributes.
-};
+using Run = std::array<Vec, kRun / kLanes>;
 
 class Codes {
  public:
@@ -45,7 +33,24 @@ class Codes {
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
     if (!table_) {
       use([](const uint8_t* codes) __attribute__((always_inline)) { return e4m3(codes); });
-    } else if (!high_first_ && planes_[0] == Plane{} && planes_[1] == Plane{}) {
+      return;
+    }
+#endif
+#ifdef CPU_CAPABILITY_AVX512
+    // Each lane takes the 32 bits that hold its code, and the lookup reads their lowest four.
+    using Lanes [[gnu::vector_size(64)]] = uint32_t;
+    const Lanes lanes{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Lanes shifts = (lanes ^ uint32_t{high_first_}) % 8 * 4;
+    use([=, table = Vec::loadu(table_)](const uint8_t* codes) __attribute__((always_inline)) {
+      const __m512i words = _mm512_castsi128_si512(sixteen(codes));
+      const auto values = [&](uint32_t first) __attribute__((always_inline)) {
+        const auto own = Lanes(_mm512_permutexvar_epi32(__m512i(lanes / 8 + first), words));
+        return Vec(_mm512_permutexvar_ps(__m512i(own >> shifts), table));
+      };
+      return Run{values(0), values(2)};
+    });
+#elif defined(CPU_CAPABILITY_AVX2)
+    if (!high_first_ && planes_[0] == Plane{} && planes_[1] == Plane{}) {
       use([low = plane(2), high = plane(3)](const uint8_t* codes)
               __attribute__((always_inline)) { return short_values(codes, low, high); });
     } else {
@@ -54,9 +59,13 @@ class Codes {
     }
 #else
     use([*this](const uint8_t* codes) {
-      Run run{};
+      std::array<float, kRun> values{};
       for (Index at = 0; at < kRun; ++at) {
-        run.parts[at / 8][at % 8] = value(codes[bytes(at)], at);
+        values[at] = value(codes[bytes(at)], at);
+      }
+      Run run;
+      for (size_t part = 0; part < run.size(); ++part) {
+        run[part] = Vec::loadu(&values[part * kLanes]);
       }
       return run;
     });
@@ -68,11 +77,31 @@ class Codes {
   using Plane = std::array<char, 32>;
 
 #if defined(CPU_CAPABILITY_AVX2) || defined(CPU_CAPABILITY_AVX512)
-  C10_ALWAYS_INLINE __m256i plane(size_t at) const { return std::bit_cast<__m256i>(planes_[at]); }
-
   C10_ALWAYS_INLINE static __m128i sixteen(const uint8_t* codes) {
     return _mm_loadu_si128(reinterpret_cast<const __m128i*>(codes));
   }
+
+  // A code's fields, put into an FP16, give 1/256 of its value. Only a NaN's carry into the
+  // exponent's top bit, where the sign's extension is taken out again.
+  C10_ALWAYS_INLINE static Run e4m3(const uint8_t* codes) {
+    Run run;
+    for (size_t half = 0; half < 2; ++half) {
+      const __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(sixteen(codes + 16 * half)), 7);
+      const __m256i carried = _mm256_add_epi16(bits, _mm256_set1_epi16(0x80));
+      const __m256i halves = bits ^ (carried & _mm256_set1_epi16(0x4000));
+#ifdef CPU_CAPABILITY_AVX512
+      run[half] = _mm512_cvtph_ps(halves) * 256;
+#else
+      run[2 * half] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256;
+      run[2 * half + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256;
+#endif
+    }
+    return run;
+  }
+#endif
+
+#ifdef CPU_CAPABILITY_AVX2
+  C10_ALWAYS_INLINE __m256i plane(size_t at) const { return std::bit_cast<__m256i>(planes_[at]); }
 
   // Each of a value's bytes is looked up by a shuffle, and then they are put together.
   C10_ALWAYS_INLINE Run long_values(const uint8_t* codes) const {
@@ -88,9 +117,9 @@ class Codes {
     const __m256i high = _mm256_unpacklo_epi8(byte(2), byte(3));
     const __m256i next_low = _mm256_unpackhi_epi8(byte(0), byte(1));
     const __m256i next_high = _mm256_unpackhi_epi8(byte(2), byte(3));
-    return {{Eight(_mm256_unpacklo_epi16(low, high)), Eight(_mm256_unpackhi_epi16(low, high)),
-             Eight(_mm256_unpacklo_epi16(next_low, next_high)),
-             Eight(_mm256_unpackhi_epi16(next_low, next_high))}};
+    return {__m256(_mm256_unpacklo_epi16(low, high)), __m256(_mm256_unpackhi_epi16(low, high)),
+            __m256(_mm256_unpacklo_epi16(next_low, next_high)),
+            __m256(_mm256_unpackhi_epi16(next_low, next_high))};
   }
 
   // For a table of BF16 values, two of which share a word.
@@ -105,22 +134,8 @@ class Codes {
     const __m256i first = _mm256_unpacklo_epi8(lows, highs),
                   second = _mm256_unpackhi_epi8(lows, highs);
     const __m256i top = _mm256_set1_epi32(-65536);
-    return {{Eight(_mm256_slli_epi32(first, 16)), Eight(first & top),
-             Eight(_mm256_slli_epi32(second, 16)), Eight(second & top)}};
-  }
-
-  // A code's fields, put into an FP16, give 1/256 of its value. Only a NaN's carry into the
-  // exponent's top bit, where the sign's extension is taken out again.
-  C10_ALWAYS_INLINE static Run e4m3(const uint8_t* codes) {
-    Run run{};
-    for (size_t half = 0; half < 2; ++half) {
-      const __m256i bits = _mm256_slli_epi16(_mm256_cvtepi8_epi16(sixteen(codes + 16 * half)), 7);
-      const __m256i carried = _mm256_add_epi16(bits, _mm256_set1_epi16(0x80));
-      const __m256i halves = bits ^ (carried & _mm256_set1_epi16(0x4000));
-      run.parts[2 * half] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves)) * 256;
-      run.parts[2 * half + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1)) * 256;
-    }
-    return run;
+    return {__m256(_mm256_slli_epi32(first, 16)), __m256(first & top),
+            __m256(_mm256_slli_epi32(second, 16)), __m256(second & top)};
   }
 #endif
 

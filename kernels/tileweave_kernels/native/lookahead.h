@@ -5,6 +5,9 @@
 
 namespace tileweave {
 
+// Where a panel's rows are that long, cache lines are listed in pairs.
+constexpr Index kLineBytes = kManyRegisters ? 128 : 64;
+
 // Goes through a list of lines, `share` of them in each turn.
 struct Fetcher {
   static constexpr Index kMostHandedOver = 64;
@@ -12,7 +15,11 @@ struct Fetcher {
   const char* const* end;
   Index share;
 
-  C10_ALWAYS_INLINE static void fetch(const char* line) { __builtin_prefetch(line, 0, 2); }
+  C10_ALWAYS_INLINE static void fetch(const char* line) {
+    for (Index byte = 0; byte < kLineBytes; byte += 64) {
+      __builtin_prefetch(line + byte, 0, 2);
+    }
+  }
 
   C10_ALWAYS_INLINE void operator()() { fetch_up_to(share); }
 
@@ -67,7 +74,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr Index kLineBytes = 64, kMostLines = 2048;
+  static constexpr Index kMostLines = Index{128} * 1024 / kLineBytes;
   Index count_ = 0;
   std::array<const char*, kMostLines + Fetcher::kMostHandedOver> lines_{};
 };

@@ -13,6 +13,11 @@ struct Span {
   Index first, count;
 };
 
+// Run number `index` of `size` out of `total`. The last may be short, and those after it empty.
+inline Span part(Index index, Index size, Index total) {
+  return {index * size, std::clamp<Index>(total - index * size, 0, size)};
+}
+
 struct Matrix {
   char* data = nullptr;
   c10::ScalarType dtype = c10::kFloat;
@@ -91,17 +96,24 @@ struct Matrix {
     });
   }
 
-  void store(Index row, const float* __restrict values, Index count) const {
-    with_row(row, [=, step = column_stride](auto* target) {
-      Index done = 0;
-      for (; step == 1 && done + 2 * kLanes <= count; done += 2 * kLanes) {
-        store_vectors(load_vector(values + done), load_vector(values + done + kLanes),
-                      target + done);
-      }
-      for (; done < count; ++done) {
-        target[done * step] = values[done];
+  C10_ALWAYS_INLINE void store_rows(Span rows, Index count, const float* __restrict values,
+                                    Index stride) const {
+    with_row(rows.first, [=, *this](auto* target) __attribute__((always_inline)) mutable {
+      for (Index row = 0; row < rows.count; ++row, target += row_stride, values += stride) {
+        Index done = 0;
+        for (; column_stride == 1 && done + 2 * kLanes <= count; done += 2 * kLanes) {
+          store_vectors(load_vector(values + done), load_vector(values + done + kLanes),
+                        target + done);
+        }
+        for (; done < count; ++done) {
+          target[done * column_stride] = values[done];
+        }
       }
     });
+  }
+
+  void store(Index row, const float* values, Index count) const {
+    store_rows({row, 1}, count, values, 0);
   }
 
   // Also leaves in `values` what the matrix now holds.

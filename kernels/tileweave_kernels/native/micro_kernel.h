@@ -42,8 +42,6 @@ inline void by_torch(const MicroTile& tile, bool pairs) {
 // Its arithmetic is no faster than torch's. But it can prefetch as it goes, which hides the
 // operands' way from memory.
 constexpr Index kRowsAtOnce = 2 * kRowStep;
-// AVX-512 has twice the registers. AVX2 has room for one prefetch in its inner loop, and no more.
-constexpr bool kManyRegisters = kLanes > 8;
 
 template <bool kPairs>
 C10_ALWAYS_INLINE Vec add_products(Vec left, Vec right, Vec sum) {
@@ -59,6 +57,7 @@ template <size_t kRows, size_t kVectors, bool kPairs>
 C10_NOINLINE void in_registers(const MicroTile& tile, Fetcher& fetcher) {
   const c10::ForcedUnroll<kRows * kVectors> each_sum;
   const Index num_steps = kPanel / (kVectors * kLanes) * tile.num_words / kWordsAtOnce;
+  // AVX2 has room for one prefetch in its inner loop, and no more.
   const char* const* lines = kManyRegisters ? nullptr : fetcher.hand_over(num_steps);
   const float* end = tile.left + tile.num_words;
   for (Index column = 0; column < kPanel; column += kVectors * kLanes) {

@@ -12,6 +12,9 @@
 
 namespace tileweave {
 
+// How far ahead of its use a row is asked for.
+constexpr Index kRowsAhead = 8;
+
 // `left` times each of `rights`, which lie side by side in the result.
 struct Term {
   Factor left;
@@ -33,23 +36,28 @@ class Multiplier {
   static Index offset(Index num_columns) { return round_up(num_columns, kPanel); }
 
   // Hands each row of the terms' sum to `finish`, while it is in the cache. `touched`, if there is
-  // one, has the sum's shape, and `finish` reads or writes it.
+  // one, has the sum's shape, and `finish` reads or writes it. Without a `finish` the sum is stored
+  // there, piece by piece, which hides the stores behind the arithmetic.
   void multiply(c10::ArrayRef<Term> terms, Index num_rows, Index num_columns, bool allow_pairs,
-                const Matrix& touched, Finish finish) {
+                const Matrix& touched, Finish finish = {}) {
     const Index height = round_up(ceil_div(num_rows, ceil_div(num_rows, kMostRows)), kRowsAtOnce);
     for (Index top = 0; top < num_rows; top += height) {
       const Index rows = std::min(height, num_rows - top);
       for (const Term& term : terms) {
         const bool add = &term != terms.data();
-        if (num_rows <= kFewRows && has_dense_lines(term)) {
-          by_dots(term, rows, num_columns, add);
-        } else {
-          const Matrix last = touched && &term == &terms.back() ? touched.from(top) : Matrix{};
+        const Matrix last = touched && &term == &terms.back() ? touched.from(top) : Matrix{};
+        const Matrix out = finish ? Matrix{} : last;
+        if (num_rows > kFewRows || !has_dense_lines(term)) {
           by_blocks({term.left.from(top, 0), term.rights, term.depth}, rows, num_columns,
-                    allow_pairs && has_pairs(term), add, last);
+                    allow_pairs && has_pairs(term), add, finish ? last : Matrix{}, out);
+          continue;
+        }
+        by_dots(term, rows, num_columns, add);
+        if (out) {
+          out.store_rows({0, rows}, num_columns, sums_.data(), kSumsStride);
         }
       }
-      for (Index row = 0; row < rows; ++row) {
+      for (Index row = 0; finish && row < rows; ++row) {
         if (touched && row + kRowsAhead < rows) {
           touched.prefetch(top + row + kRowsAhead, num_columns);
         }
@@ -77,7 +85,7 @@ class Multiplier {
   }
 
   void by_blocks(const Term& term, Index rows, Index num_columns, bool pairs, bool add,
-                 const Matrix& touched) {
+                 const Matrix& touched, const Matrix& out) {
     const Index step = pairs ? 2 * kWords : kWords;
     const bool tiles = pairs && blas::could_pack(c10::kBFloat16);
     const Index word_step = tiles ? 16 : kWordsAtOnce;
@@ -107,6 +115,9 @@ class Multiplier {
         } else if (next_depth > 0) {
           ahead_.add(piece_of(0, first + depth), columns_of(0), next_depth);
         }
+        if (out && next_depth == 0 && panel + 1 < num_panels) {
+          ahead_.add({out.from(0, (panel + 1) * kPanel)}, rows, columns_of(panel + 1));
+        }
         if (next_depth > 0) {
           ahead_.add(term.left.from(0, first + depth), rows, next_depth, panel, num_panels);
         } else if (touched) {
@@ -114,16 +125,25 @@ class Multiplier {
         }
         by_panel({rows, packing.num_words, left_.data(), panel_.data(), &sums_[panel * kPanel],
                   add || first > 0},
-                 pairs, tiles);
+                 pairs, tiles, out && next_depth == 0 ? out.from(0, panel * kPanel) : Matrix{},
+                 columns_of(panel));
       }
     }
     blas::brgemm_release(pairs);
   }
 
-  void by_panel(const MicroTile& whole, bool pairs, [[maybe_unused]] bool tiles) {
+  void by_panel(const MicroTile& whole, bool pairs, [[maybe_unused]] bool tiles, const Matrix& out,
+                Index num_columns) {
+    const auto store = [&](Index row, Index most) {
+      if (out) {
+        out.store_rows({row, std::min(most, whole.rows - row)}, num_columns,
+                       whole.sums + row * kSumsStride, kSumsStride);
+      }
+    };
 #ifdef __AMX_BF16__
     if (tiles) {
       amx::multiply(whole, ahead_.spread(amx::num_turns(whole)));
+      store(0, whole.rows);
       return;
     }
 #endif
@@ -133,6 +153,7 @@ class Multiplier {
           {std::min(kRowsAtOnce, round_up(whole.rows - row, kRowStep)), whole.num_words,
            whole.left + row * kLeftStride, whole.panel, whole.sums + row * kSumsStride, whole.add},
           pairs, fetch);
+      store(row, kRowsAtOnce);
     }
   }
 

@@ -31,7 +31,7 @@ inline Factor summing_rows(const Matrix& matrix) { return Factor{matrix, true}.a
 
 inline Factor summing_columns(const Matrix& matrix) { return Factor{matrix, false}.as_stored(); }
 
-constexpr Index kLongestLine = 256, kRowsAhead = 8;
+constexpr Index kLongestLine = 256;
 
 struct Packing {
   bool pairs;
@@ -104,62 +104,77 @@ struct Packing {
            depth == num_words * per_word && num_words % kLanes == 0 && num_outer % kLanes == 0;
   }
 
+  // Lines with nothing to pad take the shortest way.
   void read_lines(const Factor& factor, Span lines, Index length, float* words,
                   Index stride) const {
+    const Index per_word = pairs ? 2 : 1;
     Index done = 0;
-    if (!pairs && factor.matrix.column_stride == 1 && length % Matrix::kLoadedAtOnce == 0) {
-      const Index whole = factor.sums_rows  ? depth - lines.first
-                          : depth == length ? lines.count
-                                            : 0;
+    if (factor.matrix.column_stride == 1 && length % Matrix::kLoadedAtOnce == 0) {
+      const Index whole = factor.sums_rows             ? depth / per_word - lines.first
+                          : depth == length * per_word ? lines.count
+                                                       : 0;
       done = std::clamp<Index>(whole, 0, lines.count);
     }
-    if (done > 0) {
+    if (done > 0 && !pairs) {
       factor.matrix.load_rows({lines.first, done}, length, words, stride);
+    } else if (done > 0) {
+      read_pairs(factor, {lines.first, done}, length, words, stride);
     }
     for (; done < lines.count; ++done) {
       read_line(factor, lines.first + done, length, words + done * stride);
     }
   }
 
+  C10_NOINLINE static void read_pairs(const Factor& factor, Span lines, Index length, float* words,
+                                      Index stride) {
+    const Matrix matrix = factor.matrix;
+    const bool sums_rows = factor.sums_rows;
+    for (Index line = lines.first; line < lines.first + lines.count; ++line, words += stride) {
+      const auto* low = matrix.at<uint16_t>(sums_rows ? 2 * line : line);
+      if (sums_rows) {
+        interleave(low, matrix.at<uint16_t>(2 * line + 1), length, words);
+      }
+      for (Index at = 0; !sums_rows && at < length; at += Matrix::kLoadedAtOnce) {
+        std::memcpy(words + at, low + 2 * at, sizeof(float) * Matrix::kLoadedAtOnce);
+      }
+    }
+  }
+
+  C10_ALWAYS_INLINE static void interleave(const uint16_t* low, const uint16_t* high, Index count,
+                                           float* words) {
+    Index at = 0;
+#ifdef CPU_CAPABILITY_AVX512
+    const __m512i order = _mm512_setr_epi64(0, 4, 1, 5, 2, 6, 3, 7);
+    for (; at + 2 * kLanes <= count; at += 2 * kLanes) {
+      const __m512i lows = _mm512_permutexvar_epi64(order, _mm512_loadu_si512(low + at));
+      const __m512i highs = _mm512_permutexvar_epi64(order, _mm512_loadu_si512(high + at));
+      _mm512_storeu_si512(words + at, _mm512_unpacklo_epi16(lows, highs));
+      _mm512_storeu_si512(words + at + kLanes, _mm512_unpackhi_epi16(lows, highs));
+    }
+#endif
+    for (; at < count; ++at) {
+      words[at] = std::bit_cast<float>(low[at] | uint32_t{high[at]} << 16U);
+    }
+  }
+
   // The words of one row of the matrix, or of two if pairs run down its columns.
   C10_ALWAYS_INLINE void read_line(const Factor& factor, Index line, Index length,
                                    float* words) const {
+    static constexpr std::array<uint16_t, 2 * kLongestLine> kZeros{};
     const Matrix& matrix = factor.matrix;
-    const Index first_row = factor.sums_rows && pairs ? 2 * line : line;
-    if (factor.sums_rows && first_row >= depth) {
+    const Index row = factor.sums_rows && pairs ? 2 * line : line;
+    if (factor.sums_rows && row >= depth) {
       std::fill_n(words, length, 0.0F);
     } else if (!pairs) {
       const Index count = factor.sums_rows ? length : depth;
       matrix.load(line, words, count);
       std::fill(words + count, words + length, 0.0F);
     } else if (factor.sums_rows) {
-      interleave(matrix, first_row, length, words);
+      const uint16_t* high = row + 1 < depth ? matrix.at<uint16_t>(row + 1) : kZeros.data();
+      interleave(matrix.at<uint16_t>(row), high, length, words);
     } else {
       std::fill(words + depth / 2, words + length, 0.0F);
       std::memcpy(words, matrix.at(line), 2 * depth);
-    }
-  }
-
-  C10_ALWAYS_INLINE void interleave(const Matrix& matrix, Index row, Index count,
-                                    float* words) const {
-    using Halves [[gnu::vector_size(2 * kLanes), gnu::aligned(2)]] = uint16_t;
-    using Words [[gnu::vector_size(4 * kLanes), gnu::aligned(4)]] = uint32_t;
-    const bool has_second = row + 1 < depth;
-    const uint16_t* low = matrix.at<uint16_t>(row);
-    const uint16_t* high = matrix.at<uint16_t>(has_second ? row + 1 : row);
-    for (Index next = row + kRowsAhead; next < std::min(row + kRowsAhead + 2, depth); ++next) {
-      matrix.prefetch(next, count);
-    }
-    const uint32_t mask = has_second ? 0xFFFFFFFFU : 0xFFFFU;
-    Index at = 0;
-    for (; has_second && at + kLanes <= count; at += kLanes) {
-      const auto widened = [&](const uint16_t* values) {
-        return __builtin_convertvector(*reinterpret_cast<const Halves*>(values + at), Words);
-      };
-      *reinterpret_cast<Words*>(words + at) = widened(low) | widened(high) << 16U;
-    }
-    for (; at < count; ++at) {
-      words[at] = std::bit_cast<float>((low[at] | uint32_t{high[at]} << 16U) & mask);
     }
   }
 };

@@ -131,20 +131,21 @@ struct Quantised {
                                         const char* scales, const std::vector<Index>& scale_offsets,
                                         const float* values) {
     const auto decode = given;
-    Eight sums{};
+    Vec sums(0), others(0);
 #pragma GCC unroll 2
     for (const Index offset : scale_offsets) {
       __builtin_prefetch(bytes + kBytesAhead);
-      const auto [parts] = decode(bytes);
-      const auto* others = reinterpret_cast<const Eight*>(values);
-      const Eight even = multiply_add(parts[2], others[2], parts[0] * others[0]);
-      const Eight odd = multiply_add(parts[3], others[3], parts[1] * others[1]);
-      const float scale = *reinterpret_cast<const Scale*>(scales + offset);
-      sums = multiply_add(even + odd, scale - Eight{}, sums);
+      const Run run = decode(bytes);
+      Vec sum = run[0] * load_vector(values);
+      c10::ForcedUnroll<kRun / kLanes - 1>()([&](auto at) __attribute__((always_inline)) {
+        sum = at::vec::fmadd(run[at + 1], load_vector(values + (at + 1) * kLanes), sum);
+      });
+      const Vec scale(static_cast<float>(*reinterpret_cast<const Scale*>(scales + offset)));
+      sums = at::vec::fmadd(sum, scale, std::exchange(others, sums));
       bytes += run_bytes;
       values += kRun;
     }
-    return sums[0] + sums[4] + (sums[2] + sums[6]) + (sums[1] + sums[5] + (sums[3] + sums[7]));
+    return sum_of(sums + others);
   }
 
   // The rest are decoded one by one.
@@ -167,20 +168,20 @@ struct Quantised {
 
   template <class T>
   C10_ALWAYS_INLINE static void store_run(Run run, float scale, c10::ScalarType dtype, T* target) {
-    using Bits [[gnu::vector_size(32)]] = uint32_t;
-    using Halves [[gnu::vector_size(16), gnu::aligned(2)]] = uint16_t;
-    // Rounding could carry another NaN's bits into the sign.
-    scale = std::isnan(scale) ? std::numeric_limits<float>::quiet_NaN() : scale;
-    c10::ForcedUnroll<4>()([&](auto part) __attribute__((always_inline)) {
-      auto bits = Bits(run.parts[part] * scale);
-      if (dtype == c10::kBFloat16) {
-        bits = (bits + 0x7FFFU + (bits >> 16U & 1U)) & 0xFFFF0000U;
+    using Bits [[gnu::vector_size(sizeof(Vec))]] = uint32_t;
+    const auto as_float = [&](Vec values) __attribute__((always_inline)) {
+      if (std::is_same_v<T, float> && dtype == c10::kBFloat16) {
+        const auto bits = std::bit_cast<Bits>(values);
+        return std::bit_cast<Vec>((bits + 0x7FFFU + (bits >> 16U & 1U)) & 0xFFFF0000U);
       }
-      if constexpr (std::is_same_v<T, float>) {
-        reinterpret_cast<Eight*>(target)[part] = Eight(bits);
-      } else {
-        reinterpret_cast<Halves*>(target)[part] = __builtin_convertvector(bits >> 16U, Halves);
-      }
+      return values;
+    };
+    if (std::is_same_v<T, float> && std::isnan(scale)) {
+      scale = std::numeric_limits<float>::quiet_NaN();  // Rounding could carry another's bits over.
+    }
+    c10::ForcedUnroll<kRun / kLanes / 2>()([&](auto at) __attribute__((always_inline)) {
+      store_vectors(as_float(run[2 * at] * Vec(scale)), as_float(run[2 * at + 1] * Vec(scale)),
+                    target + 2 * at * kLanes);
     });
     if constexpr (std::is_same_v<T, float>) {
       std::array<c10::Half, kRun> halves;  // NOLINT: it is written before it is read.

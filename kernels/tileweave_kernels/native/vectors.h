@@ -14,6 +14,7 @@ namespace tileweave {
 using Index = int64_t;
 using Vec = at::vec::Vectorized<float>;
 constexpr Index kLanes = Vec::size();
+constexpr bool kManyRegisters = kLanes > 8;  // AVX-512 has twice as many.
 
 constexpr Index ceil_div(Index dividend, Index divisor) {
   return (dividend + divisor - 1) / divisor;
@@ -23,12 +24,13 @@ constexpr Index round_up(Index count, Index multiple) {
   return ceil_div(count, multiple) * multiple;
 }
 
-// Calls `step(first, lanes)` for each vector of `count` values. A short load fills up with zeros.
-template <class Step>
+// Calls `step(first, lanes)` for each `kVectors` vectors of `count` values. A short load fills up
+// with zeros.
+template <Index kVectors = 1, class Step>
 C10_ALWAYS_INLINE void each_vector(Index count, Step step) {
   Index first = 0;
-  for (; first + kLanes <= count; first += kLanes) {
-    step(first, kLanes);
+  for (; first + kVectors * kLanes <= count; first += kVectors * kLanes) {
+    step(first, kVectors * kLanes);
   }
   if (first < count) {
     step(first, count - first);
@@ -71,6 +73,14 @@ C10_ALWAYS_INLINE void store_vectors(Vec low, Vec high, T* target) {
   }
 }
 
+// Only the first `lanes` of them.
+template <class T>
+C10_ALWAYS_INLINE void store_vectors(Vec low, Vec high, T* target, Index lanes) {
+  std::array<T, 2 * kLanes> padded;  // NOLINT: it is written before it is read.
+  store_vectors(low, high, lanes < 2 * kLanes ? padded.data() : target);
+  std::copy_n(padded.begin(), lanes % (2 * kLanes), target);
+}
+
 // total += factor * values
 template <class T>
 void add_scaled(float* total, float factor, const T* values, Index count) {
@@ -107,7 +117,8 @@ C10_ALWAYS_INLINE std::array<std::array<float, kColumns>, kRows> dots(
 }
 
 // Four sums run side by side, which is faster and more exact than one.
-inline float dot(const float* left, const float* right, Index count) {
+template <class T>
+float dot(const T* left, const T* right, Index count) {
   std::array<Vec, 4> sums{Vec(0), Vec(0), Vec(0), Vec(0)};
   each_vector(count, [&](Index at, Index lanes) {
     const Vec sum =

@@ -8,23 +8,24 @@
 
 namespace tileweave::mhc {
 
-inline void post_mix(const Buffers& b, const Tile& tile, Index token, float* streams) {
-  if (!b.previous_output) {
-    b.residual.load(token, streams, b.flat);
-    return;
-  }
-  load_previous(b, tile, token);
-  float* weights = tile.coefficients + b.n * (b.n + 1);
-  transpose(tile.coefficients, b.n + 1, b.n, weights);
-  mix(weights, {tile.previous, b.n + 1, b.hidden}, b.hidden, streams, b.n, b.hidden);
-  b.streams.store_rounded(token, streams, b.flat);
+template <class T>
+void post_mix(const Buffers& b, const Tile& tile, Index token) {
+  const auto previous = b.rows_of<T>(b.residual, b.previous_output, token);
+  const auto streams = b.rows_of<T>(b.streams, {}, token);
+  mix<4>(post_weights(b, tile, token), previous, streams, b.hidden, [=](Index column) {
+    previous.prefetch_next(column);
+    streams.prefetch_next(column);
+  });
 }
 
-// v, the weighted sum of a token's streams. It leaves the weights in `tile.coefficients`.
-inline void input_mix(const Buffers& b, const Tile& tile, Index token, const float* streams,
-                      float* v) {
+// Leaves v, the weighted sum of a token's streams, in the tile. The next token's row of `beside`
+// is needed soon too.
+template <class T>
+void input_mix(const Buffers& b, const Tile& tile, Index token, const Matrix& beside) {
   b.pre.load(token, tile.coefficients, b.n);
-  mix(tile.coefficients, {streams, b.n, b.hidden}, b.hidden, v, 1, b.hidden);
+  const auto soon = b.rows_of<T>(b.streams, beside, token);
+  mix<1>(dense(tile.coefficients, 1), b.rows_of<T>(b.streams, {}, token), Rows<float>{tile.v, 1, 0},
+         b.hidden, [=](Index column) { soon.prefetch_next(column); });
 }
 
 inline void rms_norm(const Buffers& b, Index token, float* v) {
@@ -37,30 +38,35 @@ inline void rms_norm(const Buffers& b, Index token, float* v) {
   b.block_input.store(token, v, b.hidden);
 }
 
-inline void boundary(const Buffers& b, const Task& task) {
+// `T` is the streams' dtype.
+template <class T>
+void boundary(const Buffers& b, const Task& task) {
   Tile tile = Tile::of_this_thread(b);
   Mapping mapping(b);
   tile.for_task(b, task.row, [&] {
-    for (Index line = 0; line < tile.count; ++line) {
-      float* streams = tile.streams + line * tile.stride;
-      post_mix(b, tile, tile.first + line, streams);
+    const Index end = tile.first + tile.count;
+    for (Index token = tile.first; token < end; ++token) {
+      if (b.previous_output) {
+        post_mix<T>(b, tile, token);
+      }
       if (b.phi) {
-        b.square_sum(tile.first + line) = dot(streams, streams, b.flat);
-        b.norm_scale(tile.first + line) = 0;
+        std::fill_n(b.projected(token), b.statistics.row_stride, 0.0F);
+        b.square_sum(token) = dot(b.streams.at<T>(token), b.streams.at<T>(token), b.flat);
       }
     }
     if (b.phi) {
-      cross({tile.streams, tile.count, tile.stride}, {b.phi, b.num_logits, b.flat}, b.flat,
-            b.projected(tile.first), b.statistics.row_stride);
-      for (Index line = 0; line < tile.count; line += kLanes) {
-        mapping.forward(tile.first + line, std::min(kLanes, tile.count - line));
+      cross<kManyRegisters ? 6 : 3, 4>({b.phi.at<float>(0), b.num_logits, b.flat},
+                                       Rows<T>{b.streams.at<T>(tile.first), tile.count, b.flat},
+                                       b.flat, b.projected(tile.first), b.statistics.row_stride);
+      for (Index token = tile.first; token < end; token += kLanes) {
+        mapping.forward(token, std::min(kLanes, end - token));
       }
     }
-    for (Index line = 0; b.block_input && line < tile.count; ++line) {
-      input_mix(b, tile, tile.first + line, tile.streams + line * tile.stride, tile.mixed);
-      b.block_input.store_rounded(tile.first + line, tile.mixed, b.hidden);
+    for (Index token = tile.first; b.block_input && token < end; ++token) {
+      input_mix<T>(b, tile, token, b.block_input);
+      b.block_input.store_rounded(token, tile.v, b.hidden);
       if (!b.norm_weight.empty()) {
-        rms_norm(b, tile.first + line, tile.mixed);
+        rms_norm(b, token, tile.v);
       }
     }
   });

@@ -6,9 +6,16 @@
 namespace tileweave::mhc {
 
 inline bool run(const Arguments& arguments) {
-  return Workers(arguments).run<Buffers>(
-      arguments, Buffers{arguments},
-      {{"boundary", boundary}, {"boundary_grad", boundary_grad}, {"parameter_sum", parameter_sum}});
+  const Buffers b{arguments};
+  bool finished = false;
+  b.residual.with_row(0, [&]<class T>(T* /*typed*/) {
+    finished = Workers(arguments).run<Buffers>(arguments, b,
+                                               {{"boundary", boundary<T>},
+                                                {"boundary_grad", boundary_grad<T>},
+                                                {"phi_grad", phi_grad},
+                                                {"parameter_sum", parameter_sum}});
+  });
+  return finished;
 }
 
 }  // namespace tileweave::mhc

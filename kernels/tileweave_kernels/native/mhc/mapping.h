@@ -54,7 +54,7 @@ class Mapping {
     }
     (along * slope_).store(tile.gains + line, count);
     for (Index lane = 0; lane < count; ++lane) {
-      take(grads_, lane, tile.grad_logits + (line + lane) * b_.num_logits);
+      take(grads_, lane, b_.grad_projected.at<float>(tile.first + line + lane));
     }
   }
 

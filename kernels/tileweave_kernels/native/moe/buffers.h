@@ -9,11 +9,6 @@
 
 namespace tileweave::moe {
 
-// Run number `index` of `size` out of `total`. The last may be short, and those after it empty.
-inline Span part(Index index, Index size, Index total) {
-  return {index * size, std::clamp<Index>(total - index * size, 0, size)};
-}
-
 // One of an expert's two matmuls, with what is added to it.
 struct Linear {
   Matrix inputs, dout, bias_inputs, low, dlow;

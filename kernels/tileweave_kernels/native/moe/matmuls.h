@@ -10,7 +10,7 @@ namespace tileweave::moe {
 using Line = std::array<float, Multiplier::kMostColumns>;
 
 inline void multiply(const Buffers& b, c10::ArrayRef<Term> terms, Index num_rows, Index num_columns,
-                     const Matrix& touched, Multiplier::Finish finish) {
+                     const Matrix& touched, Multiplier::Finish finish = {}) {
   if (num_rows > 0) {
     Multiplier::of_this_thread().multiply(terms, num_rows, num_columns, b.pairs, touched, finish);
   }
@@ -67,6 +67,11 @@ class Sum {
 
   void store(const Matrix& out, float scale = 1) const {
     const Matrix tile = out.from(0, columns_.first);
+    if (scale == 1 && num_biases_ == 0) {
+      multiply(b_, {terms_.data(), num_terms_}, rows_.count, columns_.count,
+               tile.from(rows_.first));
+      return;
+    }
     run(tile, [&](Index row, float* values) {
       for (Index at = 0; scale != 1 && at < columns_.count; ++at) {
         values[at] *= scale;
@@ -103,7 +108,7 @@ inline void up_proj(const Buffers& b, const Task& task) {
       .outputs(b.x_rows, b.up.weight)
       .outputs(b.up.low, b.up.lora_b)
       .bias(b.up.bias)
-      .run(a, [&](Index row, float* gate) {
+      .run(a, [&](Index row, float* gate) __attribute__((flatten)) {
         float* up = gate + (b.activation.gated ? Multiplier::offset(columns.count) : 0);
         if (b.activation.interleaved) {
           up = parted.data();
@@ -113,6 +118,9 @@ inline void up_proj(const Buffers& b, const Task& task) {
             even.store(gate + at);
             odd.store(up + at);
           }
+        }
+        for (Index half = 0; b.z && half <= b.activation.gated; ++half) {
+          b.z.from(0, half * b.width + columns.first).prefetch(row + kRowsAhead, columns.count);
         }
         // With no z to keep, they are rounded where a is going to lie.
         (b.z ? b.z.from(0, columns.first) : a).store_rounded(row, gate, columns.count);
@@ -165,8 +173,11 @@ inline void act_grad(const Buffers& b, const Task& task) {
   Sum(b, task, columns)
       .input_grads(b.dy_rows, b.down.weight)
       .input_grads(b.down.dlow, b.down.lora_a)
-      .run(b.z.from(0, columns.first), [&](Index row, float* values) {
+      .run(b.z.from(0, columns.first), [&](Index row, float* values) __attribute__((flatten)) {
         const Vec weight(*b.row_weights.at<float>(row));
+        for (const Matrix& soon : {b.z.from(0, b.width), b.dz, b.dz.from(0, b.width), b.a}) {
+          soon.from(0, columns.first).prefetch(row + kRowsAhead, columns.count);
+        }
         b.z.from(0, columns.first).load(row, gate.data(), columns.count);
         if (b.activation.gated) {
           b.z.from(0, b.width + columns.first).load(row, up.data(), columns.count);
@@ -242,14 +253,13 @@ inline void parameter_grad(const Buffers& b, const Task& task, const Parameter& 
     grad.store(row, before.data(), columns.count);
   }
   const Factor right = summing_rows(inputs);
+  const auto accumulate = [&](Index row, float* values) {
+    grad.load(row, before.data(), columns.count);
+    add_scaled(values, 1, before.data(), columns.count);
+    grad.store(row, values, columns.count);
+  };
   multiply(b, Term{summing_rows(dout), right, rows.count}, rows.count ? outputs.count : 0,
-           columns.count, grad, [&](Index row, float* values) {
-             if (b.accumulate) {
-               grad.load(row, before.data(), columns.count);
-               add_scaled(values, 1, before.data(), columns.count);
-             }
-             grad.store(row, values, columns.count);
-           });
+           columns.count, grad, b.accumulate ? accumulate : Multiplier::Finish{});
 }
 
 template <Linear Buffers::* kLinear>

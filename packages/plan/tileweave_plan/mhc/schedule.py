@@ -18,8 +18,8 @@ _CPU_TILE_VALUES = 1 << 18
 
 _CPU_MAPPING_ROWS = 8192
 _SM90_MULTIPROCESSORS = 132
-_MOST_NATIVE_SUMS = 64
-_NOT_BY_TOKEN = ("pack_phi", "parameter_sum")
+_MOST_NATIVE_TASKS = 256
+_NOT_BY_TOKEN = ("pack_phi", "phi_grad", "parameter_sum")
 
 
 def _cpu_groups(spec: MhcSpec) -> list[Group]:
@@ -72,18 +72,19 @@ def _sm90_groups(spec: MhcSpec) -> list[Group]:
 
 
 def _native_groups(spec: MhcSpec) -> list[Group]:
-    """One op takes a task's tokens through a whole pass, a cached tile at a time."""
+    """One op takes a task's tokens through a whole pass, a cached tile at a time. Only phi's
+    gradient is left for later, since each range of tokens leaves a partial sum as large as phi."""
     hidden, rows = spec.hidden_size, spec.token_tile or 32
     forward, backward = (
         tuple(step for step in mhc_graph(spec, direction) if step not in _NOT_BY_TOKEN)
         for direction in ("forward", "backward")
     )
-    # Each task leaves a partial sum as large as phi, so there are only so many.
-    grad_rows = max(2 * rows, ceil_div(spec.num_tokens, _MOST_NATIVE_SUMS))
+    grad_rows = max(rows, ceil_div(spec.num_tokens, _MOST_NATIVE_TASKS))
     return [
         Group("boundary", forward, rows, hidden),
         Group("boundary_grad", backward, grad_rows, hidden),
-        Group("parameter_sum", ("parameter_sum",), None, 256),
+        Group("phi_grad", ("phi_grad",), 16 * max(grad_rows, 32), 64),
+        Group("parameter_sum", ("parameter_sum",), None, 64),
     ]
 
 
