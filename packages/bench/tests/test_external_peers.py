@@ -22,6 +22,8 @@ from multiprocessing.connection import Connection
 def build(x, ids, weights, gate_up, down, dy):
     if FAULT == "unfit":
         raise NotImplementedError("it needs another processor")
+    if FAULT == "old library":
+        raise ImportError("version `CXXABI_1.3.15' not found")
     leaves = [t.clone().requires_grad_() for t in (x, weights, *gate_up.chunk(2, 1), down)]
     calls = []
     def forward():
@@ -58,6 +60,7 @@ def run(folder, peer, dtype="float32"):
         ("forward only", {"forward_ms"}, ""),
         ("wrong", set(), "wrong: relative error 0.01"),
         ("unfit", set(), "not run: it needs another processor"),
+        ("old library", set(), "not run: version `CXXABI_1.3.15' not found"),
         ("crash", set(), "failed: RuntimeError: its process ended with status -6"),
     ],
 )

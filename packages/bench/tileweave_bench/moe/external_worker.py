@@ -131,7 +131,7 @@ def serve(build: Callable[..., Passes], file: str, parent: Connection) -> None:
     (wants_grads,) = parent.recv()
     try:
         passes = build(*torch.load(file, weights_only=True))
-    except NotImplementedError as reason:
+    except (NotImplementedError, ImportError) as reason:
         return parent.send(str(reason))
     run = passes["step" if wants_grads and "step" in passes else "forward"]
     run()  # What is checked is a later call, as what is timed is.
