@@ -98,15 +98,15 @@ struct Matrix {
 
   C10_ALWAYS_INLINE void store_rows(Span rows, Index count, const float* __restrict values,
                                     Index stride) const {
-    with_row(rows.first, [=, *this](auto* target) __attribute__((always_inline)) mutable {
-      for (Index row = 0; row < rows.count; ++row, target += row_stride, values += stride) {
+    with_row(rows.first, [=, *this](auto* target) __attribute__((always_inline)) {
+      const float* line = values;
+      for (Index row = 0; row < rows.count; ++row, target += row_stride, line += stride) {
         Index done = 0;
         for (; column_stride == 1 && done + 2 * kLanes <= count; done += 2 * kLanes) {
-          store_vectors(load_vector(values + done), load_vector(values + done + kLanes),
-                        target + done);
+          store_vectors(load_vector(line + done), load_vector(line + done + kLanes), target + done);
         }
         for (; done < count; ++done) {
-          target[done * column_stride] = values[done];
+          target[done * column_stride] = line[done];
         }
       }
     });

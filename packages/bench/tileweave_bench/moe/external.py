@@ -80,6 +80,8 @@ def start(
             python = environment() / "bin/python"
             command = [*map(str, (python, "-I", WORKER, job or peer, file, theirs.fileno()))]
             settings = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+            # A Python from conda-forge has a newer C++ library beside it than the system may have.
+            settings.setdefault("LD_LIBRARY_PATH", str(python.resolve().parents[1] / "lib"))
             process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=2, env=settings)
 
         def ask(*request: object) -> Any:
