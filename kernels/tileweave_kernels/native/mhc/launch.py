@@ -22,7 +22,12 @@ class NativeMhc(MhcKernels):
         by_phi = ops.get("phi_grad", first)
         n, hidden, logits = spec.num_streams, spec.hidden_size, spec.num_logits
         widths = dict.fromkeys(("residual", "streams", "phi"), n * hidden)
-        widths |= {"output": hidden, "input": hidden, "residual_mix": n * n, "statistics": logits + 2}
+        widths |= {
+            "output": hidden,
+            "input": hidden,
+            "residual_mix": n * n,
+            "statistics": logits + 2,
+        }
         operands = [
             rows(name, dtype, next((w for end, w in widths.items() if name.endswith(end)), n))
             for name, dtype in dtypes.items()
