@@ -32,6 +32,7 @@ _BENCH = {
     "bench step": ("step:main", "time whole training steps beside the stock layers"),
     "bench peers": ("moe.external:main", "install kt-kernel and zentorch"),
     "bench model": ("model:main", "time a Hugging Face MoE's fine-tuning and generation"),
+    "bench qlora": ("qlora:main", "measure the recipe's LoRA on a whole model with 4-bit experts"),
 }
 
 

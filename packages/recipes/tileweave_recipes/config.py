@@ -80,6 +80,7 @@ class ModelConfig:
     """A decoder with RMSNorm, rotary attention and SwiGLU experts, without biases or dropout."""
 
     pretrained: str | None = None  # A Hugging Face name or folder, which then decides the shape.
+    quantize: str | None = None  # "nf4" packs its 16-bit experts as they are read, for a LoRA.
     vocab_size: int = MISSING  # The tokenizer's, rounded up to a multiple of 128.
     tie_embeddings: bool = False
     num_layers: int = 2

@@ -164,6 +164,11 @@ TARGETS = {
             [f"decode-1 even, packed {format}" for format in _FOUR_BITS],
             [_faster(1.5, *_OUR_BF16)],
         ),
+        Workload(
+            "gpt-oss-20b's shapes, LoRA",
+            ["gpt-oss-20b's shapes on 512 tokens"],
+            [Target("at most {:g} GB for the whole process", most=20, figure="peak_gb")],
+        ),
         Workload("mHC, 1024x512", ["1024x512 *"], [_faster(3.5, *_CPU_MHC), _MHC_KEPT]),
         Workload("mHC, 512x4096", ["512x4096 *"], [_faster(6, *_CPU_MHC), _MHC_KEPT]),
         Workload(

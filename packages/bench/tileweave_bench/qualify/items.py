@@ -44,6 +44,7 @@ _TINY_MOE = "--shapes 16,32,16,4,2 --rounds 1"
 _CPU, _BOTH, _ALL = ("cpu",), ("cuda", "cpu"), ("cuda", "cpu", "npu")
 _TESTED_WITH = ("liger-kernel", "transformers", "peft", "torchao")
 _FRAMEWORKS = ("megatron-core", "deepspeed")
+_QLORA = ("hydra-core", "deepspeed", "peft")
 _LINES = "integration_tests/test_megatron_launch_lines.py"
 # The formats' own libraries are too large to travel as wheels.
 _LEFT_OUT = f"--ignore {_LINES} --ignore-glob '*/transformers/tests/test_packed_*'"
@@ -156,6 +157,16 @@ def _granite(name: str, words: str, options: str, *needs: str) -> Item:
     fetch = f'import huggingface_hub as h; h.hf_hub_download("{GRANITE}", "model.safetensors")'
     probe = f"{{python}} -c '{fetch}'"
     return _bench(name, words, options, devices=_CPU, needs=["transformers", *needs], probe=probe)
+
+
+def _gpt_oss(name: str, options: str, devices: Sequence[str]) -> Item:
+    """It is skipped without room for the checkpoint, on the disk or in host memory."""
+    disk = "shutil.disk_usage(sys.argv[1]).free"
+    memory = 'os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")'
+    fits = f'{disk} > 15e9 and {memory} > 20e9, "it needs 15 GB of disk and 20 GB of memory"'
+    fields = {"devices": devices, "blocks": ["moe", "packed"], "needs": ["transformers", *_QLORA]}
+    probe = f"{{python}} -c 'import os, shutil, sys; assert {fits}' {{out}}"
+    return _bench(name, "qlora gpt-oss", f"gpt-oss {options}".strip(), probe=probe, **fields)
 
 
 def _tests(name: str, title: str, selection: str, num_parts: int) -> list[Item]:
@@ -290,4 +301,7 @@ ITEMS = [
         tiny="--lora-rank 2 --random-weights --layers 1 --tokens 4 --rounds 1",
         needs=["transformers", "peft"],
     ),
+    _granite("qlora-nf4", "qlora nf4", "nf4", *_QLORA, "bitsandbytes"),
+    _gpt_oss("qlora-gpt-oss", "", _BOTH),
+    _gpt_oss("qlora-gpt-oss-offloaded", "--offload-experts", ["cuda"]),
 ]

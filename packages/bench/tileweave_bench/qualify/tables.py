@@ -129,4 +129,6 @@ _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
     "deepspeed": partial(_figures, "step-deepspeed*", "step_ms", "peak_mib"),
     "model": partial(_figures, "model generate", "step_ms", ""),
     "lora": partial(_figures, "lora", "step_ms", "peak_mib"),
+    "gpt-oss": partial(_figures, "qlora-gpt-oss*", "tokens_per_second", "peak_gb"),
+    "nf4": partial(_figures, "qlora-nf4", "first_loss", "held_out_loss"),
 }

@@ -79,14 +79,17 @@ class Activations:
             return deepseek_v4.kept_bytes(self.config, v4, index, width, self.norm)
         if (latent := model.latent_attention) is None:
             heads = (model.num_heads + model.num_kv_heads) * model.head_dim
-            return heads * (2.75 * width + model.qk_norm * (self.norm - width)) / self.tp
+            size = 2.75 * width + model.qk_norm * (self.norm - width)
+            return heads * size / self.tp + self._scores()
         heads = model.num_heads * (2 * (model.head_dim + latent.rope_dim) + 2 * latent.value_dim)
         ranks = (latent.query_rank + latent.key_value_rank) * self.norm * self.share
         return heads * (4 if self._scores() else width) / self.tp + ranks + self._scores()
 
     def _scores(self) -> float:
-        """A CPU's fused attention needs keys and values of one width. Other attention has none."""
+        """A CPU's fused attention needs keys and values of one width. Fused attention has none."""
         model, latent = self.model, self.model.latent_attention
+        if self.use.eager_attention:  # The softmax's result, and a copy for the next matmul.
+            return 2 * self.width * model.num_heads * self.config.train.seq_length
         if self.on_cpu and latent and model.head_dim + latent.rope_dim != latent.value_dim:
             return 4 * model.num_heads * self.config.train.seq_length / self.tp
         return 0

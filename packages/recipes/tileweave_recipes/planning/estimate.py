@@ -79,7 +79,9 @@ def _stage_bytes(config: Config, token: Activations, stage: range, num_held: int
     table = model.vocab_size * model.hidden_size * token.share
     dense, experts = rank_parameters(config, stage)
     whole, shard = dense + experts, dense / layout.num_data_ranks + experts / layout.dp
-    weights = width * (shard if zero >= 3 else whole)
+    held = 0 if use.held_expert_bytes is None else experts
+    managed, own = whole - held, shard - held / layout.dp
+    weights = width * (own if zero >= 3 else managed) + held * (use.held_expert_bytes or 0)
     gradients = (width if use.bucket_size else 4) * trained * (shard if zero >= 2 else whole)
     # Two moments, and an FP32 master copy unless the weights serve as that.
     optimizer = (12 if use.bucket_size or width < 4 else 8) * trained * (shard if zero else whole)
@@ -102,7 +104,7 @@ def _stage_bytes(config: Config, token: Activations, stage: range, num_held: int
     bucket = width * min(whole, use.bucket_size)
     peaks = [at_loss - absent, in_layer + bucket - absent, bucket, 4 * trained * shard]
     if zero >= 3:  # Its bucket stays, and it gathers weights ahead of their use.
-        gathered = width * min(whole - shard, 5e7 + whole / len(stage))
+        gathered = width * min(managed - own, 5e7 + managed / len(stage))
         peaks = [bucket + gathered + max(at_loss, in_layer), bucket + 4 * trained * shard]
     return [weights, gradients, optimizer, max(peaks)]
 

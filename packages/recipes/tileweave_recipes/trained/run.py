@@ -24,7 +24,7 @@ from tileweave_recipes.training.preflight import Machine, prepare
 _FREE_GROUPS = ("data.", "layout", "kernels")
 _FREE_TRAIN = ("device", "dtype", "seq_length", "global_batch_size", "micro_batch_size")
 _FREE_KEYS = [f"train.{key}" for key in (*_FREE_TRAIN, "validation_batches", "timeout_seconds")]
-_FREE_KEYS += ["model.pretrained"]  # Of an adapter.
+_FREE_KEYS += ["model.pretrained", "framework.offload_experts"]  # Of an adapter.
 
 
 @dataclass

@@ -97,6 +97,12 @@ class MemoryUse:
     plain_autograd: bool = False
     """Whether the loss and the stock mHC keep all that torch's own operators do."""
 
+    eager_attention: bool = False
+    """Whether attention keeps a score for every pair of tokens."""
+
+    held_expert_bytes: float | None = None
+    """What a routed expert's value takes on the device, where ZeRO does not manage them."""
+
 
 class Model(Protocol):
     """A model on one rank. Every rank calls every method, in the same order."""

@@ -97,6 +97,7 @@ def find_start(config: Config, job_folder: Path) -> Path | None:
             changes += _changes(state, config, "model")
         elif not state.pretrained and saved_as != config.model.pretrained:
             changes += _changes(state, config, "model", "pretrained")
+        changes = changes or _changes(state, config, "model", "quantize")
         if changes:
             raise ValueError(f"{start} holds another model: {'; '.join(changes)}")
     return start

@@ -81,6 +81,7 @@ def _check_number(key: str, value: float) -> None:
 
 def check_fit(config: Config) -> None:
     model = config.model
+    _check_quantize(config)
     for part, whole in (("top_k", "num_experts"), ("num_dense_layers", "num_layers")):
         if getattr(model, part) > getattr(model, whole):
             raise ValueError(
@@ -95,6 +96,16 @@ def check_fit(config: Config) -> None:
     config.require_divides("model.num_kv_heads", "model.num_heads")
     per_round = "layout.ep x layout.dp x train.micro_batch_size"
     config.require_divides(per_round, "train.global_batch_size")
+
+
+def _check_quantize(config: Config) -> None:
+    if (quantize := config.model.quantize) not in (None, "nf4"):
+        raise ValueError(f"model.quantize={quantize} is unknown; use nf4, or leave it unset")
+    if quantize and not getattr(config.framework, "lora_rank", 0):
+        raise ValueError(
+            f"model.quantize={quantize} freezes the experts, so it needs a LoRA on them; use "
+            "recipe=finetune framework.lora_rank=16"
+        )
 
 
 def _check_stages(config: Config) -> None:

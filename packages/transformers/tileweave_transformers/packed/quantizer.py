@@ -82,12 +82,16 @@ class PackedQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         _check_no_other_quantiser(model, "expanded")
-        trains = model.get_input_embeddings().weight.requires_grad  # Not under an adapter.
-        for name in _packed_parameters(model):
-            owner, _, weight = name.rpartition(".")
-            stack = model.get_parameter(name).dequantize()
-            setattr(model.get_submodule(owner), weight, nn.Parameter(stack, trains))
+        expand_experts(model)
         return model
+
+
+def expand_experts(model: Any) -> None:
+    for name in _packed_parameters(model):
+        trains = model.get_input_embeddings().weight.requires_grad  # Not under an adapter.
+        owner, _, weight = name.rpartition(".")
+        stack = model.get_parameter(name).dequantize()
+        setattr(model.get_submodule(owner), weight, nn.Parameter(stack, trains))
 
 
 def attach(model: Any) -> None:

@@ -31,6 +31,7 @@ class DeepSpeedConfig(FrameworkConfig):
     lora_alpha: float | None = None  # Its scale is lora_alpha / lora_rank. None makes that 1.
     lora_layers: str | None = None  # A regular expression for linear layers that get LoRA too.
     text_only: bool = False  # Loads `AutoModelForCausalLM`'s class in place of the published one.
+    offload_experts: bool = False  # Under a LoRA, the experts stay and run in host memory.
 
 
 def settings_of(config: Config) -> DeepSpeedConfig:
@@ -48,6 +49,11 @@ def loads_text_only(config: Config) -> bool:
     return settings_of(config).text_only or uses_autoep(config)
 
 
+def keeps_packed(config: Config) -> bool:
+    """Quantised experts are expanded to be trained, and for the stock layers."""
+    return bool(settings_of(config).lora_rank) and not config.kernels.stock
+
+
 class DeepSpeedFramework(Framework):
     settings = DeepSpeedConfig
     preload = ("tileweave_recipes.trainers.deepspeed._cpu_preload",)
@@ -63,7 +69,7 @@ class DeepSpeedFramework(Framework):
 
     def count_parameters(self, config: Config) -> tuple[int, int] | None:
         name = config.model.pretrained
-        return _sizes().measure(name, loads_text_only(config))[1:] if name else None
+        return _sizes().measure(name, loads_text_only(config))[1:3] if name else None
 
     def packs_conversations(self, config: Config) -> bool:
         return not config.model.pretrained or _sizes().can_pack(config.model.pretrained)
@@ -104,7 +110,10 @@ class DeepSpeedFramework(Framework):
                     f"framework.{key} has an empty value; give it one, or leave it unset"
                 )
         _check_lora(config)
+        _check_offloading(config)
         self.trained_share(config)
+        if model.pretrained:
+            _sizes().packed_bytes(model.pretrained, model.quantize)  # It refuses other schemes.
         if model.pretrained and uses_autoep(config):
             from tileweave_recipes.trainers.deepspeed.pretrained import check_autoep
 
@@ -134,7 +143,8 @@ class DeepSpeedFramework(Framework):
     def memory_use(self, config: Config) -> MemoryUse:
         # DeepSpeed's MoE layer pads every expert to the busiest one's load. The power is fitted to
         # untrained routers.
-        pads = not (uses_autoep(config) or config.model.pretrained)
+        name = config.model.pretrained
+        pads = not (uses_autoep(config) or name)
         return MemoryUse(
             splits_sequences=False,
             bucket_size=LARGEST_BUCKET,
@@ -142,6 +152,8 @@ class DeepSpeedFramework(Framework):
             route_rows=2,
             padding=(config.model.num_experts / config.model.top_k) ** 0.4 if pads else 1,
             plain_autograd=True,
+            eager_attention=bool(name) and _sizes().measure(name, loads_text_only(config)).is_eager,
+            held_expert_bytes=_held_expert_bytes(config),
         )
 
     def kernel_use(self, config: Config) -> KernelUse:
@@ -167,9 +179,7 @@ class DeepSpeedFramework(Framework):
         if settings_of(config).lora_rank:
             from tileweave_recipes.trainers.huggingface.lora import export_merged
 
-            name, dtype = str(config.model.pretrained), config.train.dtype
-            model = source.load_model(name, dtype, loads_text_only(config))
-            export_merged(model, name, dtype, folder / EXPORT, target)
+            export_merged(config, loads_text_only(config), folder / EXPORT, target)
             return
         if config.model.pretrained:
             shutil.copytree(folder / EXPORT, target, dirs_exist_ok=True)
@@ -200,6 +210,26 @@ def _check_lora(config: Config) -> None:
             raise ValueError(f"framework.lora_rank={rank} {reason}")
     if missing := missing_extra("peft", "lora"):
         raise ValueError(missing)
+
+
+def _check_offloading(config: Config) -> None:
+    if not settings_of(config).offload_experts:
+        return
+    if not settings_of(config).lora_rank:
+        raise ValueError("framework.offload_experts is for frozen experts; set framework.lora_rank")
+    if (backend := config.kernels.backend) in ("stock", "triton", "npu"):
+        raise ValueError(
+            f"framework.offload_experts runs them on the host, which kernels={backend} cannot; "
+            "use kernels=auto"
+        )
+
+
+def _held_expert_bytes(config: Config) -> float | None:
+    if not keeps_packed(config):
+        return None
+    if settings_of(config).offload_experts and config.train.device != "cpu":
+        return 0
+    return _sizes().packed_bytes(config.model.pretrained, config.model.quantize)
 
 
 def _sizes() -> Any:

@@ -11,11 +11,20 @@ import torch
 from torch import Tensor, nn
 
 import tileweave_transformers
+from tileweave import Packed
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers import NO_LABEL, Batch
-from tileweave_recipes.trainers.deepspeed import EXPORT, loads_text_only, settings_of, uses_autoep
+from tileweave_recipes.trainers.deepspeed import (
+    EXPORT,
+    keeps_packed,
+    loads_text_only,
+    settings_of,
+    uses_autoep,
+)
 from tileweave_recipes.trainers.huggingface import source
 from tileweave_transformers.experts import is_experts
+from tileweave_transformers.packed.quantizer import expand_experts
+from tileweave_transformers.packed.stacks import stacks_of
 
 
 def check_autoep(name: str, ep: int) -> None:
@@ -67,12 +76,17 @@ def _freeze(model: nn.Module, trainable: str | None, text_only: bool) -> None:
             weight.requires_grad_(False)
 
 
-def load(config: Config, saved: Path | None) -> nn.Module:
+def load(config: Config, saved: Path | None, device: torch.device) -> nn.Module:
     """`saved` is a checkpoint, whose adapter takes the place of a new one."""
     settings = settings_of(config)
     model = source.load_model(
-        str(config.model.pretrained), config.train.dtype, loads_text_only(config)
+        str(config.model.pretrained),
+        config.train.dtype,
+        loads_text_only(config),
+        config.model.quantize,
     )
+    if not keeps_packed(config):
+        expand_experts(model)
     _freeze(model, settings.trainable, loads_text_only(config))
     if (language := source.language_model(model)) is not model:
         model.forward, model.generate = language.__call__, language.generate
@@ -82,9 +96,25 @@ def load(config: Config, saved: Path | None) -> nn.Module:
         tileweave_transformers.apply(model, backend=config.kernels.backend, fp8=config.kernels.fp8)
     if not settings.lora_rank:
         return model
+    stacks = [name.rpartition(".") for name in stacks_of(model)]
+    owners = [(model.get_submodule(owner), name) for owner, _, name in stacks]
     if saved:
-        return _lora().with_saved_lora(model, saved / EXPORT)
-    return _lora().add_lora(model, settings.lora_rank, settings.lora_alpha, settings.lora_layers)
+        model = _lora().with_saved_lora(model, saved / EXPORT)
+    else:
+        model = _lora().add_lora(
+            model, settings.lora_rank, settings.lora_alpha, settings.lora_layers
+        )
+    for module, name in owners:
+        if settings.offload_experts or isinstance(getattr(module, name), Packed):
+            _hold(module, name, torch.device("cpu") if settings.offload_experts else device)
+    return model
+
+
+def _hold(module: nn.Module, name: str, device: torch.device) -> None:
+    """Makes a frozen weight a plain attribute, which DeepSpeed does not move, send or shard."""
+    stack = module.get_parameter(name).data.to(device)
+    delattr(module, name)
+    setattr(module, name, stack)
 
 
 def forward(config: Config, engine: Any, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:

@@ -50,7 +50,7 @@ class DeepSpeedModel:
         if config.model.pretrained:
             from tileweave_recipes.trainers.deepspeed import pretrained
 
-            model = pretrained.load(config, saved)
+            model = pretrained.load(config, saved, device)
             self._stock_keys = [*model.state_dict()]
             self._trim = pretrained.without_padding
             self.engine = build_engine(config, model, grid, trains=not saved)

@@ -1,13 +1,17 @@
 """What any pretrained MoE is like, read from the model on the meta device."""
 
+import json
 import os
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
+from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from tileweave_recipes.trainers.huggingface import families, source
 from tileweave_transformers import experts, llama4
+from tileweave_transformers.packed import formats, loading, nf4
 
 # The text models that keep conversations apart by `position_ids`, as a test shows for each. Others
 # carry a state, a convolution or an index from token to token, or have never been checked.
@@ -24,6 +28,7 @@ class Sizes(NamedTuple):
     fields: dict[str, Any]  # Of a `ModelConfig`, for estimates and checks.
     num_dense: int  # Parameters.
     num_routed: int
+    is_eager: bool  # Its attention.
 
 
 def has_stacked_experts(module: nn.Module) -> bool:
@@ -31,9 +36,18 @@ def has_stacked_experts(module: nn.Module) -> bool:
 
 
 def measure(name: str, text_only: bool) -> Sizes:
-    """Kept for each content of the config, as a search of layouts asks thousands of times."""
+    return _measure(name, text_only, _local_config(name))
+
+
+def packed_bytes(name: str, quantize: str | None) -> float | None:
+    """Of one value of the routed experts, or None if they are not quantised."""
+    return _packed_bytes(name, quantize, _local_config(name))
+
+
+def _local_config(name: str) -> bytes | None:
+    """Answers are kept for each content of it, as a search of layouts asks thousands of times."""
     path = source.find_file(name, "config.json") if os.path.isdir(name) else None
-    return _measure(name, text_only, path and path.read_bytes())
+    return path.read_bytes() if path else None
 
 
 @cache
@@ -54,7 +68,33 @@ def _measure(name: str, text_only: bool, _config: bytes | None) -> Sizes:
         fields["num_dense_layers"] = fields["num_layers"] - len(stacks)
     fields["top_k"] = min(fields.get("top_k", 1), fields["num_experts"])
     num_routed = sum(weight.numel() for stack in stacks for weight in stack.parameters())
-    return Sizes(fields, model.num_parameters() - num_routed, num_routed)
+    return Sizes(fields, model.num_parameters() - num_routed, num_routed, not model._supports_sdpa)
+
+
+@cache
+def _packed_bytes(name: str, quantize: str | None, _config: bytes | None) -> float | None:
+    config = source.read_config(name)
+    with source.loading(name):
+        settings = formats.settings_of(config)
+    if (method := settings.get("quant_method", "bitsandbytes")) != "bitsandbytes":
+        if quantize:
+            raise ValueError(
+                f"model.pretrained={name} is already quantised, by {method}; unset model.quantize"
+            )
+        return loading.value_bytes(settings)
+    # A config does not say whether bitsandbytes has reached the experts.
+    is_nf4 = quantize or any(".experts." in key and nf4.STATE in key for key in _known_keys(name))
+    return loading.value_bytes({}) if is_nf4 else None
+
+
+def _known_keys(name: str) -> list[str]:
+    """The checkpoint's, where no weights need downloading for them. Loading names any damage."""
+    with suppress(OSError, ValueError, LookupError, TypeError, SafetensorError):
+        if os.path.isfile(whole := os.path.join(name, "model.safetensors")):
+            return safe_open(whole, "pt").keys()
+        if index := source.find_file(name, "model.safetensors.index.json"):
+            return [*json.loads(index.read_bytes())["weight_map"]]
+    return []
 
 
 def can_pack(name: str) -> bool:

@@ -4,6 +4,8 @@ Every job imports this module, so it imports transformers only when it is asked 
 """
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -79,25 +81,24 @@ def build_on_meta(name: str, text_only: bool = False) -> Any:
         return kind(_config_for(kind, name))
 
 
-def load_model(name: str, dtype: str, text_only: bool = False) -> Any:
-    """transformers would fill a missing weight with random values."""
+def load_model(name: str, dtype: str, text_only: bool = False, quantize: str | None = None) -> Any:
+    """With transformers' own layers. Quantised experts are packed, so those cannot run it yet."""
     import torch
 
+    from tileweave_transformers.packed.loading import load
+
+    kind = model_class(name, text_only)
+    with loading(name):
+        return load(name, quantize, kind, {"dtype": getattr(torch, dtype)})
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Around `tileweave_transformers.packed`, whose errors do not name the model."""
     try:
-        model, report = model_class(name, text_only).from_pretrained(
-            name, dtype=getattr(torch, dtype), output_loading_info=True, trust_remote_code=False
-        )
-    except RuntimeError as error:
-        if "above report" not in str(error):
-            raise
-        raise ValueError(
-            f"model.pretrained={name} cannot be loaded: weights are missing or do not have the "
-            "shapes of its config; transformers lists them above"
-        ) from error
-    if missing := sorted(report["missing_keys"]):
-        others = f" and {len(missing) - 1} more" * (len(missing) > 1)
-        raise ValueError(f"model.pretrained={name} has no weights for {missing[0]}{others}")
-    return model
+        yield
+    except ValueError as error:
+        raise ValueError(f"model.pretrained={name} cannot be loaded: {error}") from error
 
 
 def language_model(model: Any) -> Any:

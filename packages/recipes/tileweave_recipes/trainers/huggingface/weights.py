@@ -116,10 +116,14 @@ class Source:
 
     def __init__(self, config: Config) -> None:
         name = str(config.model.pretrained)
+        if (original := Original(name)).is_quantised:  # NF4 may leave no mark in the config.
+            raise ValueError(
+                f"model.pretrained={name} needs framework=deepspeed, as its weights are quantised"
+            )
         model = load_model(name, config.train.dtype)
         self._family, self._state = model.config.model_type, model.state_dict()
         self._configs = model.config, model.generation_config
-        self._unused = Original(name).unused(model)
+        self._unused = original.unused(model)
         if any(weight.any() for key, weight in self._state.items() if key.endswith(_GATE)):
             raise ValueError(
                 f"model.pretrained={name} needs framework=deepspeed, as it gates its shared expert"
