@@ -218,3 +218,10 @@ def test_a_call_of_over_a_second_gets_fewer_samples(monkeypatch):
     ms = timing.median_ms({"quick": lambda: 5.0, "slow": lambda: 4000.0}, CPU, 9, turns.append)
     assert ms == {"quick": 5.0, "slow": 4000.0}
     assert (turns.count("quick"), turns.count("slow")) == (2 + 9, 1 + 3)
+
+
+def test_every_quick_contender_gets_an_untimed_call_before_a_sample(monkeypatch):
+    calls = []
+    monkeypatch.setattr(timing, "_batch_ms", lambda work, n, _: calls.append((work(), n)) or work())
+    timing.median_ms({"ours": lambda: 5.0, "peer": lambda: 10.0, "slow": lambda: 4000.0}, CPU, 1)
+    assert calls[-5:] == [(5.0, 1), (5.0, 4), (10.0, 1), (10.0, 2), (4000.0, 1)]

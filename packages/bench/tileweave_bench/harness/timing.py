@@ -30,23 +30,30 @@ def median_ms(
     rounds: int = 9,
     prepare: Callable[[str], object] = lambda name: None,
     agree: Callable[[float], float] = float,
+    warm: bool = True,
 ) -> dict[str, float]:
     """Each contender's median time a call, after warm-up.
 
     A sample is a batch of calls made back to back, as in training, that lasts about 20 ms. A call
     of over a second gets a third of the rounds, and at least three. `prepare` comes before each
     sample, untimed. `agree` turns a rank's time into one that all ranks share, so that they make
-    the same calls.
+    the same calls. With `warm`, a CPU's samples of shorter calls follow an untimed one: a virtual
+    machine may have taken back the memory that a contender freed in its last turn.
     """
+    warmed: set[str] = set()
 
     def sample(name: str, num_calls: int) -> float:
         prepare(name)
+        if name in warmed:
+            _batch_ms(contenders[name], 1, device)
         return agree(_batch_ms(contenders[name], num_calls, device))
 
     batches = dict.fromkeys(contenders, 1)
     for name in contenders:
         if sample(name, 1) < _SLOW_MS:
             batches[name] = max(1, round(_BATCH_MS / sample(name, 2)))
+            if warm and device.type == "cpu":
+                warmed.add(name)
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     names = list(contenders)
     for turn in range(rounds):

@@ -115,7 +115,7 @@ def _measure_on_rank(
                 comparison.drop(name, error)
     steps = {name: step for name, step in steps.items() if name not in comparison.dropped}
     torch.manual_seed(rank)
-    comparison.record("step_ms", median_ms(steps, device, rounds, prepare, slowest))
+    comparison.record("step_ms", median_ms(steps, device, rounds, prepare, slowest, warm=False))
     comparison.notes[FLOOR] = floor.note
     if _COLLECTIVE in steps:
         begin(_COLLECTIVE)
