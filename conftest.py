@@ -16,6 +16,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
+    parser.addoption("--ascend", action="store_true", help="also run the tests marked `ascend`")
     parser.addoption("--part", metavar="I/N", help="run the I-th of N shares of the chosen files")
 
 
@@ -25,7 +26,7 @@ def pytest_configure(config):
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     # Jobs whose other caches are temporary still share one build of the native kernels.
     os.environ["TILEWEAVE_CACHE"] = str(
-        import_module("tileweave_kernels.native.build").cache_folder()
+        import_module("tileweave_kernels.common.compiled").cache_folder()
     )
     import_module("tileweave_testing.interpreter").speed_up_interpreter()
     import_module("tileweave_bench.harness.precision").use_ieee_fp32()
@@ -39,9 +40,10 @@ def unbound_signatures():
 
 @pytest.hookimpl(trylast=True)  # After -m and -k have chosen.
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+    for tier in ("full", "ascend"):
+        if not config.getoption(f"--{tier}"):
+            config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker(tier)])
+            items[:] = [item for item in items if not item.get_closest_marker(tier)]
     if config.getoption("--part"):
         part, num_parts = map(int, config.getoption("--part").split("/"))
         files = sorted({item.path for item in items})[part - 1 :: num_parts]

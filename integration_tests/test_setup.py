@@ -55,3 +55,21 @@ def test_an_existing_environment_is_never_deleted(setup, tmp_path):
     assert setup().returncode == 0
     assert (tmp_path / "installed").exists()
     assert (tmp_path / ".venv/bin/python").read_text().endswith("exit 0\n")
+
+
+def test_the_ascend_tests_say_what_is_missing(tmp_path):
+    shutil.copytree(ROOT / "tools", tmp_path / "tools")
+    write_program(tmp_path / ".venv/bin/python", "exit 1")
+    write_program(tmp_path / "bin/dirname", f'exec {shutil.which("dirname")} "$@"')
+    write_program(tmp_path / "pto/include/pto/pto-inst.hpp", "")
+
+    def complaint(**variables):
+        script = ["/bin/sh", tmp_path / "tools/test_ascend.sh"]
+        environment = {"PATH": str(tmp_path / "bin"), **variables}
+        result = subprocess.run(script, env=environment, capture_output=True, text=True)
+        assert result.returncode == 1
+        return result.stderr
+
+    assert "Set PTO_LIB_PATH to a checkout" in complaint()
+    assert "has no include/pto/pto-inst.hpp" in complaint(PTO_LIB_PATH=str(tmp_path))
+    assert "needs GCC 13 or newer" in complaint(PTO_LIB_PATH=str(tmp_path / "pto"))

@@ -7,7 +7,7 @@ the same memory without an event between them.
 
 import sys
 from collections import Counter, defaultdict
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -119,6 +119,10 @@ class Stream(torch.Stream):
     def __hash__(self):
         return self.stream_id
 
+    @property
+    def npu_stream(self):
+        return self.stream_id + 1
+
     def record_event(self):
         return _clocks[self.stream_id].copy()
 
@@ -183,13 +187,18 @@ for _name, _schema in SCHEMAS.items():
 
 TORCH_NPU = SimpleNamespace(
     **{name: getattr(torch.ops.npu_double, name) for name in SCHEMAS},
+    get_npu_format=lambda tensor: getattr(tensor, "npu_format", 2),
     npu=SimpleNamespace(
         Stream=Stream,
         stream=_on_stream,
         current_stream=lambda device=None: Stream(stream_id=_current[-1].stream_id),
-        get_device_name=lambda: DEVICE_NAME,
+        get_device_name=lambda index=None: DEVICE_NAME,
+        device=lambda index: nullcontext([None][index]),
+        is_current_stream_capturing=lambda: False,
         current_device=lambda: 0,
-        get_device_limit=[{"cube_core_num": CUBE_CORES}].__getitem__,
+        get_device_limit=lambda index: [
+            {"cube_core_num": CUBE_CORES, "vector_core_num": 2 * CUBE_CORES}
+        ][index],
     ),
 )
 

@@ -67,6 +67,7 @@ class MhcSignature(NamedTuple):
     dtypes: dict[str, torch.dtype]
     """Of the tensors that the pass has. A result's gradient is absent where it is zero, except
     that of block_input."""
+    launch: str = "auto"
 
 
 type MhcExecutable = Callable[[dict[str, Tensor], int], None]
@@ -78,6 +79,11 @@ class MhcKernels(ABC):
     def lacks(self, spec: MhcSpec, device: torch.device) -> str | None:
         """What `spec` needs that these kernels do not have and what to do about it, or None."""
         return None
+
+    def check_launch(self, spec: MhcSpec, device: torch.device, launch: str) -> None:
+        """Raises `ValueError` if `spec` cannot be started in that way."""
+        if launch == "megakernel":
+            raise ValueError("for mHC, only backend='npu' has launch='megakernel'; use 'auto'")
 
     @abstractmethod
     def bind(self, signature: MhcSignature) -> MhcExecutable:

@@ -55,6 +55,10 @@ class MoeProgram(ABC):
         "collective" among them, the core does the all-to-alls around one rank's passes."""
         return ()
 
+    def window_fields(self, num_ranks: int, pulls: bool, num_tokens: int, num_rows: int) -> Shapes:
+        """For push and pull: a window with room for that many tokens and received rows."""
+        return window_fields(self.spec, num_ranks, pulls, num_tokens, num_rows)
+
     def run(
         self, direction: Direction, tensors: Tensors, link: Link | None = None, **fields: Any
     ) -> Tensors:
@@ -84,6 +88,11 @@ class MoeProgram(ABC):
 class MoeKernels(ABC):
     def lacks(self, spec: MoeSpec, device: torch.device) -> str | None:
         """What `spec` needs that these kernels do not have and what to do about it, or None."""
+        return None
+
+    def check_launch(self, spec: MoeSpec, device: torch.device, launch: LaunchMode) -> None:
+        """Raises `ValueError` if `spec` cannot be started in that way. Ranks have not met yet, so
+        this is also the time to compile."""
         return None
 
     @abstractmethod

@@ -24,7 +24,7 @@ class DeferredError:
         if device.type == "meta":
             return torch.empty(RECORD_SIZE, dtype=torch.int64, device=device)
         if (self, device) not in records:
-            pinned = device.type == "cuda"
+            pinned = device.type != "cpu"
             with torch.inference_mode(False):
                 slots = torch.zeros(RECORD_SIZE, dtype=torch.int64, device="cpu", pin_memory=pinned)
             records.setdefault((self, device), (slots, slots.numpy().data))
@@ -50,6 +50,6 @@ def raise_deferred() -> None:
 
 def check() -> None:
     """Waits for the kernels launched so far, and raises any error that they found."""
-    for device in {device for _, device in records if device.type == "cuda"}:
-        torch.cuda.synchronize(device)
+    for device in {device for _, device in records if device.type != "cpu"}:
+        torch.get_device_module(device).synchronize(device)
     raise_deferred()

@@ -1,6 +1,6 @@
 """The `ascend910b` plans: on Ascend devices, through torch_npu and HCCL, or on CPU ranks.
 
-Only `operators` and the `launch` modules import torch_npu.
+Only `operators`, `megakernel.device` and the `launch` modules import torch_npu.
 """
 
 from importlib import import_module

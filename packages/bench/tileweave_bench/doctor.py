@@ -143,7 +143,7 @@ def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:
             continue
         yield f"{name} moe", judge(partial(moe_error, device, dtype, backend=name), dtype)
         for form in ("classic", "shifted"):
-            measure = partial(mhc_error, device, dtype, name, form == "shifted")
+            measure = partial(mhc_error, device, dtype, form == "shifted", backend=name)
             yield f"{name} mhc {form}", judge(measure, dtype)
 
 

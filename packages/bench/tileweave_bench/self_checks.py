@@ -3,7 +3,7 @@
 Problems and references stay on the CPU, since not every accelerator has FP64.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -19,7 +19,8 @@ from tileweave_kernels.reference.accuracy import TOLERANCE
 from tileweave_kernels.reference.moe import moe_reference
 
 # No size but the streams' is a multiple of a tile, so that the masks are used too.
-_NUM_TOKENS, _HIDDEN_SIZE, _INTERMEDIATE_SIZE = 19, 80, 48
+_SIZES = (19, 80, 48)
+"""A rank's tokens, the hidden size and an expert's width."""
 _NUM_LOCAL_EXPERTS, _TOP_K, _NUM_STREAMS = 3, 2, 4
 _CPU = torch.device("cpu")
 
@@ -40,12 +41,17 @@ def judge(measure: Callable[[], float], dtype: torch.dtype) -> Finding:
 
 
 def moe_error(
-    device: torch.device, dtype: torch.dtype, ep_group: dist.ProcessGroup | None = None, **how: Any
+    device: torch.device,
+    dtype: torch.dtype,
+    ep_group: dist.ProcessGroup | None = None,
+    sizes: Sequence[int] = _SIZES,
+    **how: Any,
 ) -> float:
     """The largest error of this rank's result and four gradients. Every rank draws all tokens."""
     ep_size, ep_rank = (ep_group.size(), ep_group.rank()) if ep_group else (1, 0)
-    sizes = (_NUM_TOKENS * ep_size, _HIDDEN_SIZE, _INTERMEDIATE_SIZE, _NUM_LOCAL_EXPERTS * ep_size)
-    problem = moe.make_problem(moe.MoeShape("", *sizes, _TOP_K), "skewed", dtype, _CPU)
+    tokens, hidden, width = sizes
+    shape = moe.MoeShape("", tokens * ep_size, hidden, width, _NUM_LOCAL_EXPERTS * ep_size, _TOP_K)
+    problem = moe.make_problem(shape, "skewed", dtype, _CPU)
     problem.topk_ids.view(-1)[::5] = -1
     own = moe.MoeProblem(*(tensor.chunk(ep_size)[ep_rank].to(device) for tensor in problem))
     actual = own.step(partial(tileweave.mega_moe, ep_group=ep_group, **how))
@@ -54,14 +60,20 @@ def moe_error(
     return moe.largest_error([tensor.cpu() for tensor in actual], own_expected)
 
 
-def mhc_error(device: torch.device, dtype: torch.dtype, backend: str, shifted: bool) -> float:
+def mhc_error(
+    device: torch.device,
+    dtype: torch.dtype,
+    shifted: bool,
+    sizes: Sequence[int] = _SIZES,
+    **how: Any,
+) -> float:
     """The largest error of the five results and every gradient."""
-    problem = mhc.make_problem((_NUM_TOKENS, _NUM_STREAMS, _HIDDEN_SIZE), shifted, dtype, _CPU)
+    problem = mhc.make_problem((sizes[0], _NUM_STREAMS, sizes[1]), shifted, dtype, _CPU)
     leaves = [tensor.requires_grad_() for tensor in problem if tensor is not None]
 
     def forward() -> tuple[Tensor, ...]:
         moved: list[Any] = [tensor if tensor is None else tensor.to(device) for tensor in problem]
-        return tuple(result.cpu() for result in tileweave.mega_mhc(*moved, backend=backend))
+        return tuple(result.cpu() for result in tileweave.mega_mhc(*moved, **how))
 
     return mhc.MhcCheck(problem).error(mhc.Boundary(forward, leaves))
 

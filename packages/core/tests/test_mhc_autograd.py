@@ -174,7 +174,7 @@ def test_torch_compile_takes_the_post_mix():
 
 @forms
 def test_opcheck(form):
-    case, settings = case_of(**form), (*MhcOptions(num_iters=2), None, "auto")
+    case, settings = case_of(**form), (*MhcOptions(num_iters=2), None, "auto", "auto")
     leaves = [None if x is None else x.clone().requires_grad_() for x in case.inputs]
     assert set(torch.library.opcheck(mhc_forward, (*leaves, *settings)).values()) == {"SUCCESS"}
 

@@ -89,7 +89,7 @@ def test_every_mhc_form_has_all_its_steps_and_verifies(direction):
         spec = MhcSpec(64, 1100, 4, shifted, norm, opens, closes, token_tile=24)
         plan = plan_ascend_mhc(spec, direction, 2)
         steps = {step for op in plan.ops[:-1] for step in op.steps}
-        assert steps == set(mhc_graph(spec, direction)) - {"pack_phi"}
+        assert steps == set(mhc_graph(spec, direction))
         assert {task.op for task in plan.queues[0].tasks} <= {"projection", "phi_grad"}
         for each in (plan, plan_mhc(spec, direction, "cpu"), plan_mhc(spec, direction, "sm90")):
             verify(each)

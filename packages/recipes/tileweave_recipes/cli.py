@@ -29,6 +29,8 @@ _BENCH = {
     "bench packed": ("moe.packed:main", "time LoRA on quantised experts beside BF16 and kt-kernel"),
     "bench mhc": ("mhc.command:main", "time the mHC boundary beside its peers"),
     "bench counts": ("counts:main", "count the GPU kernels' memory, padding and spills"),
+    "bench npu": ("npu.command:main", "time the single-launch Ascend kernels beside torch_npu"),
+    "bench cycles": ("npu.cycles:main", "model the cycles of the Ascend kernels' tasks"),
     "bench step": ("step:main", "time whole training steps beside the stock layers"),
     "bench peers": ("moe.external:main", "install kt-kernel and zentorch"),
     "bench model": ("model:main", "time a Hugging Face MoE's fine-tuning and generation"),

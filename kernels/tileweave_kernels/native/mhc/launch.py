@@ -15,7 +15,7 @@ from tileweave_plan.sizes import ceil_div
 
 class NativeMhc(MhcKernels):
     def bind(self, signature: MhcSignature) -> MhcExecutable:
-        spec, options, direction, device, dtypes = signature
+        spec, options, direction, device, dtypes, _ = signature
         plan = plan_mhc(spec, direction, "native")
         ops = {op.name: cast(MhcOp, op) for op in plan.ops}
         first, *_ = ops.values()

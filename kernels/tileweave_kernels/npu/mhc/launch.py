@@ -6,7 +6,10 @@ from typing import ClassVar
 
 import torch
 
+from tileweave_kernels.common.mhc import MhcExecutable, MhcSignature
 from tileweave_kernels.npu import operators
+from tileweave_kernels.npu.megakernel import device as npu
+from tileweave_kernels.npu.mhc import kernel_pass, megakernel
 from tileweave_kernels.torch.mhc import StepFunction, TorchMhc
 from tileweave_kernels.torch.mhc.buffers import MhcBuffers
 from tileweave_plan import Direction, Plan
@@ -24,6 +27,14 @@ def _rms_norm(state: MhcBuffers, rows: slice, columns: slice) -> None:
 
 class NpuMhc(TorchMhc):
     steps: ClassVar[Mapping[str, StepFunction]] = {**TorchMhc.steps, "rms_norm": _rms_norm}
+
+    def check_launch(self, spec: MhcSpec, device: torch.device, launch: str) -> None:
+        if launch == "megakernel":
+            npu.check(kernel_pass.lacks(spec), device)
+
+    def bind(self, signature: MhcSignature) -> MhcExecutable:
+        is_single = signature.launch == "megakernel"
+        return megakernel.bind(signature) if is_single else super().bind(signature)
 
     def plan(self, spec: MhcSpec, direction: Direction, device: torch.device) -> Plan[MhcSpec]:
         cores = operators.num_cube_cores(device)

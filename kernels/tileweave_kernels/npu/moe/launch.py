@@ -11,12 +11,17 @@ import torch_npu
 from torch import Tensor
 
 from tileweave_kernels.common.host_loop import run_tasks
+from tileweave_kernels.common.moe import LaunchMode
+from tileweave_kernels.common.moe_program import MoeProgram
 from tileweave_kernels.npu import operators
+from tileweave_kernels.npu.megakernel import device as npu
+from tileweave_kernels.npu.moe import megakernel
 from tileweave_kernels.npu.moe.matmuls import AscendBuffers
 from tileweave_kernels.npu.moe.plans import AscendKernels
 from tileweave_plan import Op, Task
 from tileweave_plan.ascend import AscendMoe
 from tileweave_plan.ascend.launches import launches_of
+from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import WEIGHT_GRADS
 from tileweave_plan.sizes import ceil_div
 
@@ -30,6 +35,15 @@ def _communication_stream(device: torch.device) -> Any:
 
 
 class NpuMoe(AscendKernels):
+    def check_launch(self, spec: MoeSpec, device: torch.device, launch: LaunchMode) -> None:
+        if launch == "megakernel":
+            npu.check(megakernel.lacks(spec), device)
+
+    def program(self, spec: MoeSpec, device: torch.device, launch: LaunchMode) -> MoeProgram:
+        if launch == "megakernel":
+            return megakernel.MegakernelProgram(spec)
+        return super().program(spec, device, launch)
+
     def fit(self, spec: AscendMoe, device: torch.device) -> AscendMoe:
         """The operators tile their own work, so a task takes all that one source sends."""
         return replace(spec, num_cube_cores=operators.num_cube_cores(device), split=spec.num_tokens)

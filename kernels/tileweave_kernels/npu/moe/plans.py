@@ -1,6 +1,6 @@
 """All of a MoE call that lies outside an `ascend910b` plan: the routes and their weights."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
@@ -18,13 +18,13 @@ from tileweave_kernels.common.routing import check_ids, ids_of_sorted, sum_route
 from tileweave_kernels.common.workspace import Shapes, Workspace
 from tileweave_kernels.npu.moe.matmuls import AscendBuffers
 from tileweave_kernels.npu.moe.routing import Traffic, find_routes
-from tileweave_plan import Direction
+from tileweave_plan import Direction, Plan
 from tileweave_plan.ascend import AscendMoe, plan_ascend_moe
 from tileweave_plan.moe import MoeSpec
 from tileweave_plan.moe.graph import WEIGHT_GRADS
 from tileweave_plan.reuse import shared_storage
 
-_TRANSIENT = {"forward": ("y_rows",), "backward": ("dy_rows", "da", "dz", "dx_rows")}
+TRANSIENT = {"forward": ("y_rows",), "backward": ("dy_rows", "da", "dz", "dx_rows")}
 
 
 class AscendKernels(MoeKernels):
@@ -62,36 +62,50 @@ class _Program(MoeProgram):
         return ("collective",)
 
 
-class _Executable:
-    """One rank keeps only z and the ids, so its backward first runs the rest of the forward again.
-    Both parts of a delayed backward do all of that."""
+def ascend_spec(shape: MoeSpec, signature: PassSignature) -> AscendMoe:
+    """With the default cores and tiles."""
+    ep, size = (
+        signature.place.num_ranks if signature.place else 1,
+        getattr(torch, shape.dtype).itemsize,
+    )
+    sizes = (shape.num_tokens, shape.hidden_size, shape.intermediate_size, shape.num_experts * ep)
+    return AscendMoe(*sizes, shape.top_k, ep, size, gated=shape.activation.gated)
 
-    def __init__(self, kernels: AscendKernels, shape: MoeSpec, signature: PassSignature) -> None:
-        self.kernels, self.shape, self.signature = kernels, shape, signature
-        rank, ep = signature.place[:2] if signature.place else (0, 1)
-        self.dtype = getattr(torch, shape.dtype)
-        sizes = (
-            shape.num_tokens,
-            shape.hidden_size,
-            shape.intermediate_size,
-            shape.num_experts * ep,
-        )
-        spec = AscendMoe(*sizes, shape.top_k, ep, self.dtype.itemsize, gated=shape.activation.gated)
-        self.spec = kernels.fit(spec, signature.device)
-        self.passes = {}
-        for direction in dict.fromkeys([signature.direction, *["forward"] * (ep == 1)]):
-            plan, names = plan_ascend_moe(self.spec, direction, rank), _TRANSIENT[direction]
 
-            def shapes(num_rows: int, names: tuple[str, ...] = names) -> Shapes:
-                return {name: ((num_rows, self.spec.width(name)), self.dtype) for name in names}
+class AscendExecutable[Bound](ABC):
+    """Where one rank's backward is given only z and the ids, it first runs the rest of the forward
+    again. Both parts of a delayed backward do all of that."""
 
-            workspace = Workspace(signature.device, shapes, shared_storage(plan, names))
-            self.passes[direction] = plan, workspace
+    keeps_rows = False
+    """Whether one rank's forward returns all that its backward reads, as a group's does."""
+
+    def __init__(self, spec: AscendMoe, shape: MoeSpec, signature: PassSignature) -> None:
+        self.spec, self.shape, self.signature = spec, shape, signature
+        self._bound: dict[Direction, Bound] = {}
+        self.bound(signature.direction)
+
+    @abstractmethod
+    def bind_pass(self, plan: Plan[AscendMoe]) -> Bound:
+        """What all runs of `plan` share."""
+
+    @abstractmethod
+    def run_pass(
+        self, direction: Direction, buffers: Tensors, skipped: tuple[str, ...], link: Link | None
+    ) -> None:
+        """Runs the plan up to and including its `terminate`. `buffers` lacks the transient ones."""
+
+    def bound(self, direction: Direction) -> Bound:
+        if direction not in self._bound:
+            rank = self.signature.place.rank if self.signature.place else 0
+            self._bound[direction] = self.bind_pass(plan_ascend_moe(self.spec, direction, rank))
+        return self._bound[direction]
 
     def __call__(self, tensors: Tensors, link: Link | None) -> Tensors:
         if self.signature.direction == "backward":
-            ids = None if link else tensors["routing"].view_as(tensors["weights"])
-            self._backward(tensors if ids is None else tensors | self._forward(tensors, ids), link)
+            kept = {}
+            if "returned" not in tensors:
+                kept = self._forward(tensors, tensors["routing"].view_as(tensors["weights"]))
+            self._backward(tensors | kept, link)
             is_first = self.signature.part == "dgrad"
             return {n: t for n, t in tensors.items() if is_first and n not in ("dx", "dweights")}
         ids, x = tensors["ids"], tensors["x"]
@@ -101,9 +115,10 @@ class _Executable:
             check_ids(ids, self.spec.num_experts)
         kept = self._forward(tensors, ids, link)
         tensors["y"].copy_(sum_routes(kept["returned"], kept["route_row"], tensors["weights"]))
-        return (
-            kept if link else {"routing": ids.flatten().to(torch.int32, copy=True), "z": kept["z"]}
-        )
+        if link:
+            return kept
+        routing = {"routing": ids.flatten().to(torch.int32, copy=True)}
+        return routing | (kept if self.keeps_rows else {"z": kept["z"]})
 
     def _forward(self, tensors: Tensors, ids: Tensor, link: Link | None = None) -> Tensors:
         """Returns what the backward reads. Given a z, it skips the matmul that fills it."""
@@ -142,16 +157,36 @@ class _Executable:
         link: Link | None,
     ) -> Tensor:
         """Returns the experts' results for this rank's rows, and a row of zeros."""
-        (plan, workspace), (sent, received) = self.passes[direction], buffers["traffic"].tolist()
+        rows = buffers["x"].new_empty(int(buffers["traffic"][0, -1]) + 1, self.spec.hidden_size)
+        rows[-1] = 0
+        self.run_pass(direction, buffers | {result: rows}, skipped, link)
+        return rows
+
+
+class _Executable(AscendExecutable[tuple[Plan[AscendMoe], Workspace]]):
+    def __init__(self, kernels: AscendKernels, shape: MoeSpec, signature: PassSignature) -> None:
+        self._kernels = kernels
+        spec = kernels.fit(ascend_spec(shape, signature), signature.device)
+        super().__init__(spec, shape, signature)
+
+    def bind_pass(self, plan: Plan[AscendMoe]) -> tuple[Plan[AscendMoe], Workspace]:
+        names, dtype = TRANSIENT[plan.direction], getattr(torch, self.shape.dtype)
+
+        def shapes(num_rows: int) -> Shapes:
+            return {name: ((num_rows, plan.spec.width(name)), dtype) for name in names}
+
+        return plan, Workspace(self.signature.device, shapes, shared_storage(plan, names))
+
+    def run_pass(
+        self, direction: Direction, buffers: Tensors, skipped: tuple[str, ...], link: Link | None
+    ) -> None:
+        (plan, workspace), (sent, received) = self.bound(direction), buffers["traffic"].tolist()
         buffers = workspace.allocate(received[-1], buffers).views(buffers)
-        buffers[result] = buffers["x"].new_empty(sent[-1] + 1, self.spec.hidden_size)
-        buffers[result][-1] = 0
         rows = (
             Traffic(sent, received, self.spec.ep),
             buffers["expert_counts"],
             link and link.group,
         )
-        self.kernels.run(
+        self._kernels.run(
             AscendBuffers(plan, buffers, self.shape, *rows, self.signature.accumulate, skipped)
         )
-        return buffers[result]

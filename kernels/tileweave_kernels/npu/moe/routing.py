@@ -35,7 +35,7 @@ def find_routes(
     """Marks each token's experts in a matrix, which sorts and merges the routes in one go.
 
     Returns each row's token, each slot's row or -1, the rows that each local expert receives, and
-    on the host the two lists of `Traffic`.
+    on the host the two lists of `Traffic` and all ranks' counts, by source, local expert and owner.
     """
     num_ranks = 1 if group is None else group.size()
     num_experts, ids = num_local_experts * num_ranks, ids.long()
@@ -44,15 +44,17 @@ def find_routes(
     marks = ids.new_zeros((num_experts + 1, len(ids)), dtype=torch.int32).scatter_(0, place, 1)
     marks[-1] = 0
     rows_before = marks.flatten().cumsum(0).view_as(marks) - marks
-    sent = received = marks[:-1].sum(1).view(num_local_experts, num_ranks)
+    everyone = own = marks[:-1].sum(1)
     if group is not None:
-        by_source = sent.new_empty((num_ranks, num_local_experts))
-        dist.all_to_all_single(by_source, sent.T.contiguous(), group=group)
-        received = by_source.T
-    counts = torch.stack([sent.flatten(), received.flatten()]).cpu()
+        everyone = own.new_empty(num_ranks * num_experts)
+        dist.all_gather_into_tensor(everyone, own, group)
+    everyone = everyone.view(num_ranks, num_local_experts, num_ranks)
+    rank, all_counts = 0 if group is None else group.rank(), everyone.cpu()
+    counts = torch.stack([all_counts[rank].flatten(), all_counts[..., rank].T.flatten()])
     return {
         "row_token": marks.nonzero()[:, 1],
         "route_row": rows_before.gather(0, place).T.masked_fill(ids < 0, -1).contiguous(),
-        "expert_counts": received.sum(1),
+        "expert_counts": everyone[..., rank].sum(0),
         "traffic": F.pad(counts.cumsum(1), (1, 0)),
+        "all_counts": all_counts,
     }

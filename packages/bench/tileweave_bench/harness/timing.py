@@ -68,12 +68,12 @@ def _batch_ms(work: Work | SelfTimed, num_calls: int, device: torch.device) -> f
     if isinstance(work, SelfTimed):
         time.sleep(_SPIN_SECONDS)
         return work.batch_ms(num_calls)
-    if device.type != "cuda":
+    if device.type not in ("cuda", "npu"):
         began = time.perf_counter()
         for _ in range(num_calls):
             work()
         return (time.perf_counter() - began) * 1e3 / num_calls
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start, end = (torch.get_device_module(device).Event(enable_timing=True) for _ in range(2))
     work()  # Keeps the device busy while the host starts on the batch.
     start.record()
     for _ in range(num_calls):

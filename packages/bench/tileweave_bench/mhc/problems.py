@@ -97,7 +97,7 @@ class MhcCheck:
         leaves = [x for x in wide if x is not None]
         upstream = [grad.double() for grad in self._upstream]
         grads = torch.autograd.grad(self._used(outputs), leaves, upstream)
-        return [output.detach() for output in outputs], _join_scalars(grads)
+        return [output.detach() for output in outputs], join_scalars(grads)
 
     def step(self, boundary: Boundary) -> Work:
         """Forward and backward."""
@@ -113,7 +113,7 @@ class MhcCheck:
         error = _largest_error([streams, *outputs[1:]], expected_outputs)
         upstream = self._upstream_like(outputs, boundary)
         grads = torch.autograd.grad(self._used(outputs), boundary.leaves, upstream)
-        ordered = _join_scalars(boundary.as_ours(grads))
+        ordered = join_scalars(boundary.as_ours(grads))
         return max(error, _largest_error(ordered, expected_grads))
 
     def _used(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -127,7 +127,7 @@ class MhcCheck:
         return [grad.to(output.dtype).view(output.shape) for grad, output in pairs]
 
 
-def _join_scalars(grads: Sequence[Tensor]) -> list[Tensor]:
+def join_scalars(grads: Sequence[Tensor]) -> list[Tensor]:
     """`alpha`'s three sums can cancel to nearly zero, so they are judged along with `bias`'s."""
     *others, alpha, bias, norm_weight = grads
     return [*others, torch.cat([alpha, bias]), norm_weight]

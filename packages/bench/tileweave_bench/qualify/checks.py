@@ -15,6 +15,7 @@ from tileweave_bench.harness.precision import use_ieee_fp32
 from tileweave_bench.mhc import peers
 from tileweave_bench.mhc.problems import MhcCheck
 from tileweave_bench.moe.problems import LAUNCHES, MoeProblem, expected_results, largest_error
+from tileweave_bench.npu.checks import check_single_launch
 from tileweave_bench.qualify import problems
 from tileweave_bench.self_checks import judge
 from tileweave_kernels.reference.accuracy import TOLERANCE, relative_error
@@ -75,8 +76,13 @@ def main(argv: list[str]) -> int:
     kernels.add_argument("--problems", nargs="+", required=True)
     recipe.add_argument("folder", type=Path)
     recipe.add_argument("overrides", nargs="*")
+    single = checks.add_parser("single-launch")
+    single.add_argument("--device", required=True)
+    single.add_argument("--ep", type=int, default=1)
     args = parser.parse_args(argv)
     use_ieee_fp32()
+    if args.check == "single-launch":
+        return int(not check_single_launch(args.device, args.ep))
     if args.check == "kernels":
         return int(not check_kernels(args.problems, args.device))
     return int(not check_recipe(args.folder, args.overrides))

@@ -42,6 +42,9 @@ _CHECK = "{python} -m tileweave_bench.qualify.checks"
 _PYTEST = "{python} -m pytest -v --full --junitxml {out}/tests.xml"
 _TINY_MOE = "--shapes 16,32,16,4,2 --rounds 1"
 _CPU, _BOTH, _ALL = ("cpu",), ("cuda", "cpu"), ("cuda", "cpu", "npu")
+_NPU, _SYMMETRIC_HEAP = ("npu",), "NPU_SHMEM_SYMMETRIC_SIZE=4G"
+_ASCEND_BUILD = "tileweave_kernels.npu.megakernel.build"
+_HAS_PTO = f"{{python}} -c 'import {_ASCEND_BUILD} as build; build.pto_headers()'"
 _TESTED_WITH = ("liger-kernel", "transformers", "peft", "torchao")
 _FRAMEWORKS = ("megatron-core", "deepspeed")
 _QLORA = ("hydra-core", "deepspeed", "peft")
@@ -198,6 +201,17 @@ def _megatron(name: str, tests: str, num_devices: int) -> Item:
     )
 
 
+def _single_launch(name: str, ep: int) -> list[Item]:
+    fields: dict[str, Any] = {"devices": _NPU, "num_devices": ep, "probe": _HAS_PTO}
+    title = "across ranks" if ep > 1 else "against the reference"
+    check = f"{_CHECK} single-launch --device {{device}} --ep {ep}"
+    bench = f"{_TILEWEAVE} bench npu --output-dir {{out}} --ep {ep}"
+    return [
+        Item(f"npu-{name}", f"The single-launch Ascend kernels {title}", check, **fields),
+        Item(f"npu-bench-{name}", "`bench npu`", f"env {_SYMMETRIC_HEAP} {bench}", **fields),
+    ]
+
+
 _GPU_SHAPES = ("qwen3-30b", "dsv3-ep32", "fine-7b", "small-batch", "dsv3-ep8")
 _GPU_KERNELS = _kernels("cuda", _GPU_SHAPES)
 
@@ -254,6 +268,15 @@ ITEMS = [
     _doctor("doctor-fp32", "`tileweave doctor`", "float32"),
     _doctor("transports", "The transports", "bfloat16", devices=("cuda", "npu"), num_devices=2),
     _recipe("recipe-ep2", "The default recipe at ep 2", "ep2", num_devices=2),
+    Item(
+        "npu-build",
+        "The single-launch Ascend kernels through CANN's compiler",
+        f"{{python}} -m {_ASCEND_BUILD} device",
+        devices=_NPU,
+        probe=_HAS_PTO,
+    ),
+    *_single_launch("kernels", 1),
+    *_single_launch("ep-2", 2),
     _ep("ep-2", 2, "--shapes qwen3-30b", tiny=f"--ep 2 {_TINY_MOE}"),
     *(_ep(f"ep-{ep}", ep, "--shapes qwen3-30b") for ep in (4, 8)),
     _ep("ep-2", 2, "--rounds 31", devices=_CPU),

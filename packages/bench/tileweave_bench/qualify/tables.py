@@ -125,6 +125,7 @@ _TABLES: dict[str, Callable[[Sequence[Record]], str]] = {
     "packed": partial(_figures, "packed-*", "step_ms", "forward_ms"),
     "mhc": partial(_figures, "mhc-*", "step_ms", "forward_ms"),
     "ep": partial(_figures, "ep-*", "step_ms", ""),
+    "npu": partial(_figures, "npu-bench-*", "step_ms", ""),
     "megatron": partial(_figures, "step-megatron*", "step_ms", "peak_mib"),
     "deepspeed": partial(_figures, "step-deepspeed*", "step_ms", "peak_mib"),
     "model": partial(_figures, "model generate", "step_ms", ""),

@@ -12,6 +12,7 @@ from tileweave_kernels.common.mhc import MhcInputs, MhcOptions
 
 MOST_ITERS = 1000
 """The backward holds every iteration's matrix."""
+_LAUNCHES = ("auto", "megakernel", "staged")
 _PREVIOUS = ("previous_output", "previous_post_mix", "previous_residual_mix")
 
 
@@ -19,10 +20,11 @@ class Settings(NamedTuple):
     options: MhcOptions
     token_tile: int | None
     backend: str
+    launch: str
 
     def flat(self) -> tuple[object, ...]:
         """As the operators take them."""
-        return *self.options, self.token_tile, self.backend
+        return *self.options, self.token_tile, self.backend, self.launch
 
 
 def checked_settings(
@@ -34,6 +36,7 @@ def checked_settings(
     round_mixes: bool = False,
     token_tile: int | None = None,
     backend: str = "auto",
+    launch: str = "auto",
 ) -> Settings:
     if projection_eps is None:
         projection_eps = norm_eps
@@ -48,6 +51,8 @@ def checked_settings(
         raise ValueError(f"num_iters={num_iters} is over the limit; pass at most {MOST_ITERS}")
     if not isinstance(backend, str):
         raise TypeError(f"backend={backend!r} is not a name; pass a string such as 'auto'")
+    if launch not in _LAUNCHES:
+        raise ValueError(f"launch={launch!r} is unknown; use one of {_LAUNCHES}")
     options = MhcOptions(
         float(hc_eps),
         float(norm_eps),
@@ -56,7 +61,7 @@ def checked_settings(
         bool(eps_inside_sqrt),
         bool(round_mixes),
     )
-    return Settings(options, token_tile and min(token_tile, MOST_ROWS), backend)
+    return Settings(options, token_tile and min(token_tile, MOST_ROWS), backend, launch)
 
 
 def check_inputs(inputs: MhcInputs, closes: bool = False) -> None:

@@ -41,6 +41,7 @@ def mega_mhc(
     round_mixes: bool = False,
     token_tile: int | None = None,
     backend: str = "auto",
+    launch: str = "auto",
     return_cache: bool = False,
 ) -> tuple[Any, ...]:
     """The boundary between two sublayers: finishes the last one and prepares the next.
@@ -63,13 +64,14 @@ def mega_mhc(
         round_mixes: rounds the three mixes to the residual's dtype and returns them in it.
         token_tile: the most tokens in a tile of the streams; None lets the plan choose.
         backend: "auto", or the name of a backend.
+        launch: "megakernel" asks the `npu` backend for one launch a pass.
         return_cache: appends what `MegaMhcGrad` needs to the results.
 
     Returns:
         new_residual, pre_mix, post_mix, residual_mix and block_input.
     """
     maths = (hc_eps, norm_eps, num_iters, projection_eps, eps_inside_sqrt, round_mixes)
-    settings = remembered(checked_settings, *maths, token_tile, backend)
+    settings = remembered(checked_settings, *maths, token_tile, backend, launch)
     mixes = (previous_pre_mix, previous_post_mix, previous_residual_mix)
     inputs = (previous_output, residual, *mixes, phi, alpha, bias, norm_weight)
     if phi is None:  # Below, that would mean the end of a chain.
@@ -90,16 +92,18 @@ def mhc_post_mix(
     previous_residual_mix: Tensor,
     *,
     backend: str = "auto",
+    launch: str = "auto",
 ) -> Tensor:
     """Finishes a sublayer and prepares none: `mega_mhc`'s `new_residual` alone."""
     if previous_output is None:
         raise TypeError("previous_output is None; pass the output of the sublayer to finish")
     state = (previous_output, residual, None, previous_post_mix, previous_residual_mix)
-    return boundary((*state, None, None, None, None), remembered(_settings_for, backend))[0]
+    settings = remembered(_settings_for, backend, launch)
+    return boundary((*state, None, None, None, None), settings)[0]
 
 
-def _settings_for(backend: str) -> Settings:
-    return checked_settings(backend=backend)
+def _settings_for(backend: str, launch: str) -> Settings:
+    return checked_settings(backend=backend, launch=launch)
 
 
 class MegaMhcGrad:

@@ -39,6 +39,7 @@ class MegaMhc(nn.Module):
         round_mixes: bool = False,
         token_tile: int | None = None,
         backend: str = "auto",
+        launch: str = "auto",
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -54,6 +55,7 @@ class MegaMhc(nn.Module):
             "round_mixes": round_mixes,
             "token_tile": token_tile,
             "backend": backend,
+            "launch": launch,
         }
         checked_settings(**self._keywords)
 

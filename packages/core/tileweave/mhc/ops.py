@@ -19,14 +19,14 @@ _INPUTS = ", ".join(
 _GRADS = ", ".join(f"Tensor? grad_{name}" for name in MhcOutputs._fields)
 _SETTINGS = (
     "float hc_eps, float norm_eps, int num_iters, float projection_eps, bool eps_inside_sqrt, "
-    "bool round_mixes, int? token_tile, str backend"
+    "bool round_mixes, int? token_tile, str backend, str launch"
 )
 NUM_INPUTS, NUM_OUTPUTS = len(MhcInputs._fields), len(MhcOutputs._fields)
 
 
 def unflatten(arguments: Sequence[Any]) -> Settings:
-    *options, token_tile, backend = arguments[-len(MhcOptions._fields) - 2 :]
-    return Settings(MhcOptions(*options), token_tile, backend)
+    *options, token_tile, backend, launch = arguments[-len(MhcOptions._fields) - 3 :]
+    return Settings(MhcOptions(*options), token_tile, backend, launch)
 
 
 def _filled(tensors: Iterable[Tensor | None], like: Tensor) -> tuple[Tensor, ...]:

@@ -89,6 +89,8 @@ class _Signature:
             token_tile=settings.token_tile,
         )
         self._kernels = select_backend(settings.backend, self._device, self._spec).mhc
+        self._launch = settings.launch
+        self._kernels.check_launch(self._spec, self._device, self._launch)
         self._fresh: dict[str, Any] = {}
         self._zeros: dict[str, Any] = {}
         self._graded = [name for name in _INPUTS if name in named and self._direction == "backward"]
@@ -142,6 +144,5 @@ class _Signature:
 
     def _bind(self, bucket: int) -> MhcExecutable:
         spec = replace(self._spec, num_tokens=bucket)
-        return self._kernels.bind(
-            MhcSignature(spec, self._options, self._direction, self._device, self._dtypes)
-        )
+        fields = (self._options, self._direction, self._device, self._dtypes, self._launch)
+        return self._kernels.bind(MhcSignature(spec, *fields))

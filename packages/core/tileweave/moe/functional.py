@@ -73,7 +73,7 @@ def mega_moe(
         ep_group: The ranks that share the experts. Rank r holds experts [r·L, (r+1)·L).
         backend: "auto", "native", "triton", "torch", "npu", or one that another package registered.
         transport: How rows travel in `ep_group`: "auto", "collective", "push" or "pull".
-        launch: On Triton, "megakernel" for one launch a pass or "staged" for one an op.
+        launch: On Triton and Ascend, "megakernel" for one launch a pass or "staged" for more.
         main_grads: One FP32 tensor for each weight, bias and factor, in the same order and shape.
             They are added to exactly when, and in place of, `.grad`.
         capacity: The most rows (routes) that a rank of `ep_group` may receive; more is an error on

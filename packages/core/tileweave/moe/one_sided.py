@@ -14,7 +14,7 @@ from tileweave.transports.mailbox import SharedMailbox
 from tileweave.transports.options import GroupOptions, spare_sms
 from tileweave.transports.session import session_for
 from tileweave.transports.symmetric import allocate_or_raise
-from tileweave_kernels.common.link import Link, Place, window_fields
+from tileweave_kernels.common.link import Link, Place
 from tileweave_kernels.common.moe import Tensors
 from tileweave_kernels.common.status import raise_deferred
 from tileweave_plan import Direction, token_bucket
@@ -72,7 +72,7 @@ class OneSidedExchange:
         kind = (self.signature.backend.name, self.transport, device, spec.dtype)
         # Calls that are equal in these share their windows.
         if (key := (*kind, spec.hidden_size, spec.num_experts, spec.top_k)) not in session.buffers:
-            fields = partial(window_fields, spec, session.size, self.transport == "pull")
+            fields = partial(self.program.window_fields, session.size, self.transport == "pull")
             session.buffers[key] = Buffers(fields, session.rank, device)
         allocate = partial(allocate_or_raise, session, group, device, timeout=self.timeout)
         session.buffers[key].reserve(spec.num_tokens, num_rows, allocate)

@@ -75,6 +75,7 @@ class Signature:
         self.options, self.labels, self.device = options, options.labels(), x.device
         self.spec = spec_of(options, weights, parameters, dtype)
         self.backend = select_backend(options.backend, self.device, self.spec)
+        self.backend.moe.check_launch(self.spec, self.device, options.launch)
         axes, is_routed = x.dim() - 1, options.rows == "routed"
         free = [axes, axes * is_routed, axes, *[None] * len(parameters)]
         grads = [grad for grad in main_grads or () if grad is not None]

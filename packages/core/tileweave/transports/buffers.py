@@ -1,7 +1,7 @@
 """Windows: the same named buffers on every rank of a group, which every rank can address."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -13,6 +13,8 @@ _ALIGNMENT = 256
 
 type Fields = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 type Window = dict[str, Tensor]
+type Memories = Sequence[Tensor | int]
+"""Each rank's bytes. Of a peer's there may be only the address, and its window is then empty."""
 
 
 class Buffers:
@@ -29,9 +31,7 @@ class Buffers:
         self._stream: torch.cuda.Stream | None = None
         self._captured: dict[int, tuple[list[Window], Tensor]] = {}
 
-    def reserve(
-        self, num_tokens: int, num_rows: int, allocate: Callable[[int], list[Tensor]]
-    ) -> None:
+    def reserve(self, num_tokens: int, num_rows: int, allocate: Callable[[int], Memories]) -> None:
         """Makes room to send `num_tokens` tokens and receive `num_rows` rows."""
         if num_tokens > self.num_tokens or num_rows > self.num_rows:
             if num_rows > self.num_rows:
@@ -42,17 +42,19 @@ class Buffers:
             # Buffers first made under inference mode are written in training too.
             with torch.inference_mode(False):
                 memories = allocate(sum(_sizes(fields)))
-                self.windows = [_carve(memory, fields) for memory in memories]
-                offsets = [m.data_ptr() - memories[self._rank].data_ptr() for m in memories]
+                self.windows = [{} if isinstance(m, int) else _carve(m, fields) for m in memories]
+                starts = [m if isinstance(m, int) else m.data_ptr() for m in memories]
+                offsets = [start - starts[self._rank] for start in starts]
                 self.addresses = torch.tensor(offsets, dtype=torch.int64, device=self._device)
             self.num_tokens, self.num_rows = num_tokens, num_rows
-        if self._device.type == "cuda":
+        if self._device.type != "cpu":
             self._take_turn()
 
     def _take_turn(self) -> None:
         """Orders passes on different streams, and keeps what a CUDA graph will write to."""
-        stream = torch.cuda.current_stream(self._device)
-        if torch.cuda.is_current_stream_capturing():
+        module = torch.get_device_module(self._device)
+        stream = module.current_stream(self._device)
+        if module.is_current_stream_capturing():
             self._captured[id(self.windows)] = self.windows, self.addresses
             return
         # A stream is neither equal nor unequal to None.
@@ -66,8 +68,8 @@ class Buffers:
 
     def _release(self) -> None:
         """A rank's pass ends only when no peer touches its memory any more."""
-        if self.windows and self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        if self.windows and self._device.type != "cpu":
+            torch.get_device_module(self._device).synchronize(self._device)
         self.windows, self.num_tokens, self.num_rows = [], 0, 0
 
 

@@ -65,11 +65,13 @@ def _why_not(
     timeout: float,
     may_share_gpus: bool = True,
 ) -> str | None:
-    if device.type not in ("cpu", "cuda"):
+    if device.type not in ("cpu", "cuda", "npu"):
         return f"ranks cannot address each other's {device.type} memory"
     if session.why_unshared:
         return session.why_unshared
     if device.type == "cuda" and (why := gpus.why_not(session, device, timeout, may_share_gpus)):
         return why
+    if device.type == "npu" and session.size != dist.get_world_size():
+        return "torch_npu allocates symmetric memory on all ranks at once, and ep_group is a part"
     _, problem = symmetric.allocate(session, group, device, _PROBE_BYTES, timeout)
     return problem and f"there is no symmetric memory ({problem})"

@@ -8,12 +8,15 @@ from tileweave_plan.mhc import schedule_mhc
 from tileweave_plan.mhc.graph import Group, MhcOp, MhcSpec, fuse
 from tileweave_plan.model import Direction, Op, Plan, Tile
 
+_PARAMETER_COLUMNS = 256
+
 
 def ascend_mhc_ops(spec: MhcSpec, direction: Direction) -> tuple[MhcOp, ...]:
     rows, hidden = spec.token_tile or DEFAULT_SPLIT, spec.hidden_size
     mapping = Group("mapping", ("mapping",), rows, hidden)
     block_input = Group("block_input", ("input_mix", "rms_norm"), rows, hidden)
     groups = [
+        Group("pack_phi", ("pack_phi",), None, _PARAMETER_COLUMNS),
         Group("post_mix", ("post_mix",), rows, hidden),
         Group("projection", ("projection",), rows, hidden),
         # The shifted form's input mix needs no projection, so it runs while the cube cores do.
@@ -21,7 +24,7 @@ def ascend_mhc_ops(spec: MhcSpec, direction: Direction) -> tuple[MhcOp, ...]:
         Group("prepare", ("pre_grad", "mapping_grad", "norm_grad", "overlap_sum"), rows, hidden),
         Group("phi_grad", ("phi_grad", "projection_grad"), rows, hidden),
         Group("previous_grad", ("input_mix_grad", "post_mix_grad", "mix_sum"), rows, hidden),
-        Group("parameter_sum", ("parameter_sum",), None, 256),
+        Group("parameter_sum", ("parameter_sum",), None, _PARAMETER_COLUMNS),
     ]
     return fuse(spec, direction, groups)
 

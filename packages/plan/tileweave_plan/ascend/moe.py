@@ -26,6 +26,9 @@ from tileweave_plan.sizes import ceil_div
 MOST_TASKS = 2**22
 """In one plan, and in all the plans that `plan_ascend_group` builds."""
 
+_FRACTAL = 16
+"""A cube works on this many columns at a time."""
+
 # The tiling records hold 2I in 32 bits, and stand once for each core.
 _LARGEST = {"hidden_size": 2**31 - 1, "intermediate_size": 2**31 - 1, "num_cube_cores": 2**10}
 
@@ -106,7 +109,9 @@ class AscendMoe:
     def core_columns(self, buffer: str, core: int) -> tuple[int, int]:
         """The columns of `buffer` that one cube core writes. Narrow buffers leave some idle."""
         width = self.width(buffer)
-        return core * width // self.num_cube_cores, (core + 1) * width // self.num_cube_cores
+        fractals, cores = ceil_div(width, _FRACTAL), self.num_cube_cores
+        first, last = core * fractals // cores, (core + 1) * fractals // cores
+        return first * _FRACTAL, min(last * _FRACTAL, width)
 
     def tasks_per_expert(self, op: Op) -> int:
         """Dispatch cuts rows into runs of `split`, and whatever reads rows keeps that cut, but

@@ -18,6 +18,7 @@ from tileweave_recipes.compose import find_hardware
 from tileweave_recipes.planning import summary
 from tileweave_recipes.planning.options import parse_options
 from tileweave_recipes.planning.problem import build_plans
+from tileweave_recipes.planning.run_kernel import check_runnable, run_kernel
 
 _HARDWARE = {"ascend910b": "ascend-a3", "sm90": "h100-sxm", "cpu": "cpu"}
 _MOST_TRACED_TASKS = 50_000
@@ -45,6 +46,9 @@ def _run(options: argparse.Namespace) -> None:
     started = time.perf_counter()
     plans = loaded or build_plans(options)
     first = plans[0]
+    if options.run_kernel:
+        check_runnable(first)
+        started = time.perf_counter()
     if options.simulate_only:
         _show(summary.describe_plan(first))
     else:
@@ -57,6 +61,9 @@ def _run(options: argparse.Namespace) -> None:
         paths = [] if loaded or options.simulate_only else export_plans(plans, folder)
         paths += _write_timeline(first, planned.spans, hardware, folder)
         print(f"Wrote {len(paths)} files to {folder}: {_shorten([path.name for path in paths])}")
+    if options.run_kernel:
+        gc.enable()
+        run_kernel(plans, options.load)
 
 
 def _check_writable(folder: Path) -> None:

@@ -40,6 +40,8 @@ def parse_options(argv: list[str]) -> argparse.Namespace:
     words = [re.sub("(?<=^--)[^=]+", lambda name: name[0].replace("-", "_"), w) for w in argv]
     given = vars(_parser().parse_args(words))
     options = argparse.Namespace(**_DEFAULTS | given)
+    if options.run_kernel and options.simulate_only:
+        _parser().error("--run_kernel needs every rank's verified plan; leave out --simulate_only")
     if "top_k" not in given:
         options.top_k = min(options.top_k, options.all_expert_num)
     if idle := sorted(given.keys() & _unused(options)):
@@ -83,6 +85,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--simulate_only", action="store_true", help="build one rank; verify and export nothing")
     add("--load", type=_folder, metavar="DIR", help="verify and simulate an export")
+    add(
+        "--run_kernel",
+        action="store_true",
+        help="also run the plans through the Ascend kernels in PTO-ISA's CPU simulator",
+    )
     return parser
 
 

@@ -1,0 +1,1 @@
+"""What the single-launch kernels of both blocks share on the host. `csrc/` is their C++."""
