@@ -12,8 +12,8 @@ from tileweave_plan.ascend import TARGET, AscendMoe
 from tileweave_plan.ascend.tiling import tiling_files
 from tileweave_plan.mhc.graph import MhcSpec
 
-MOST_WORK = 2 * 10**10
-"""In multiply-adds of padded tiles. That takes the simulator about half a minute."""
+MOST_WORK = 10**10
+"""In multiply-adds of padded tiles. That takes the simulator up to about a minute."""
 _CORE_WORK, _TASK_WORK = 2 * 10**7, 5 * 10**5
 _PADDING = 64
 """The simulator clears whole tiles, so a size counts as this much larger."""
