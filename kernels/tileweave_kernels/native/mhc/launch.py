@@ -42,7 +42,7 @@ class NativeMhc(MhcKernels):
         }
         buffers = buffers if "grad_phi" in dtypes else {}
         operands += [rows(name, torch.float32, width) for name, (_, width) in buffers.items()]
-        numbers = options._asdict() | {"n": n, "hidden": hidden, "rows": first.rows}
+        numbers: dict[str, Any] = options._asdict() | {"n": n, "hidden": hidden, "rows": first.rows}
         numbers |= {"phi_rows": by_phi.rows, "columns": by_phi.columns}
         fresh = MhcOutputs._fields if direction == "forward" else ("grad_residual", "workspace")
         function = Function("run_mhc", operands, numbers, plan, fresh)
