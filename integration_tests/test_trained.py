@@ -13,6 +13,7 @@ import sys
 import tarfile
 from contextlib import closing
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -44,7 +45,7 @@ MEGATRON, DEEPSPEED = "framework=megatron", "framework=deepspeed"
 ZERO_3 = f"{DEEPSPEED} framework.autoep=true framework.zero_stage=3"
 TP, PP = "layout.ep=1 layout.tp=2", "layout.ep=1 layout.pp=2 train.micro_batch_size=2"
 QWEN3 = "model.qk_norm=true model.shared_expert_size=0 model.tie_embeddings=true"
-CLASSIC, SHIFTED = (f"model.mhc={form} train.lr=0.05" for form in ("classic", "shifted"))
+CLASSIC, SHIFTED = "model.mhc=classic", "model.mhc=shifted"
 CLAMP, OWN = "model.swiglu_limit=0.5 model.num_dense_layers=1", "tileweave"
 ODD_GROUPS = "model.sigmoid_router={num_groups:2,groups_per_token:1,bias_rate:0.05} model.top_k=3"
 
@@ -54,7 +55,7 @@ JOBS = {
     "megatron, tp": (f"{MEGATRON} {TP}", "qwen2_moe"),
     "deepspeed, V3": (f"{DEEPSPEED} {LATENT} {SIGMOID} {TP}", "deepseek_v3"),
     "deepspeed, ZeRO 3": (f"{ZERO_3} {QWEN3}", "qwen3_moe"),
-    "megatron, shifted": (f"{MEGATRON} {SHIFTED} {CLAMP} {PP} model.init_std=0.01", OWN),
+    "megatron, shifted": (f"{MEGATRON} {SHIFTED} {CLAMP} {PP} model.norm_eps=0.1", OWN),
     "deepspeed, classic": (f"{DEEPSPEED} {CLASSIC} {LATENT} model.qk_norm=false {TP}", OWN),
 }
 MORE_JOBS = {
@@ -78,6 +79,7 @@ MORE_JOBS = {
         OWN,
     ),
     "deepspeed, tp": (f"{DEEPSPEED} model.num_dense_layers=1 {TP} kernels=stock", "qwen2_moe"),
+    "deepspeed, odd": (f"{DEEPSPEED} model.hidden_size=22 model.expert_size=7", "qwen2_moe"),
     "deepspeed, dense": (f"{DEEPSPEED} model.num_dense_layers=2", "qwen2_moe"),
     "deepspeed, AutoEP": (f"{DEEPSPEED} framework.autoep=true {LATENT}", "mistral4"),
     "deepspeed, sigmoid": (f"{ZERO_3} {SIGMOID} model.shared_expert_size=0", "glm4_moe"),
@@ -93,8 +95,22 @@ def _own_cache(tmp_path_factory, monkeypatch):
 
 
 def _train(rank, configs):
-    for folder, config in configs.items():
-        loop.train(config, folder)
+    """At its usual start, mHC keeps the streams so alike that a wrong mix would not show."""
+    from megatron.core.transformer.hyper_connection import HyperConnectionModule
+
+    init_weights = HyperConnectionModule._init_weights
+
+    def start_strong(self):
+        init_weights(self)
+        for alpha, value in [(self.alpha_pre, 1.5), (self.alpha_post, 1), (self.alpha_res, 0.5)]:
+            alpha.data.fill_(value)
+
+    with (
+        patch.object(HyperConnectionModule, "_init_weights", start_strong),
+        patch("tileweave.mhc.module._INITIAL_ALPHA", 1),
+    ):
+        for folder, config in configs.items():
+            loop.train(config, folder)
 
 
 def train(root, jobs):
@@ -144,9 +160,13 @@ def assert_usable(root, families):
             # In 16 bits, a token that changes its route is far off, so the median token is taken.
             errors = sorted(map(relative_error, theirs.flatten(0, 1), logits.flatten(0, 1)))
             assert errors[-1] < 1e-4 if is_exact else errors[len(errors) // 2] < 0.05, name
-        for key, weight in model.named_parameters():
-            if key.endswith("_hc.fn"):
-                assert not torch.equal(weight, weight.bfloat16().float()), f"{name} is rounded"
+        if form := {"classic": "shifted", "shifted": "classic"}.get(
+            getattr(model.config, "hc_form", None)
+        ):
+            other = type(model).from_pretrained(model.name_or_path, hc_form=form)
+            assert relative_error(other(tokens).logits, logits) > 0.05, name
+            weight = model.model.layers[0].ffn_hc.fn
+            assert not torch.equal(weight, weight.bfloat16().float()), f"{name} is rounded"
 
 
 @pytest.mark.parametrize(

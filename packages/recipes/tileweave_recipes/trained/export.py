@@ -44,6 +44,9 @@ def export(run: Run, target: Path) -> str:
     with _filling(target) as partial, explain_failure("export", run.checkpoint, probe=target):
         framework.export(config, run.folder, partial)
         attach_code(partial)
+        # transformers' default for the experts, `grouped_mm`, needs rows of whole 16-byte words.
+        if config.model.hidden_size % 8 or config.model.expert_size % 8:
+            _update(partial / "config.json", {"experts_implementation": "eager"})
         (tokenizer := tokenizers.for_transformers(config.data.tokenizer)).save_pretrained(partial)
         if not config.model.pretrained:
             _name_special_tokens(partial, tokenizer)
@@ -123,4 +126,8 @@ def _complete_old_export(folder: Path, name: str) -> None:
 def _name_special_tokens(folder: Path, tokenizer: Any) -> None:
     ids = {key: getattr(tokenizer, key) for key in ("bos_token_id", "eos_token_id")}
     for path in (folder / "config.json", folder / "generation_config.json"):
-        path.write_text(json.dumps(json.loads(path.read_bytes()) | ids, indent=2) + "\n")
+        _update(path, ids)
+
+
+def _update(path: Path, settings: dict[str, Any]) -> None:
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | settings, indent=2) + "\n")
