@@ -136,6 +136,19 @@ def test_a_job_starts_from_the_export_and_gives_it_back(root, folder):
     )
 
 
+@pytest.mark.full
+def test_weights_that_no_loss_reaches_do_not_decay(root, folder):
+    job = f"model.pretrained={folder} model.deepseek_v4.index_loss_weight=0 train.weight_decay=0.1"
+    train(root, 1, short=f"{job} train.seq_length=127 train.steps=1")
+    before, after = weights_in(folder), weights_in(exported(root / "short", root / "short_folder"))
+    matrices = [key for key, t in before.items() if t.ndim == 2 and t.is_floating_point()]
+    idle = {key for key in matrices if ".indexer." in key or "layers.2.attn.compressor." in key}
+    assert len(idle) == 8
+    assert {key for key in matrices if torch.equal(before[key], after[key])} == idle
+    rows = train(root, 1, longer=f"{job} train.steps=2 checkpoint.resume={root}/short")
+    assert [row["step"] for row in rows["longer"]] == [2]
+
+
 @pytest.mark.parametrize(
     ("name", "tensor", "message"),
     [

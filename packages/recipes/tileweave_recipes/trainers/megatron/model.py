@@ -10,6 +10,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.models.hybrid.hybrid_model import HybridModel
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
+from megatron.core.transformer.experimental_attention_variant.csa import CompressedSparseAttention
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from tileweave_megatron import dsv4, with_tileweave
@@ -145,3 +146,15 @@ def build_model(config: Config, device: torch.device) -> LanguageModule:
     if model.pretrained:
         add_multipliers(built, config)
     return built
+
+
+def idle_weights(model: torch.nn.Module, config: Config) -> set[torch.nn.Parameter]:
+    """Those that no loss of this job reaches. Megatron gives them a gradient of zeros."""
+    parts = []
+    for module in model.modules():
+        if isinstance(module, CompressedSparseAttention):
+            if config.train.seq_length < module.compress_ratio:  # No key is compressed.
+                parts += [module.compressor, module.indexer]
+            elif not module.config.dsa_indexer_loss_coeff:
+                parts += [module.indexer]
+    return {weight for part in parts if part for weight in part.parameters()}

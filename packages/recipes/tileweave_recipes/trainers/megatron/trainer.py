@@ -20,7 +20,8 @@ with warnings.catch_warnings():
         DistributedDataParallelConfig,
         finalize_model_grads,
     )
-    from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+    from megatron.core.optimizer import get_megatron_optimizer, get_standard_config_overrides
+    from megatron.core.optimizer.optimizer_config import OptimizerConfig, ParamKey, ParamPredicate
     from megatron.core.pipeline_parallel import get_forward_backward_func
     from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
     from megatron.core.transformer.experimental_attention_variant.dsa import (
@@ -33,7 +34,7 @@ with warnings.catch_warnings():
 
     from tileweave_megatron import cpu, dsv4
     from tileweave_recipes.trainers.megatron import PRETRAINED, checkpoint
-    from tileweave_recipes.trainers.megatron.model import build_model
+    from tileweave_recipes.trainers.megatron.model import build_model, idle_weights
     from tileweave_recipes.trainers.megatron.weights import (
         copy_pretrained,
         draw_matrices,
@@ -200,22 +201,22 @@ class MegatronTrainer(MegatronModel):
 
 def _build_optimizer(config: Config, model: DistributedDataParallel) -> Any:
     train, settings = config.train, model.config
-    optimizer = get_megatron_optimizer(
-        OptimizerConfig(
-            lr=train.lr,
-            weight_decay=train.weight_decay,
-            adam_beta1=train.beta1,
-            adam_beta2=train.beta2,
-            adam_eps=train.adam_eps,
-            clip_grad=train.clip_grad_norm,
-            bf16=settings.bf16,
-            fp16=settings.fp16,
-            params_dtype=settings.params_dtype,
-            initial_loss_scale=2.0**16,
-            use_distributed_optimizer=True,
-        ),
-        [model],
+    adam = OptimizerConfig(
+        lr=train.lr,
+        weight_decay=train.weight_decay,
+        adam_beta1=train.beta1,
+        adam_beta2=train.beta2,
+        adam_eps=train.adam_eps,
+        clip_grad=train.clip_grad_norm,
+        bf16=settings.bf16,
+        fp16=settings.fp16,
+        params_dtype=settings.params_dtype,
+        initial_loss_scale=2.0**16,
+        use_distributed_optimizer=True,
     )
+    is_idle = ParamKey(predicate=ParamPredicate("idle", idle_weights(model, config).__contains__))
+    overrides = get_standard_config_overrides(adam) | {is_idle: {"wd_mult": 0.0}}
+    optimizer = get_megatron_optimizer(adam, [model], overrides)
     for group in optimizer.param_groups:
         group["weight_decay"] = train.weight_decay * group["wd_mult"]
     # Without Transformer Engine or Apex, Megatron falls back to torch's Adam and leaves it unfused.
