@@ -41,6 +41,12 @@ _TILEWEAVE = "{python} -m tileweave_recipes"
 _CHECK = "{python} -m tileweave_bench.qualify.checks"
 _PYTEST = "{python} -m pytest -v --full --junitxml {out}/tests.xml"
 _TINY_MOE = "--shapes 16,32,16,4,2 --rounds 1"
+_V4 = (
+    "model=deepseek-v4-flash model.vocab_size=256 model.num_layers=4 model.hidden_size=64 "
+    "model.num_heads=4 model.head_dim=128 model.num_experts=8 model.top_k=2 model.expert_size=32 "
+    "model.deepseek_v4.query_rank=32 model.deepseek_v4.output_rank=16 "
+    "train.steps=3 train.seq_length=136 train.global_batch_size=2"
+)
 _CPU, _BOTH, _ALL = ("cpu",), ("cuda", "cpu"), ("cuda", "cpu", "npu")
 _NPU, _SYMMETRIC_HEAP = ("npu",), "NPU_SHMEM_SYMMETRIC_SIZE=4G"
 _ASCEND_BUILD = "tileweave_kernels.npu.megakernel.build"
@@ -277,6 +283,7 @@ ITEMS = [
     ),
     *_single_launch("kernels", 1),
     *_single_launch("ep-2", 2),
+    _recipe("recipe-v4", "A small DeepSeek-V4 against stock", "single", size=_V4, tiny=_V4),
     _ep("ep-2", 2, "--shapes qwen3-30b", tiny=f"--ep 2 {_TINY_MOE}"),
     *(_ep(f"ep-{ep}", ep, "--shapes qwen3-30b") for ep in (4, 8)),
     _ep("ep-2", 2, "--rounds 31", devices=_CPU),
