@@ -7,7 +7,6 @@ import peft
 import pytest
 import torch
 import transformers
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from tileweave import Packed
 from tileweave_kernels.reference.accuracy import relative_error
@@ -128,8 +127,29 @@ def test_steps_are_those_on_the_expanded_model_and_resume_exactly(root, words):
     assert trace(train(root, f"{words} {resume}", "resumed")) == trace(ours[2:])
 
 
+@pytest.mark.gpu
+def test_a_gpu_takes_the_stock_steps_wherever_the_experts_are(root):
+    write_checkpoint(root / "source", "mxfp4")
+    words = words_for(root, f"{LORA} train.dtype=float32 train.device=cuda")
+    jobs = {
+        "stock": "kernels=stock",
+        "gpu": "kernels=auto",
+        "host": "framework.offload_experts=true",
+    }
+    with Session(root) as session:
+        for name, word in jobs.items():
+            session.run("train", *words, word, f"hydra.run.dir={name}")
+    stock, *others = (read_metrics(root / name) for name in jobs)
+    for rows in others:
+        for key in ("loss", "grad_norm"):
+            assert [row[key] for row in rows] == pytest.approx([r[key] for r in stock], rel=1e-3)
+
+
 @full
 def test_the_commands_on_a_model_that_is_packed_as_it_loads(root):
+    # Imported here, since a GPU machine collects this file and may lack it.
+    from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
     sixteen_bit("granitemoe").save_pretrained(root / "source")
     words = words_for(root, f"{LORA} model.quantize=nf4 train.dtype=float32 train.steps=1")
     with Session(root) as session:
