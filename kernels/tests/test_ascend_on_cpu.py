@@ -20,8 +20,16 @@ from tileweave_testing.ranks import run_ranks
 BACKEND = "torch-ascend910b"
 
 
+class Replanned(TileByTile):
+    def __init__(self, **spec_fields):
+        self.spec_fields = spec_fields
+
+    def fit(self, spec, device):
+        return replace(spec, **self.spec_fields)
+
+
 def planned_with(**spec_fields):
-    return patch.object(load_backend(BACKEND), "moe", TileByTile(**spec_fields))
+    return patch.object(load_backend(BACKEND), "moe", Replanned(**spec_fields))
 
 
 def match_the_reference(rank, size):
@@ -94,7 +102,7 @@ def test_a_bad_id_on_one_rank():
 def test_the_backward_really_writes_dx_over_dy():
     shared = []
 
-    class Watching(TileByTile):
+    class Watching(Replanned):
         def run(self, state):
             if state.plan.direction == "backward":
                 shared.append(state.buffers["dx_rows"].is_set_to(state.buffers["dy_rows"]))

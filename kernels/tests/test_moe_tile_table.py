@@ -44,7 +44,7 @@ def test_rule(spec, arch, kind):
 def test_the_built_in_table_is_whole_and_survives_a_round_trip(tmp_path):
     assert tuple(built_in_table()) == KINDS
     write_table(tmp_path / "tiles.json", built_in_table(), "a test")
-    assert read_table(tmp_path / "tiles.json") == built_in_table()
+    assert read_table(tmp_path / "tiles.json").kinds == built_in_table()
 
 
 @pytest.mark.parametrize(("version", "run"), [(1, 64), (2, 128), (3, 64)])

@@ -2,8 +2,6 @@
 
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import MISSING, asdict, dataclass, fields
 from functools import cache
 from pathlib import Path
@@ -101,7 +99,7 @@ def use_tile_table(path: str | os.PathLike[str] | None) -> None:
 
     Kinds that the table leaves out keep their built-in tiles. Call it between steps.
     """
-    use(None if path is None else _read(Path(path)))
+    use(None if path is None else read_table(Path(path)))
 
 
 def use(table: Table | None) -> None:
@@ -110,19 +108,9 @@ def use(table: Table | None) -> None:
     forget_signatures()
 
 
-@contextmanager
-def using(table: Table | None) -> Iterator[None]:
-    before = _in_use
-    use(table)
-    try:
-        yield
-    finally:
-        use(before)
-
-
 @cache
 def _built_in() -> Table:
-    return _read(BUILT_IN_TABLE)
+    return read_table(BUILT_IN_TABLE)
 
 
 def built_in_table() -> dict[str, Tiling]:
@@ -143,11 +131,7 @@ def write_table(
     path.write_text("{\n" + head + '  "kinds": {\n' + ",\n".join(entries) + "\n  }\n}\n")
 
 
-def read_table(path: Path) -> dict[str, Tiling]:
-    return _read(path).kinds
-
-
-def _read(path: Path) -> Table:
+def read_table(path: Path) -> Table:
     """Earlier versions lack keys that have defaults. Other keys at the top are ignored."""
     try:
         document = json.loads(path.read_bytes())

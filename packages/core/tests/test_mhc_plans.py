@@ -17,10 +17,29 @@ from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.tile_table import write_table
 from tileweave_plan import Plan, Queue
 from tileweave_plan.mhc import plan_mhc, schedule_mhc
-from tileweave_plan.mhc.footprints import side_traffic, stream_traffic
+from tileweave_plan.mhc.footprints import stream_traffic
 from tileweave_plan.mhc.graph import MhcSpec
+from tileweave_plan.sizes import ceil_div
 from tileweave_testing.accuracy import DEVICE
 from tileweave_testing.mhc_cases import mhc_case
+
+
+def side_traffic(plan):
+    """What a GPU plan in BF16 moves beside the streams, as a count of BF16 values.
+
+    "phi" is read again by every task that multiplies by it, and fits in L2. "sums" are the FP32
+    shares of the projection and of the mixes' and phi's gradients, written and read once.
+    """
+    spec, moved = plan.spec, Counter()
+    phi_size = spec.num_logits * spec.num_streams * spec.hidden_size
+    for op in plan.ops:
+        down = ceil_div(spec.num_tokens, op.rows or spec.num_tokens)
+        token_sums = ceil_div(spec.hidden_size, op.columns) * spec.num_tokens * spec.num_logits
+        projects, projects_back = "projection" in op.steps, "projection_grad" in op.steps
+        moved["phi"] += down * phi_size * (2 * projects + projects_back)
+        moved["sums"] += 4 * token_sums * (projects or projects_back)
+        moved["sums"] += 4 * down * phi_size * ("phi_grad" in op.steps)
+    return moved
 
 
 def use_plans(monkeypatch, backend, make):

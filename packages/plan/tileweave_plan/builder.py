@@ -14,23 +14,14 @@ class PlanBuilder:
         self._thresholds: list[int] = []
 
     def add(
-        self,
-        op: str,
-        tiles: Iterable[Tile],
-        waits: Iterable[str] = (),
-        signals: Iterable[str] = (),
-        peer_signals: Iterable[str] = (),
+        self, op: str, tiles: Iterable[Tile], waits: Iterable[str] = (), signals: Iterable[str] = ()
     ) -> None:
-        """Appends one task per tile. All of them wait for, and signal, the same events.
-
-        Thresholds assume that a rank receives as many signals for an event as it sends.
-        """
+        """Appends one task per tile. All of them wait for, and signal, the same events."""
         awaited = tuple(map(self._index, waits))
         signalled = tuple(map(self._index, signals))
-        sent = tuple(map(self._index, peer_signals))
-        tasks = [Task(op, tile, awaited, signalled, sent) for tile in tiles]
+        tasks = [Task(op, tile, awaited, signalled) for tile in tiles]
         self._tasks += tasks
-        for event in signalled + sent:
+        for event in signalled:
             self._thresholds[event] += len(tasks)
 
     def events(self) -> tuple[Event, ...]:

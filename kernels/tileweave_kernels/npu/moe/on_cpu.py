@@ -1,10 +1,8 @@
 """Runs an `ascend910b` MoE plan one task at a time. A write to a peer is a message."""
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -13,18 +11,10 @@ from tileweave_kernels.npu.moe.matmuls import AscendBuffers
 from tileweave_kernels.npu.moe.plans import AscendKernels
 from tileweave_kernels.torch.moe.activation import activate, activation_grad, gate_and_up, joined
 from tileweave_plan import Op, Task, Tile
-from tileweave_plan.ascend import AscendMoe
 from tileweave_plan.sizes import ceil_div
 
 
 class TileByTile(AscendKernels):
-    def __init__(self, **spec_fields: Any) -> None:
-        """Takes fields of `AscendMoe`, such as `split`, to use in place of their defaults."""
-        self._spec_fields = spec_fields
-
-    def fit(self, spec: AscendMoe, device: torch.device) -> AscendMoe:
-        return replace(spec, **self._spec_fields)
-
     def run(self, state: AscendBuffers) -> None:
         _Worker(state).run()
 

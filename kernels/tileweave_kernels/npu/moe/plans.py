@@ -30,9 +30,9 @@ TRANSIENT = {"forward": ("y_rows",), "backward": ("dy_rows", "da", "dz", "dx_row
 class AscendKernels(MoeKernels):
     """Their plans' own tasks move rows between ranks, through the process group."""
 
-    @abstractmethod
     def fit(self, spec: AscendMoe, device: torch.device) -> AscendMoe:
         """`spec` with this backend's cores and tiles."""
+        return spec
 
     @abstractmethod
     def run(self, state: AscendBuffers) -> None:

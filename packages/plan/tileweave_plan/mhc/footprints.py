@@ -4,13 +4,9 @@ Every buffer is seen as tokens by hidden size. Where it lacks one of those axes,
 the partial sums that tasks leave for its reader.
 """
 
-from collections import Counter
-from typing import cast
-
 from tileweave_plan.footprints import Buffer, Geometry, Region, Work, length, part
 from tileweave_plan.mhc.graph import MhcOp, MhcSpec
 from tileweave_plan.model import Plan, Task
-from tileweave_plan.sizes import ceil_div
 
 _STREAMS = ("residual", "new_residual", "grad_residual", "grad_new_residual")
 _ONE_STREAM = ("previous_output", "block_input", "grad_previous_output", "grad_block_input")
@@ -31,24 +27,6 @@ def stream_traffic(plan: Plan[MhcSpec]) -> int:
         - n * ({"residual", "new_residual"} <= {*op.reads})
         for op in plan.ops
     )
-
-
-def side_traffic(plan: Plan[MhcSpec]) -> Counter[str]:
-    """What else a GPU plan in BF16 moves, in all, as a count of BF16 values.
-
-    "phi" is read again by every task that multiplies by it, and fits in L2. "sums" are the FP32
-    shares of the projection and of the mixes' and phi's gradients, written and read once.
-    """
-    spec, moved = plan.spec, Counter[str]()
-    phi_size = spec.num_logits * spec.num_streams * spec.hidden_size
-    for op in cast(tuple[MhcOp, ...], plan.ops):
-        down = ceil_div(spec.num_tokens, op.rows or spec.num_tokens)
-        token_sums = ceil_div(spec.hidden_size, op.columns) * spec.num_tokens * spec.num_logits
-        projects, projects_back = "projection" in op.steps, "projection_grad" in op.steps
-        moved["phi"] += down * phi_size * (2 * projects + projects_back)
-        moved["sums"] += 4 * token_sums * (projects or projects_back)
-        moved["sums"] += 4 * down * phi_size * ("phi_grad" in op.steps)
-    return moved
 
 
 class MhcGeometry(Geometry):
