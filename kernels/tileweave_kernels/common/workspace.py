@@ -41,6 +41,11 @@ class Placement(NamedTuple):
             views[name] = room[: prod(shape) * dtype.itemsize].view(dtype).view(shape)
         return views
 
+    def carve(self, memory: Tensor) -> dict[str, Tensor]:
+        """The buffers alone, in `num_bytes` that the caller has allocated."""
+        views = self.views({"workspace": memory})
+        return {name: views[name] for name in self.shapes}
+
 
 class Workspace:
     def __init__(

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tileweave_kernels.common.mhc import MhcInputs, MhcOptions, MhcOutputs
+from tileweave_kernels.common.workspace import Shapes, Workspace
 from tileweave_kernels.npu.megakernel.launches import Launch, Peers
 from tileweave_kernels.npu.megakernel.simulator import new_failure_record, simulate
 from tileweave_kernels.npu.mhc import kernel_pass as mhc
@@ -145,18 +146,14 @@ class MoeTrial(Trial):
         return dict(zip(("dx", "dw1", "dw2"), grads, strict=True))
 
 
-def _windows(fields: Mapping[str, Any], num_ranks: int) -> tuple[list[dict[str, Tensor]], Tensor]:
+def _windows(fields: Shapes, num_ranks: int) -> tuple[list[dict[str, Tensor]], Tensor]:
     """Every rank's window, and where it starts."""
-    sizes = [torch.Size(shape).numel() * dtype.itemsize for shape, dtype in fields.values()]
-    memory = torch.zeros(num_ranks, sum(sizes) + -sum(sizes) % 64, dtype=torch.uint8, device=_CPU)
-    windows = []
-    for own in memory:
-        parts = zip(own[: sum(sizes)].split(sizes), fields.items(), strict=True)
-        windows.append(
-            {name: part.view(dtype).view(shape) for part, (name, (shape, dtype)) in parts}
-        )
-        for name in ("received", "returned"):
-            windows[-1][name].fill_(nan)
+    layout = Workspace(_CPU, lambda _: fields).placement(0)
+    memory = torch.zeros(num_ranks, layout.num_bytes, dtype=torch.uint8, device=_CPU)
+    windows = [layout.carve(own) for own in memory]
+    for window in windows:
+        window["received"].fill_(nan)
+        window["returned"].fill_(nan)
     return windows, torch.arange(num_ranks) * memory.stride(0)
 
 

@@ -1,17 +1,16 @@
 """Windows: the same named buffers on every rank of a group, which every rank can address."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tileweave_plan.sizes import ceil_div
+from tileweave_kernels.common.workspace import Shapes, Workspace
 
 GROWTH = 1.25
-_ALIGNMENT = 256
 
-type Fields = Mapping[str, tuple[tuple[int, ...], torch.dtype]]
 type Window = dict[str, Tensor]
 type Memories = Sequence[Tensor | int]
 """Each rank's bytes. Of a peer's there may be only the address, and its window is then empty."""
@@ -21,7 +20,7 @@ class Buffers:
     """Ranks ask for the same sizes in the same order, so they grow together."""
 
     def __init__(
-        self, fields: Callable[[int, int], Fields], rank: int, device: torch.device
+        self, fields: Callable[[int, int], Shapes], rank: int, device: torch.device
     ) -> None:
         """`fields` lays out a window with room for so many tokens to send, and rows to receive."""
         self._fields, self._rank, self._device = fields, rank, device
@@ -37,12 +36,12 @@ class Buffers:
             if num_rows > self.num_rows:
                 num_rows = max(num_rows, math.ceil(GROWTH * self.num_rows))
             num_tokens, num_rows = max(num_tokens, self.num_tokens), max(num_rows, self.num_rows)
-            fields = self._fields(num_tokens, num_rows)
+            layout = Workspace(self._device, partial(self._fields, num_tokens)).placement(num_rows)
             self._release()
             # Buffers first made under inference mode are written in training too.
             with torch.inference_mode(False):
-                memories = allocate(sum(_sizes(fields)))
-                self.windows = [{} if isinstance(m, int) else _carve(m, fields) for m in memories]
+                memories = allocate(layout.num_bytes)
+                self.windows = [{} if isinstance(m, int) else layout.carve(m) for m in memories]
                 starts = [m if isinstance(m, int) else m.data_ptr() for m in memories]
                 offsets = [start - starts[self._rank] for start in starts]
                 self.addresses = torch.tensor(offsets, dtype=torch.int64, device=self._device)
@@ -71,16 +70,3 @@ class Buffers:
         if self.windows and self._device.type != "cpu":
             torch.get_device_module(self._device).synchronize(self._device)
         self.windows, self.num_tokens, self.num_rows = [], 0, 0
-
-
-def _sizes(fields: Fields) -> list[int]:
-    sizes = (math.prod(shape) * dtype.itemsize for shape, dtype in fields.values())
-    return [ceil_div(size, _ALIGNMENT) * _ALIGNMENT for size in sizes]
-
-
-def _carve(memory: Tensor, fields: Fields) -> Window:
-    parts = zip(memory.split(_sizes(fields)), fields.items(), strict=True)
-    return {
-        name: part.view(dtype)[: math.prod(shape)].view(shape)
-        for part, (name, (shape, dtype)) in parts
-    }
