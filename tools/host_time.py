@@ -6,7 +6,8 @@ the real driver's work and the GPU's.
     PYTHONPATH=testing python tools/host_time.py
 """
 
-import time
+import gc
+import timeit
 from collections.abc import Callable
 
 import torch
@@ -46,12 +47,7 @@ def mhc_step(shifted: bool) -> Step:
 
 
 def fastest_microseconds(step: Step) -> float:
-    batches = []
-    for _ in range(NUM_BATCHES):
-        began = time.perf_counter()
-        for _ in range(BATCH_SIZE):
-            step()
-        batches.append(time.perf_counter() - began)
+    batches = timeit.repeat(step, gc.enable, repeat=NUM_BATCHES, number=BATCH_SIZE)
     return min(batches) / BATCH_SIZE * 1e6
 
 

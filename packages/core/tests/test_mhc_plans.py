@@ -11,7 +11,7 @@ import tileweave
 from tileweave_kernels.common.mhc import MhcOptions, MhcSignature
 from tileweave_kernels.common.signatures import forget_signatures
 from tileweave_kernels.reference.accuracy import relative_error
-from tileweave_kernels.torch.mhc import TorchMhc
+from tileweave_kernels.torch.mhc.launch import TorchMhc
 from tileweave_kernels.triton import launcher
 from tileweave_kernels.triton.mhc.launch import TritonMhc
 from tileweave_kernels.triton.tile_table import write_table

@@ -10,8 +10,8 @@ from tileweave_kernels.common.mhc import MhcExecutable, MhcSignature
 from tileweave_kernels.npu import operators
 from tileweave_kernels.npu.megakernel import device as npu
 from tileweave_kernels.npu.mhc import kernel_pass, megakernel
-from tileweave_kernels.torch.mhc import StepFunction, TorchMhc
 from tileweave_kernels.torch.mhc.buffers import MhcBuffers
+from tileweave_kernels.torch.mhc.launch import StepFunction, TorchMhc
 from tileweave_plan import Direction, Plan
 from tileweave_plan.ascend import plan_ascend_mhc
 from tileweave_plan.mhc.graph import MhcSpec

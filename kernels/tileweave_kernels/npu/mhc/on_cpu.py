@@ -2,7 +2,7 @@
 
 import torch
 
-from tileweave_kernels.torch.mhc import TorchMhc
+from tileweave_kernels.torch.mhc.launch import TorchMhc
 from tileweave_plan import Direction, Plan
 from tileweave_plan.ascend import plan_ascend_mhc
 from tileweave_plan.mhc.graph import MhcSpec

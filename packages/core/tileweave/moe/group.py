@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -65,20 +66,16 @@ def parallel_moe(
     return apply(call, signature, exchange)
 
 
+@dataclass(eq=False)
 class GroupExchange:
     """Opens each pass, and leaves the rest to its transport."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        options: GroupOptions,
-        timeout: float,
-        label: Label | None,
-        weight: Tensor | None,
-    ) -> None:
-        """A layer with no `label` goes by the first call with its `weight`."""
-        self.signature, self.options, self.timeout = signature, options, timeout
-        self.label, self.weight = label, weight
+    signature: Signature
+    options: GroupOptions
+    timeout: float
+    label: Label | None
+    weight: Tensor | None
+    """A layer with no `label` goes by the first call with this."""
 
     @property
     def session(self) -> Session:
@@ -114,17 +111,9 @@ class GroupExchange:
         return int(tokens.max())
 
     def _transport(self, most_tokens: int, ids: Tensor) -> Run:
-        signature, options, timeout, session = (
-            self.signature,
-            self.options,
-            self.timeout,
-            self.session,
-        )
-        program, device, backend = (
-            signature.program(most_tokens),
-            signature.device,
-            signature.backend.name,
-        )
+        signature, options, timeout = self.signature, self.options, self.timeout
+        session, device, backend = self.session, signature.device, signature.backend.name
+        program = signature.program(most_tokens)
         own, why_not = program.transports(device), None
         if options.transport.replace("auto", "push") not in own:
             why_not = f"backend {backend!r} cannot reach other ranks' {device.type} memory"

@@ -33,11 +33,9 @@ class OneSidedExchange:
     def __call__(self, direction: Direction, tensors: Tensors, **fields: Any) -> Tensors:
         if direction == "forward":
             self.program = self.signature.program(self.most_tokens)
-        link = (
-            self._first_link()
-            if direction == "forward"
-            else self._link(self._reserve(self.place.num_rows))
-        )
+            link = self._first_link()
+        else:
+            link = self._link(self._reserve(self.place.num_rows))
         kept = self.program.run(direction, tensors, link, **fields)
         try:
             if tensors["x"].is_cpu:  # The interpreter has run a kernel when its launch returns.
@@ -48,10 +46,8 @@ class OneSidedExchange:
 
     def _first_link(self) -> Link:
         """Settles the plan's size, which the backward keeps."""
-        spec, (rank, size) = (
-            self.program.spec,
-            (self.options.group.rank(), self.options.group.size()),
-        )
+        spec, group = self.program.spec, self.options.group
+        rank, size = group.rank(), group.size()
         received = None if self.counts is None else self.counts.reshape(size, size, -1).sum((0, 2))
         if self.options.capacity is None:
             assert received is not None

@@ -1,7 +1,6 @@
 """Tries a group's push kernels against the collective transport, before "auto" relies on them."""
 
 from contextlib import suppress
-from dataclasses import dataclass
 
 import torch
 
@@ -65,7 +64,6 @@ def self_test(
     return None
 
 
-@dataclass
 class _PushOnTrial(OneSidedExchange):
     """Before each pass and after each step the ranks vote, so all stop when one has a problem."""
 

@@ -1,7 +1,6 @@
 """The records from which Ascend's matmul and SwiGLU kernels read their tile sizes."""
 
 import struct
-from typing import NamedTuple
 
 from tileweave_plan.ascend.moe import OPS, AscendMoe
 from tileweave_plan.model import Direction
@@ -16,30 +15,24 @@ _SWIGLU_BASE_ROWS = 19
 _SWIGLU_BASE_COLUMNS = {"forward": 512, "backward": 256}
 
 
-class Matmul(NamedTuple):
-    m: int
-    n: int
-    k: int
-    grouped_axis: str
-
-
-def matmul_shape(spec: AscendMoe, op: str) -> Matmul:
+def _matmul_shape(spec: AscendMoe, op: str) -> tuple[int, int, int, str]:
+    """M, N, K, and the axis that the experts share."""
     hidden, width, outputs = spec.hidden_size, spec.intermediate_size, spec.width("z")
     if op in ("w1_grad", "w2_grad"):
         matrix = (hidden, outputs) if op == "w1_grad" else (width, hidden)
         m, n = matrix if spec.layout == "EIO" else reversed(matrix)
-        return Matmul(m, n, _PLACEHOLDER, "k")
+        return m, n, _PLACEHOLDER, "k"
     n, k = {
         "up_proj": (outputs, hidden),
         "down_proj": (hidden, width),
         "act_grad": (width, hidden),
         "gate_grad": (hidden, outputs),
     }[op]
-    return Matmul(_PLACEHOLDER, n, k, "m")
+    return _PLACEHOLDER, n, k, "m"
 
 
 def matmul_record(spec: AscendMoe, op: str) -> bytes:
-    m, n, k, grouped_axis = matmul_shape(spec, op)
+    m, n, k, grouped_axis = _matmul_shape(spec, op)
     fields = {
         "groups": ((0,), spec.num_local_experts),
         "cores, used cores": ((1, 418), spec.num_cube_cores),
