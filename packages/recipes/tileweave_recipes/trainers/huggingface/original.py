@@ -86,7 +86,7 @@ class Original:
             for layer in others:
                 yield {key: source.expanded(key, getattr(torch, dtype)) for key in layer}
 
-        _write_shards(shards(), len(layers) + len(others), folder)
+        write_shards(shards(), len(layers) + len(others), folder)
         files = self.files
         if not own:  # It may be the text part alone.
             config = json.loads(model.config.to_json_string())
@@ -107,7 +107,7 @@ class Original:
             {key: _newer(old, trained.get(key, old)) for key, old in shard.items()}
             for shard in self.shards
         )
-        _write_shards(shards, len(self.shards), folder)
+        write_shards(shards, len(self.shards), folder)
         _write_side_files(self.files, folder, dtype)
 
     def _in_own_names(self, model: Any, state: dict[str, Tensor]) -> dict[str, Tensor] | None:
@@ -149,7 +149,7 @@ def _by_layer(keys: Collection[str]) -> list[list[str]]:
     return [*layers.values()]
 
 
-def _write_shards(shards: Iterable[dict[str, Tensor]], count: int, folder: Path) -> None:
+def write_shards(shards: Iterable[dict[str, Tensor]], count: int, folder: Path) -> None:
     from safetensors.torch import save_file
 
     folder.mkdir(parents=True, exist_ok=True)

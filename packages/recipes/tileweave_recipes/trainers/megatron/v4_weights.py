@@ -4,9 +4,8 @@ An export has the names of DeepSeek's published files. transformers reads those,
 place for the prediction layers, which its class lacks.
 """
 
-import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import groupby
 from pathlib import Path
 
@@ -19,7 +18,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from tileweave_recipes.config import Config, DeepSeekV4Config
 from tileweave_recipes.trainers.huggingface import deepseek_v4, source
-from tileweave_recipes.trainers.huggingface.original import Original
+from tileweave_recipes.trainers.huggingface.original import Original, write_shards
 from tileweave_recipes.trainers.huggingface.weights import UNUSED, Keeper
 from tileweave_recipes.trainers.megatron.stored import StoredWeights
 
@@ -112,22 +111,6 @@ def _published(state: dict[str, Tensor], dtype: torch.dtype) -> Iterator[tuple[s
         for expert, whole in enumerate(tensor if "*" in name else [tensor]):
             names = _halves(name.replace("*", str(expert)))
             yield from zip(names, (part.clone() for part in whole.chunk(len(names))), strict=True)
-
-
-def write_shards(shards: Iterable[dict[str, Tensor]], count: int, folder: Path) -> None:
-    from safetensors.torch import save_file
-
-    folder.mkdir(parents=True, exist_ok=True)
-    places, size = dict[str, str](), 0
-    for number, shard in enumerate(shards, 1):
-        name = f"model{f'-{number:05d}-of-{count:05d}' * (count > 1)}.safetensors"
-        save_file(shard, folder / name, {"format": "pt"})
-        places |= dict.fromkeys(shard, name)
-        size += sum(tensor.nbytes for tensor in shard.values())
-        shard.clear()  # Before the next one is made.
-    if count > 1:
-        index = {"metadata": {"total_size": size}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
 class V4Source:
