@@ -1,9 +1,7 @@
 """A Hugging Face MoE model, by hub name or folder."""
 
-import re
 from contextlib import ExitStack
 from functools import cache, partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -45,32 +43,20 @@ def trained_share(
     model = source.build_on_meta(name, text_only)
     num_pretrained = model.num_parameters()
     _freeze(model, trainable, text_only)
-    if lora_rank:
+    if lora_rank:  # Only LoRA needs PEFT.
+        from tileweave_recipes.trainers.huggingface import lora
+
         with torch.device("meta"):
-            model = _lora().add_lora(model, lora_rank, layers=lora_layers)
+            model = lora.add_lora(model, lora_rank, layers=lora_layers)
     return model.num_parameters(only_trainable=True) / num_pretrained
-
-
-def _lora() -> Any:
-    """Only LoRA needs PEFT."""
-    return import_module("tileweave_recipes.trainers.huggingface.lora")
 
 
 def _freeze(model: nn.Module, trainable: str | None, text_only: bool) -> None:
     """Also the towers for images and sound, which text never reaches."""
-    try:
-        pattern = re.compile(trainable or "")
-    except re.error as error:
-        raise ValueError(
-            f"framework.trainable={trainable} is not a regular expression: {error}"
-        ) from error
     modules = model.modules() if text_only else source.text_modules(model).values()
     reached = {weight for module in modules for weight in module.parameters(recurse=False)}
     names = [name for name, weight in model.named_parameters() if weight in reached]
-    if not (chosen := {*filter(pattern.search, names)}):
-        raise ValueError(
-            f"framework.trainable={trainable} matches no weight; names look like {names[1]}"
-        )
+    chosen = {*source.matching_names("framework.trainable", trainable or "", names, "weight", 1)}
     for name, weight in model.named_parameters():
         if name not in chosen:
             weight.requires_grad_(False)
@@ -96,14 +82,14 @@ def load(config: Config, saved: Path | None, device: torch.device) -> nn.Module:
         tileweave_transformers.apply(model, backend=config.kernels.backend, fp8=config.kernels.fp8)
     if not settings.lora_rank:
         return model
+    from tileweave_recipes.trainers.huggingface import lora
+
     stacks = [name.rpartition(".") for name in stacks_of(model)]
     owners = [(model.get_submodule(owner), name) for owner, _, name in stacks]
     if saved:
-        model = _lora().with_saved_lora(model, saved / EXPORT)
+        model = lora.with_saved_lora(model, saved / EXPORT)
     else:
-        model = _lora().add_lora(
-            model, settings.lora_rank, settings.lora_alpha, settings.lora_layers
-        )
+        model = lora.add_lora(model, settings.lora_rank, settings.lora_alpha, settings.lora_layers)
     for module, name in owners:
         if settings.offload_experts or isinstance(getattr(module, name), Packed):
             _hold(module, name, torch.device("cpu") if settings.offload_experts else device)

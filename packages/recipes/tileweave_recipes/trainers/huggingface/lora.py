@@ -1,6 +1,5 @@
 """PEFT's LoRA on a pretrained model's experts."""
 
-import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -15,7 +14,7 @@ from tileweave import Packed
 from tileweave_recipes.config import Config
 from tileweave_recipes.trainers.huggingface.original import Original
 from tileweave_recipes.trainers.huggingface.sizes import has_stacked_experts
-from tileweave_recipes.trainers.huggingface.source import load_model, text_modules
+from tileweave_recipes.trainers.huggingface.source import load_model, matching_names, text_modules
 from tileweave_transformers import experts
 
 _ADAPTER = "adapter"
@@ -36,16 +35,9 @@ def add_lora(model: Any, rank: int, alpha: float | None = None, layers: str | No
     if not stacks:
         raise ValueError(f"{type(model).__name__} has no stacked experts to add LoRA to")
     linear = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-    try:
-        chosen = [] if layers is None else [*filter(re.compile(layers).search, linear)]
-    except re.error as error:
-        raise ValueError(
-            f"framework.lora_layers={layers} is not a regular expression: {error}"
-        ) from error
-    if layers is not None and not chosen:
-        raise ValueError(
-            f"framework.lora_layers={layers} matches no linear layer; names look like {linear[0]}"
-        )
+    chosen = []
+    if layers is not None:
+        chosen = matching_names("framework.lora_layers", layers, linear, "linear layer", 0)
     uses = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
     if tied := [name for name in chosen if uses[modules[name].weight] > 1]:
         raise ValueError(

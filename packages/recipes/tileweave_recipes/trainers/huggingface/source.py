@@ -4,6 +4,7 @@ Every job imports this module, so it imports transformers only when it is asked 
 """
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -118,6 +119,17 @@ def text_modules(model: Any) -> dict[str, Any]:
     )
     reached = {module for part in parts if part is not None for module in part.modules()}
     return {name: module for name, module in modules.items() if module in reached}
+
+
+def matching_names(key: str, pattern: str, names: list[str], kind: str, example: int) -> list[str]:
+    """Those that the setting `key` finds. If there is none, the error shows `names[example]`."""
+    try:
+        chosen = [*filter(re.compile(pattern).search, names)]
+    except re.error as error:
+        raise ValueError(f"{key}={pattern} is not a regular expression: {error}") from error
+    if not chosen:
+        raise ValueError(f"{key}={pattern} matches no {kind}; names look like {names[example]}")
+    return chosen
 
 
 def find_file(name: str, file: str) -> Path | None:
