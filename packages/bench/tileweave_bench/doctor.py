@@ -4,22 +4,25 @@ import argparse
 import platform
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
+import torch
+
+from tileweave import backends
+from tileweave_bench import self_checks
+from tileweave_bench.harness.precision import use_ieee_fp32
+from tileweave_bench.mhc.problems import FORMS
+from tileweave_bench.moe.problems import TRANSPORTS
+from tileweave_bench.qualify.runner import qualification_status
+from tileweave_bench.self_checks import Finding, judge, mhc_error, moe_error
+from tileweave_recipes.machine import devices, launch
 from tileweave_recipes.machine.versions import installed_version
-
-if TYPE_CHECKING:
-    import torch
-
-    from tileweave_bench.self_checks import Finding
+from tileweave_recipes.planning.estimate import format_bytes
+from tileweave_recipes.trainers import framework_names, load_framework
 
 _DISTRIBUTIONS = ("tileweave", "torch", "triton", "numpy", "hydra-core")
 _OPTIONAL = ("megatron-core", "deepspeed", "transformers", "transformer-engine", "torch-npu")
-_TRANSPORTS = ("collective", "push", "pull")
 _NUM_RANKS = 2
 _TIMEOUT_SECONDS = 300
-
-Row = tuple[str, "Finding"]
 
 
 def main(argv: list[str]) -> int:
@@ -37,11 +40,6 @@ def main(argv: list[str]) -> int:
     parser.add_argument("--no-transports", action="store_true", help="start no other process")
     arguments = parser.parse_args(argv)
 
-    import torch
-
-    from tileweave_bench.harness.precision import use_ieee_fp32
-    from tileweave_recipes.machine import devices
-
     use_ieee_fp32()
     device_type = arguments.device or devices.default_device_type()
     if device_type != "cpu" and not devices.count_devices(device_type):
@@ -52,34 +50,25 @@ def main(argv: list[str]) -> int:
     _list("Frameworks", _frameworks())
     device = devices.claim_device(device_type, 0)
     _list("Qualification", _qualification(device_type))
-    num_failed = _check(f"Backends on {device}, {arguments.dtype}", _backends(device, dtype))
+    num_failed = _list(f"Backends on {device}, {arguments.dtype}", _backends(device, dtype))
     if not arguments.no_transports:
         enough = devices.count_devices(device_type) >= _NUM_RANKS
         ranks_on = device_type if enough else "cpu"
         title = f"Transports between {_NUM_RANKS} {ranks_on} ranks, {arguments.dtype}"
-        num_failed += _check(title, _transports(ranks_on, dtype))
+        num_failed += _list(title, _transports(ranks_on, dtype))
     print(f"{num_failed} check(s) failed." if num_failed else "No check failed.")
     return int(num_failed > 0)
 
 
-def _list(title: str, rows: Iterator[tuple[str, str]]) -> None:
+def _list(title: str, rows: Iterator[tuple[str, object]]) -> int:
+    """Prints each row as it comes, and returns how many are of checks that failed."""
     print(title, flush=True)
+    num_failed = 0
     for name, text in rows:
         print(f"  {name:<29} {text}", flush=True)
+        num_failed += getattr(text, "status", None) == "FAILED"
     print()
-
-
-def _check(title: str, rows: Iterator[Row]) -> int:
-    """Prints each finding as it comes, and returns how many failed."""
-    statuses = []
-
-    def lines() -> Iterator[tuple[str, str]]:
-        for name, (status, detail) in rows:
-            statuses.append(status)
-            yield name, f"{status}: {detail}"
-
-    _list(title, lines())
-    return statuses.count("FAILED")
+    return num_failed
 
 
 def _versions() -> Iterator[tuple[str, str]]:
@@ -89,24 +78,17 @@ def _versions() -> Iterator[tuple[str, str]]:
 
 
 def _devices() -> Iterator[tuple[str, str]]:
-    import torch
-
-    from tileweave_recipes.machine.devices import count_devices, total_memory
-    from tileweave_recipes.planning.estimate import format_bytes
-
     vectors = torch.backends.cpu.get_cpu_capability()
-    memory = format_bytes(total_memory("cpu"))
+    memory = format_bytes(devices.total_memory("cpu"))
     yield "cpu", f"{torch.get_num_threads()} thread(s), {vectors}, {memory}"
     for kind in ("cuda", "npu"):
-        for index in range(count_devices(kind)):
+        for index in range(devices.count_devices(kind)):
             card = torch.get_device_module(kind).get_device_properties(index)
             arch = [f"sm_{card.major}{card.minor}"] if kind == "cuda" else []
             yield f"{kind}:{index}", ", ".join([card.name, *arch, format_bytes(card.total_memory)])
 
 
 def _frameworks() -> Iterator[tuple[str, str]]:
-    from tileweave_recipes.trainers import framework_names, load_framework
-
     for name in framework_names():
         try:
             reason = load_framework(name).unavailable()
@@ -116,43 +98,35 @@ def _frameworks() -> Iterator[tuple[str, str]]:
 
 
 def _qualification(device_type: str) -> Iterator[tuple[str, str]]:
-    from tileweave_bench.qualify.runner import qualification_status
-    from tileweave_recipes.machine.devices import device_name
-
-    yield "device", device_name(device_type)
+    yield "device", devices.device_name(device_type)
     try:
         yield "kernels", qualification_status(device_type)
     except Exception as error:  # The checks below say more about kernels that do not compile.
         yield "kernels", f"unknown: {error}"
 
 
-def _backends(device: "torch.device", dtype: "torch.dtype") -> Iterator[Row]:
-    from tileweave.backends import backend_names, load_backend
-    from tileweave_bench.self_checks import Finding, judge, mhc_error, moe_error
-
-    for name in backend_names():
+def _backends(device: torch.device, dtype: torch.dtype) -> Iterator[tuple[str, Finding]]:
+    for name in backends.backend_names():
         try:
-            reason = load_backend(name).unavailable(device)
+            backend = backends.load_backend(name)
+            reason = backend.unavailable(device)
         except Exception as error:
             yield name, Finding("FAILED", f"it does not load: {error!r}")
             continue
-        if caveat := getattr(load_backend(name), "caveat", None):
+        if caveat := getattr(backend, "caveat", None):
             yield name, Finding("note", caveat)
         if reason:
             yield name, Finding("unavailable", reason)
             continue
         yield f"{name} moe", judge(partial(moe_error, device, dtype, backend=name), dtype)
-        for form in ("classic", "shifted"):
+        for form in FORMS:
             measure = partial(mhc_error, device, dtype, form == "shifted", backend=name)
             yield f"{name} mhc {form}", judge(measure, dtype)
 
 
-def _transports(device_type: str, dtype: "torch.dtype") -> Iterator[Row]:
+def _transports(device_type: str, dtype: torch.dtype) -> Iterator[tuple[str, Finding]]:
     """Each gets fresh ranks, so that one that fails or hangs says nothing about the next."""
-    from tileweave_bench import self_checks
-    from tileweave_recipes.machine import launch
-
-    for name in _TRANSPORTS:
+    for name in TRANSPORTS:
         try:
             findings = launch.launch(
                 _NUM_RANKS,
@@ -164,5 +138,5 @@ def _transports(device_type: str, dtype: "torch.dtype") -> Iterator[Row]:
                 timeout_seconds=_TIMEOUT_SECONDS,
             )
         except launch.RankError as error:
-            findings = [self_checks.Finding("FAILED", str(error))]
+            findings = [Finding("FAILED", str(error))]
         yield name, min(findings, key=lambda finding: finding.status == "ok")

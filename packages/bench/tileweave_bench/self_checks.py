@@ -29,6 +29,9 @@ class Finding(NamedTuple):
     status: Literal["ok", "FAILED", "unavailable", "note"]
     detail: str
 
+    def __str__(self) -> str:
+        return f"{self.status}: {self.detail}"
+
 
 def judge(measure: Callable[[], float], dtype: torch.dtype) -> Finding:
     try:

@@ -22,12 +22,11 @@ from tileweave_bench.harness.results import FLOOR, OURS
 from tileweave_bench.harness.timing import Work, median_ms
 from tileweave_bench.moe.ep_layers import STOCK, Layer, Weights, tileweave_layer
 from tileweave_bench.moe.peers import matmul_floor
-from tileweave_bench.moe.problems import MoeShape, make_problem
+from tileweave_bench.moe.problems import TRANSPORTS, MoeShape, make_problem
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_recipes.machine.launch import RankError, launch
 from tileweave_recipes.machine.versions import missing_extra
 
-_TRANSPORTS = ("collective", "push", "pull")
 _COLLECTIVE = f"{OURS} collective"
 _TIMEOUT_SECONDS = 300
 
@@ -146,7 +145,7 @@ def _builders(
     """The layers that can run here. The first one's y and dx are what the others must give."""
     assert dist.group.WORLD is not None
     ours = {OURS: partial(tileweave_layer, transport="auto")}
-    for transport in _TRANSPORTS:
+    for transport in TRANSPORTS:
         if reason := unavailable(transport, dist.group.WORLD, device):
             comparison.dropped[f"{transport} transport"] = f"not run: {reason}"
         else:

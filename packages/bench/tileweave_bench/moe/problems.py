@@ -13,6 +13,7 @@ from tileweave_recipes.commands.arguments import count
 
 ROUTINGS = ("even", "skewed")
 LAUNCHES = ("staged", "megakernel")
+TRANSPORTS = ("collective", "push", "pull")
 
 
 class MoeShape(NamedTuple):

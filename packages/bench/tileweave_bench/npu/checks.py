@@ -18,8 +18,8 @@ _SIZES = [301, 523, 277]
 def check_single_launch(device_type: str, ep: int) -> bool:
     ranks = launch.launch(ep, device_type, findings_of_rank, _SIZES, _NUM_RUNS)
     for rank, findings in enumerate(ranks):
-        for name, (status, detail) in findings.items():
-            print(f"rank {rank}, {name}: {status}: {detail}")
+        for name, finding in findings.items():
+            print(f"rank {rank}, {name}: {finding}")
     return all(finding.status == "ok" for findings in ranks for finding in findings.values())
 
 

@@ -37,7 +37,7 @@ def check_kernels(names: Sequence[str], device: torch.device) -> bool:
             boundary = peers.tileweave(problem, backend)
             finding = judge(partial(MhcCheck(problem).error, boundary), problem.residual.dtype)
         findings.append(finding)
-        print(f"{name} on {backend}: {finding.status}: {finding.detail}")
+        print(f"{name} on {backend}: {finding}")
     return all(finding.status == "ok" for finding in findings)
 
 
