@@ -23,6 +23,7 @@ from tileweave_plan.moe import (
     plan_collective_moe,
     plan_moe,
 )
+from tileweave_plan.moe.packing import Packing
 from tileweave_plan.plan_file import PlanFileError, dump_plan, load_plan, parse_plan
 from tileweave_plan.simulate import simulate
 from tileweave_plan.verify import verify
@@ -62,24 +63,27 @@ def test_an_mhc_plan_for_a_target_that_is_gone_still_loads():
     assert simulate(plan, HARDWARE).seconds > 0
 
 
-def test_a_plan_with_an_activation_of_its_own_needs_version_2():
-    stored = Path(__file__).parent / "formats"
-    assert dump_plan(PLAN) == (stored / "plan_v1.bin").read_bytes()
+def test_a_version_2_file_keeps_its_activation():
     spec = MoeSpec(16, 4, 2, 1, 1, activation=Activation(limit=7.5))
     plan = plan_moe(spec, cpu_split(spec), "forward")
-    assert struct.unpack_from("<I", dump_plan(plan), 8) == (2,)
-    assert contents(load_plan(stored / "plan_v2.bin")) == contents(plan)
+    assert contents(load_plan(Path(__file__).parent / "formats/plan_v2.bin")) == contents(plan)
+
+
+def test_a_version_3_file_keeps_its_quantised_experts():
+    spec = MoeSpec(16, 32, 32, 1, 1, packings=(Packing("mxfp4", 1, 32), None))
+    plan = plan_moe(spec, cpu_split(spec), "forward")
+    assert struct.unpack_from("<I", dump_plan(plan), 8) == (3,)
+    assert contents(load_plan(Path(__file__).parent / "formats/plan_v3.bin")) == contents(plan)
 
 
 def test_collective_plans_of_both_versions_load_and_verify():
     stored = Path(__file__).parent / "formats"
     old = load_plan(stored / "collective_v1.bin")
     verify([old, replace(old, rank=1)])
-    assert dump_plan(old) == (stored / "collective_v1.bin").read_bytes()
+    assert contents(parse_plan(dump_plan(old))) == contents(old)
     with pytest.raises(ValueError, match="version 1 has no shape"):
         simulate(old, HARDWARE)
     plan = plan_collective_moe(CollectiveMoe(MoeSpec(16, 24, 12, 2, 2), 2, 3), "backward")
-    assert struct.unpack_from("<I", dump_plan(plan), 8) == (2,)
     assert contents(load_plan(stored / "collective_v2.bin")) == contents(plan)
 
 
@@ -148,8 +152,8 @@ def test_every_changed_byte_is_refused():
 
 
 def test_a_newer_or_foreign_file_says_so(tmp_path):
-    with pytest.raises(PlanFileError, match=r"version 3, newer .* upgrade"):
-        parse_plan(sealed(DATA[:8] + struct.pack("<I", 3) + DATA[12:-4]))
+    with pytest.raises(PlanFileError, match=r"version 4, newer .* upgrade"):
+        parse_plan(sealed(DATA[:8] + struct.pack("<I", 4) + DATA[12:-4]))
     (tmp_path / "other.bin").write_bytes(bytes(100))
     with pytest.raises(PlanFileError, match=r"other\.bin: this is not a Tileweave plan"):
         load_plan(tmp_path / "other.bin")

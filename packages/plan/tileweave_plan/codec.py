@@ -1,6 +1,6 @@
 """Dataclasses and named tuples to JSON values and back, checked against their annotations."""
 
-from dataclasses import Field, fields, is_dataclass
+from dataclasses import fields, is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
@@ -9,31 +9,12 @@ _LARGEST_INTEGER = 2**40
 
 def encode(value: Any) -> Any:
     if is_dataclass(value):
-        return {field.name: encode(getattr(value, field.name)) for field in _stored_fields(value)}
+        return {field.name: encode(getattr(value, field.name)) for field in fields(value)}
     if hasattr(value, "_asdict"):
         return {name: encode(item) for name, item in value._asdict().items()}
     if isinstance(value, frozenset):
         return sorted(value)
     return [encode(item) for item in value] if isinstance(value, tuple) else value
-
-
-def version_of(value: Any) -> int:
-    """The first version of the plan format that has every field that `encode` writes."""
-    if not is_dataclass(value):
-        return max(map(version_of, value), default=1) if isinstance(value, tuple) else 1
-    return max(
-        max(field.metadata.get("since_version", 1), version_of(getattr(value, field.name)))
-        for field in _stored_fields(value)
-    )
-
-
-def _stored_fields(value: Any) -> list[Field[Any]]:
-    """A later version's field is left out at its default, so that earlier releases can read it."""
-    return [
-        field
-        for field in fields(value)
-        if "since_version" not in field.metadata or getattr(value, field.name) != field.default
-    ]
 
 
 def decode(kind: Any, value: Any) -> Any:

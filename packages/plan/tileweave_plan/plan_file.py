@@ -17,16 +17,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from tileweave_plan.codec import decode, encode, version_of
+from tileweave_plan.codec import decode, encode
 from tileweave_plan.geometry import GEOMETRIES, geometry_of
 from tileweave_plan.mhc.graph import MhcOp
 from tileweave_plan.model import Direction, Event, Op, Plan, Queue, Task, Tile
 from tileweave_plan.verify import malformed_parts
 
 MAGIC = b"TILEPLAN"
-VERSION = 2
-"""Version 2 adds what the MoE's experts compute, and collective plans that have a shape. A plan
-that needs neither is written as version 1."""
+VERSION = 3
+"""Version 2 adds what the MoE's experts compute, and collective plans that have a shape. Version 3
+adds how the experts are quantised. A field that a file lacks has its default."""
 
 _PREFIX = struct.Struct("<8sIIQ")
 _CHECKSUM = struct.Struct("<I")
@@ -71,7 +71,7 @@ def dump_plan(plan: Plan[Any]) -> bytes:
         )
     ]
     tasks = struct.pack(f"<{len(words)}I", *words)
-    body = _PREFIX.pack(MAGIC, version_of(plan.spec), len(header), len(tasks)) + header + tasks
+    body = _PREFIX.pack(MAGIC, VERSION, len(header), len(tasks)) + header + tasks
     return body + _CHECKSUM.pack(zlib.crc32(body))
 
 

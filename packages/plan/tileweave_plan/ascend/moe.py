@@ -11,7 +11,7 @@ token's repeated routes are merged first. Routing weights are applied outside th
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, lru_cache
 from itertools import chain
 
@@ -69,7 +69,7 @@ class AscendMoe:
     layout: str = "EIO"
     peer_rotation: bool = True
     backward_interleave: bool = True
-    gated: bool = field(default=True, metadata={"since_version": 2})
+    gated: bool = True
 
     def __post_init__(self) -> None:
         for each in fields(self):

@@ -12,7 +12,7 @@ A link task only starts its transfer, so a chunk travels while the chunk before 
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ _RENAMED = {"dweight_parts": "dweight_rows"}
 class CollectiveMoe:
     """The `spec` of a plan made here."""
 
-    shape: MoeSpec = field(metadata={"since_version": 2})
+    shape: MoeSpec
     """The bucket of the group's largest token count, and one rank's experts."""
     num_ranks: int
     num_chunks: int

@@ -41,14 +41,12 @@ class MoeSpec:
     num_experts: int
     top_k: int
     dtype: str = "bfloat16"
-    activation: Activation = field(default=Activation(), metadata={"since_version": 2})
-    gate_up: Addition = field(default=Addition(), metadata={"since_version": 2})
-    down: Addition = field(default=Addition(), metadata={"since_version": 2})
-    fp8: str | None = field(default=None, metadata={"since_version": 2})
+    activation: Activation = field(default=Activation())
+    gate_up: Addition = Addition()
+    down: Addition = Addition()
+    fp8: str | None = None
     """One of `FP8_RECIPES`, for the operands of all six matmuls."""
-    packings: tuple[Packing | None, ...] = field(
-        default=(None, None), metadata={"since_version": 2}
-    )
+    packings: tuple[Packing | None, ...] = (None, None)
     """Of the two matrices, as [outputs, inputs], where they are quantised."""
 
     @property

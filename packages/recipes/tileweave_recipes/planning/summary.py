@@ -40,10 +40,10 @@ def describe_plan(plan: Plan[Any]) -> Iterator[str]:
 
 def _settings(fields: Mapping[str, Any]) -> Iterator[str]:
     for name, value in fields.items():
-        if not isinstance(value, dict):
-            yield f"{name}={value}"
-        elif name == "shape":
+        if name == "shape":
             yield from _settings(value)
+        elif isinstance(value, int | float | str):
+            yield f"{name}={value}"
 
 
 def describe_reuse(plans: Sequence[Plan[Any]]) -> Iterator[str]:
