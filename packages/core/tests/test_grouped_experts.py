@@ -285,7 +285,8 @@ def test_it_is_one_operator_for_any_counts():
     for case in (case_of((5, 0, 19), 4), case_of((2, 6, 1), 2)):
         with torch._dynamo.config.patch(error_on_recompile=len(case.x) < 28):
             case.check(case.run(call, counts=torch.tensor(case.counts)))
-    x, weights, *experts = (t.requires_grad_() for t in (case.x, case.weights, *case.experts))
+    inputs = (case.x, case.weights[:, 0], *case.experts)
+    x, weights, *experts = (t.detach().requires_grad_() for t in inputs)
     options = flatten(
         checked_options("EOI", "swiglu", None, "auto", "auto", None, "reversed", ("w1", "w2"))
     )
