@@ -48,7 +48,8 @@ def resuming(root, name):
 def assert_agree(actual, expected, close=1e-4):
     assert [row["step"] for row in actual] == [row["step"] for row in expected] != []
     for figure in ("loss", "grad_norm"):
-        values = [[row[figure] for row in rows] for rows in (actual, expected)]
+        # A step that overflows in FP16 has no norm, and both runs must skip it.
+        values = [[row[figure] or -1 for row in rows] for rows in (actual, expected)]
         assert values[0] == pytest.approx(values[1], abs=close, rel=1e-5), figure
 
 
