@@ -26,7 +26,8 @@ MORE_JOBS = [
 ]
 
 
-@pytest.mark.parametrize("jobs", [JOBS, pytest.param(MORE_JOBS, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("jobs", [JOBS, MORE_JOBS])
 def test_a_step_launches_only_what_was_rehearsed(tmp_path, monkeypatch, jobs):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")

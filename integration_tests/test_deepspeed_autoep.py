@@ -105,6 +105,7 @@ def _resumes_under_zero_3(rank, folder):
     assert_same_training(fit(stock, rank, range(2, 4)), expected, "stock")
 
 
+@pytest.mark.full
 def test_zero_3_checkpoints_resume_exactly_and_load_into_autoep(tmp_path):
     run_ranks(2, _resumes_under_zero_3, str(tmp_path))
 
@@ -150,6 +151,7 @@ def _folded(rank):
         assert_same_training(actual, expected, f"ZeRO {stage}")
 
 
+@pytest.mark.full
 def test_autoep_folded_with_autotp():
     run_ranks(2, _folded)
 
@@ -212,5 +214,6 @@ def _deepseek_v4(rank):
     assert model.model.layers[0].attn_hc.fn.dtype == torch.float32
 
 
+@pytest.mark.full
 def test_an_applied_deepseek_v4_trains_under_zero_2_and_3():
     run_ranks(2, _deepseek_v4)

@@ -158,6 +158,7 @@ def _dtypes_match_stock(rank):
         assert_same_updates(ours, stock, f"k = {k}")
 
 
+@pytest.mark.full
 def test_16_bit_training_loss_scaling_and_dropping_match_the_stock_layer():
     run_ranks(2, _dtypes_match_stock)
 
@@ -205,6 +206,7 @@ def _checkpointing_changes_no_bit(rank):
         torch.testing.assert_close(other, weights[0], rtol=0, atol=0)
 
 
+@pytest.mark.full
 def test_activation_checkpointing_with_unequal_token_counts():
     run_ranks(2, _checkpointing_changes_no_bit)
 
@@ -239,6 +241,7 @@ def _tensor_parallel(rank, world, layouts):
         make_engine(model)
 
 
+@pytest.mark.full
 def test_tensor_parallel_groups_with_whole_and_sharded_experts():
     run_ranks(2, _tensor_parallel, 2, [(1, None), (2, None), (1, 1), (1, 2)])
 

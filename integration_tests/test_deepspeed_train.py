@@ -80,6 +80,7 @@ def test_ten_steps_agree_with_stock_and_between_layouts(tmp_path):
         assert_agree(rows, first, layout)
 
 
+@pytest.mark.full
 def test_other_models_agree_with_stock(tmp_path):
     assert_agree_with_stock(
         tmp_path,
@@ -88,9 +89,8 @@ def test_other_models_agree_with_stock(tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "framework", ["deepspeed", pytest.param("megatron", marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("framework", ["deepspeed", "megatron"])
 def test_answers_weigh_the_same_however_a_batch_is_split(tmp_path, framework):
     """Sequences hold unequal numbers of answers. The questions are random, and cannot be learnt."""
     words = f"{NARROW} framework={framework} model.mhc=none model.num_layers=1 train.lr=0.01"
@@ -106,6 +106,7 @@ def test_answers_weigh_the_same_however_a_batch_is_split(tmp_path, framework):
     assert rows["split"][-1]["validation_loss"] < 0.5
 
 
+@pytest.mark.full
 def test_the_sigmoid_router_agrees_with_autoeps_own(tmp_path):
     words = f"{NARROW} {SIGMOID}"
     rows = train(tmp_path, ours=words, autoep=f"{words} framework.autoep=true kernels=stock")
@@ -286,11 +287,12 @@ def test_the_finetune_recipe_trains_only_the_named_weights(tmp_path):
         assert torch.equal(after.get_parameter(name), weight) == ("experts" not in name), name
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "words",
     [
         "framework.lora_alpha=8 framework.lora_layers=q_proj",
-        pytest.param("framework.zero_stage=3 train.recompute=true", marks=pytest.mark.full),
+        "framework.zero_stage=3 train.recompute=true",
     ],
 )
 def test_lora_agrees_with_stock_resumes_and_saves_an_adapter_for_peft(tmp_path, words):

@@ -239,6 +239,7 @@ def _autoep(rank, ep):
             run(replace, offload_hook)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("num_ranks", [1, 2])
 def test_autoep_experts_with_hooks(num_ranks):
     run_ranks(num_ranks, _autoep, num_ranks)

@@ -17,9 +17,8 @@ def run(*arguments):
     return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
-@pytest.mark.parametrize(
-    ("steps", "ranks"), [(60, 3), pytest.param(2000, 2, marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("steps", "ranks"), [(60, 3), (2000, 2)])
 def test_the_soak_finds_no_wrong_value_hang_or_growth(steps, ranks):
     done = run(SOAK, "--steps", steps, "--ranks", ranks)
     assert done.returncode == 0, done.stdout + done.stderr[-3000:]
@@ -84,6 +83,7 @@ def test_a_layer_that_fails_on_one_rank_costs_only_its_own_row(tmp_path):
     assert all(row["figures"] for row in rows.values())
 
 
+@pytest.mark.full
 def test_the_benchmark_refuses_ranks_that_do_not_divide_the_experts():
     done = run(*BENCH, "--ep", 3)
     assert done.returncode == 2

@@ -60,6 +60,7 @@ def test_stacked_experts_refuse_optimizer_state_in_memory_order_and_load_its_wei
     assert losses == pytest.approx(expected[-2:], rel=1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("spec", "flags", "call", "reason"),
     [
@@ -121,6 +122,7 @@ def test_a_dense_checkpoint_is_upcycled_as_for_stock(tmp_path):
     assert losses == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("spec", "kinds"), [(SPEC, {"RoutedExperts"}), full(MEGATRONS, UNSTACKED)])
 def test_a_stage_that_holds_only_a_prediction_layer_is_swapped(spec, kinds):
     flags = f"""--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Ett|mL

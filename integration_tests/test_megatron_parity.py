@@ -31,15 +31,9 @@ def full(method, num_layers):
 ONE_RANK = {
     "megatron_spec": case(spec="megatron"),
     "layer_spec": case(spec="layer"),
-    "norm_built_into_attention": case(spec="built_in_norm"),
-    "layer_norm": case(spec="megatron", normalization="LayerNorm"),
     "moe_without_mhc": case(spec="megatron", mhc=False),
     "mhc_without_moe": case(spec="megatron", **DENSE),
-    "dense_among_moe": case(spec="megatron", num_layers=3, moe_layer_freq=[0, 1, 0]),
     "multi_token_prediction": case(spec="megatron", mhc=False, mtp_num_layers=1),
-    "cpu_initialization": case(use_cpu_initialization=True),
-    "unfused_layers": case(options={"fuse_across_layers": False}),
-    "two_streams_eps_inside": case(mhc_num_residual_streams=2, mhc_norm_eps_inside_sqrt=True),
     "aux_and_z_loss": case(moe_router_load_balancing_type="aux_loss", moe_z_loss_coeff=0.1),
     "expert_bias": case(
         moe_router_score_function="sigmoid",
@@ -47,47 +41,56 @@ ONE_RANK = {
         moe_router_bias_update_rate=0.1,
         moe_router_topk_scaling_factor=2.5,
     ),
+    "hash_routing": case(pattern="*E", moe_num_hash_layers=1, hash_moe_vocab_size=64),
+    "capacity": case(moe_expert_capacity_factor=0.5),
+    "padding_mask": case(padded=True),
+    "clamp": case(activation_func_clamp_value=0.5),
+    "bf16": case(**BF16),
+    "bias_and_dropout": case(spec="megatron", **DENSE, add_bias_linear=True, hidden_dropout=0.2),
+    "recompute_each_layer": case(**full("uniform", 1), hidden_dropout=0.2),
+    "recompute_mhc": case(**selective("mhc")),
+    "hybrid": case(pattern="*E-E", num_layers=4),
+}
+
+ONE_RANK_FULL = {
+    "norm_built_into_attention": case(spec="built_in_norm"),
+    "layer_norm": case(spec="megatron", normalization="LayerNorm"),
+    "dense_among_moe": case(spec="megatron", num_layers=3, moe_layer_freq=[0, 1, 0]),
+    "cpu_initialization": case(use_cpu_initialization=True),
+    "unfused_layers": case(options={"fuse_across_layers": False}),
+    "two_streams_eps_inside": case(mhc_num_residual_streams=2, mhc_norm_eps_inside_sqrt=True),
     "group_limited": case(num_moe_experts=8, moe_router_num_groups=4, moe_router_group_topk=2),
     "sinkhorn_router": case(moe_router_load_balancing_type="sinkhorn", moe_aux_loss_coeff=0.0),
     "global_aux_loss": case(moe_router_load_balancing_type="global_aux_loss"),
     "quantile_balancing": case(
         moe_router_load_balancing_type="quantile_balancing", moe_aux_loss_coeff=0.0
     ),
-    "hash_routing": case(pattern="*E", moe_num_hash_layers=1, hash_moe_vocab_size=64),
     "fp64_router": case(moe_router_dtype="fp64"),
     "input_jitter": case(moe_input_jitter_eps=0.1),
-    "capacity": case(moe_expert_capacity_factor=0.5),
     "capacity_by_position": case(moe_expert_capacity_factor=0.5, moe_token_drop_policy="position"),
     "capacity_padded": case(moe_expert_capacity_factor=1.0, moe_pad_expert_input_to_capacity=True),
-    "padding_mask": case(padded=True),
     "no_shared_expert": case(moe_shared_expert_intermediate_size=None),
     "gated_shared_expert": case(moe_shared_expert_gate=True),
     "probs_on_input": case(
         moe_router_topk=1, moe_router_pre_softmax=True, moe_apply_probs_on_input=True
     ),
-    "clamp": case(activation_func_clamp_value=0.5),
     "clamp_fused": case(activation_func_clamp_value=0.5, bias_activation_fusion=True),
     "allgather_dispatcher": case(moe_token_dispatcher_type="allgather"),
     "mlp_in_chunks": case(mlp_chunks_for_training=2),
-    "bf16": case(**BF16),
     "bf16_fp32_mappings": case(**BF16, mhc_keep_mappings_in_fp32=True),
     "bf16_gradients": case(**BF16, ddp={"grad_reduce_in_fp32": False}),
     "plain_optimizer": case(ddp={"use_distributed_optimizer": False}),
     "dropout": case(hidden_dropout=0.2),
     "bias": case(spec="megatron", **DENSE, add_bias_linear=True),
-    "bias_and_dropout": case(spec="megatron", **DENSE, add_bias_linear=True, hidden_dropout=0.2),
-    "recompute_each_layer": case(**full("uniform", 1), hidden_dropout=0.2),
     "recompute_pairs": case(**full("uniform", 2), num_layers=3),
     "recompute_first_layer": case(**full("block", 1), num_layers=3),
     "recompute_moe": case(**selective("moe", "layernorm"), padded=True),
     "recompute_mlp": case(**selective("mlp", "shared_experts")),
-    "recompute_mhc": case(**selective("mhc")),
     "recompute_mhc_blocks": case(**selective("mhc"), num_layers=3, mhc_recompute_layer_num=2),
     "recompute_mhc_dropout": case(**selective("mhc"), hidden_dropout=0.2),
     "recompute_unfused_norms": case(
         spec="megatron", normalization="LayerNorm", **selective("mhc", "layernorm")
     ),
-    "hybrid": case(pattern="*E-E", num_layers=4),
     "hybrid_without_mhc": case(pattern="*E", mhc=False),
     "hybrid_mean_close": case(pattern="*E", mhc_learned_output_contract=False, hidden_dropout=0.2),
     "hybrid_recompute": case(pattern="*E-E", num_layers=4, **full("uniform", 2)),
@@ -101,11 +104,16 @@ INTERPRETED = {"triton_interpreter": case(options={"backend": "triton"}, num_lay
 TWO_RANKS = {
     "ep2": case(ep=2),
     "ep2_bf16": case(ep=2, **BF16, ddp=BUCKETS),
+    "tp2": case(tp=2),
+    "pp2": case(pp=2, num_layers=4),
+    "virtual_pp2": case(pp=2, vpp=2, num_layers=8, spec="layer"),
+}
+
+TWO_RANKS_FULL = {
     "ep2_capacity_padding": case(ep=2, moe_expert_capacity_factor=0.5, padded=True),
     "ep2_recompute": case(ep=2, **full("uniform", 1)),
     "ep2_shared_overlap": case(ep=2, moe_shared_expert_overlap=True),
     "ep2_hybrid": case(ep=2, pattern="*E"),
-    "tp2": case(tp=2),
     "tp2_dropout_padding": case(tp=2, hidden_dropout=0.2, padded=True),
     "tp2_cpu_initialization": case(tp=2, use_cpu_initialization=True),
     "tp2_saved_in_parts": case(
@@ -115,12 +123,10 @@ TWO_RANKS = {
         distribute_saved_activations=True,
         **full("uniform", 1),
     ),
-    "pp2": case(pp=2, num_layers=4),
     "pp2_recompute_mhc": case(
         pp=2, num_layers=4, **selective("mhc"), deallocate_pipeline_outputs=True
     ),
     "pp2_hybrid": case(pp=2, pattern="*E|-E", num_layers=4),
-    "virtual_pp2": case(pp=2, vpp=2, num_layers=8, spec="layer"),
 }
 
 FOUR_RANKS = {
@@ -156,12 +162,12 @@ WITH_ENGINE = {
 
 @pytest.fixture(scope="module")
 def one_rank(request):
-    return run_selected(request, 1, train_both, ONE_RANK | INTERPRETED)
+    return run_selected(request, 1, train_both, ONE_RANK | ONE_RANK_FULL | INTERPRETED)
 
 
 @pytest.fixture(scope="module")
 def two_ranks(request):
-    return run_selected(request, 2, train_both, TWO_RANKS)
+    return run_selected(request, 2, train_both, TWO_RANKS | TWO_RANKS_FULL)
 
 
 @pytest.fixture(scope="module")
@@ -185,7 +191,7 @@ def check(ranks):
         assert_same_training(stock, swapped)
 
 
-@pytest.mark.parametrize("name", ONE_RANK)
+@pytest.mark.parametrize("name", names(ONE_RANK, ONE_RANK_FULL))
 def test_one_rank(one_rank, name):
     check(one_rank(name))
 
@@ -209,7 +215,7 @@ def test_our_dispatch_by_name_takes_the_place_of_the_flex_dispatcher():
     check(run_ranks(2, train_flex_beside_alltoall))
 
 
-@pytest.mark.parametrize("name", TWO_RANKS)
+@pytest.mark.parametrize("name", names(TWO_RANKS, TWO_RANKS_FULL))
 def test_two_ranks(two_ranks, name):
     check(two_ranks(name))
 

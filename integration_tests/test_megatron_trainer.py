@@ -185,11 +185,13 @@ def test_stock_on_a_gpu_is_megatrons_fastest(monkeypatch, job, has_engine, expec
     assert (settings.moe_grouped_gemm, settings.use_fused_mhc) == expected
 
 
+@pytest.mark.full
 def test_the_default_recipe_learns_english(tmp_path):
     run_command(tmp_path, "train", "train.device=cpu", "train.steps=35", "hydra.run.dir=run")
     assert read_metrics(tmp_path / "run")[-1]["loss"] < 3.0
 
 
+@pytest.mark.full
 def test_the_benchmark_names_its_stock_layers_and_keeps_overrides():
     found = contenders(["train.device=cpu", "model.top_k=2"])
     assert [contender.name for contender in found if contender.case.endswith("no mHC")] == [

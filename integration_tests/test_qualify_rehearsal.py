@@ -15,7 +15,8 @@ FIRST = NAMES[:4]
 """What the first call on a GPU is for."""
 
 
-@pytest.mark.parametrize("names", [FIRST, pytest.param(NAMES[4:], marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("names", [FIRST, NAMES[4:]])
 def test_the_items_pass_and_nothing_is_recorded(tmp_path, monkeypatch, names):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # Megatron would compile for minutes.

@@ -40,6 +40,7 @@ def test_without_a_new_python_it_says_how_to_get_one(setup, tmp_path):
     assert not (tmp_path / ".venv").exists()
 
 
+@pytest.mark.full
 def test_it_finds_an_inactive_pyenv_python(setup, tmp_path):
     python = tmp_path / ".pyenv/versions/3.12.9/bin/python"
     write_program(python, f'exec "{sys.executable}" "$@"')

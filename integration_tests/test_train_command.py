@@ -54,7 +54,7 @@ def test_a_sweep_outlives_impossible_and_failed_jobs(sweep):
 @pytest.mark.parametrize(
     ("number", "whole_group"),
     [
-        pytest.param(signal.SIGTERM, False, id="kill"),
+        pytest.param(signal.SIGTERM, False, id="kill", marks=pytest.mark.full),
         pytest.param(signal.SIGINT, True, id="ctrl-c"),
         pytest.param(signal.SIGTERM, True, id="scheduler", marks=pytest.mark.full),
     ],
@@ -111,6 +111,7 @@ def test_a_kill_during_a_save_leaves_the_previous_checkpoint(tmp_path, expected)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000006"]
 
 
+@pytest.mark.full
 def test_two_torchrun_agents_run_one_job(tmp_path, expected):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -129,7 +130,8 @@ def test_two_torchrun_agents_run_one_job(tmp_path, expected):
     assert JobRecord.read(folder).status == "finished"
 
 
-@pytest.mark.parametrize("tasks", [1, pytest.param(2, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("tasks", [1, 2])
 def test_submitit_runs_the_ranks_as_children_or_as_tasks(tmp_path, expected, tasks):
     launcher = ["hydra/launcher=submitit_local", f"hydra.launcher.tasks_per_node={tasks}"]
     run_command(tmp_path, "train", "-m", *TOY, *launcher, "train.steps=6", "hydra.sweep.dir=out")

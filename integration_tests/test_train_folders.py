@@ -39,6 +39,7 @@ def contents(folder, but=()):
     return {path.relative_to(folder): path.read_bytes() for path in files}
 
 
+@pytest.mark.full
 def test_a_sweep_that_grows_keeps_each_jobs_folder(session, tmp_path):
     sweep = [*TRAIN, "train.lr=0.0,0.01", f"hydra.sweep.dir={tmp_path}", "-m"]
     session.run(*sweep, "kernels=auto")
@@ -158,12 +159,13 @@ def test_a_corpus_may_hold_the_jobs_own_outputs(session, tmp_path):
     assert f" {len(text) + 5:,} tokens of" in output
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("framework", "size"),
     [
         ("toy", "96k"),
-        pytest.param("megatron", "6m", marks=pytest.mark.full),
-        pytest.param("deepspeed", "6m", marks=pytest.mark.full),
+        ("megatron", "6m"),
+        ("deepspeed", "6m"),
     ],
 )
 def test_a_full_disk_is_named(tmp_path, framework, size):

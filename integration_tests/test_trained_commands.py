@@ -22,7 +22,8 @@ def figure(output, name):
     return float(re.search(f"{name} +([\\d.]+)", output)[1])
 
 
-@pytest.mark.parametrize("framework", [DEEPSPEED, pytest.param(MEGATRON, marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("framework", [DEEPSPEED, MEGATRON])
 def test_the_way_from_a_text_to_a_hugging_face_folder(tmp_path, framework):
     (tmp_path / "book.txt").write_text("Grüße aus Köln. " * 200)
     (tmp_path / "other.txt").write_text("aus Köln")

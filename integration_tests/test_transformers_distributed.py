@@ -110,7 +110,8 @@ def _expert_parallel(rank, folder):
     assert_same_results(gathered(apply(load(**layout)), 6), gathered(load(**layout), 6))
 
 
-@pytest.mark.parametrize("family", ["mixtral", pytest.param("gpt_oss", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
 def test_expert_and_tensor_parallelism_give_stocks_values(family, tmp_path):
     tiny_model(family).save_pretrained(tmp_path)
     run_ranks(2, _expert_parallel, tmp_path)

@@ -62,6 +62,7 @@ def in_subprocess(function, *arguments, **variables):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
+@pytest.mark.full
 def test_keys_follow_neither_the_order_of_launches_nor_the_hash_seed():
     order = ["staged", "megakernel", "push", "mhc"]
     keys = in_subprocess(source_keys, *order, PYTHONHASHSEED="1")

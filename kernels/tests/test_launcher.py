@@ -131,7 +131,7 @@ def compare_mhc(cuda, form):
     ("block", "variant"),
     [
         ("moe", "megakernel"),
-        ("mhc", "shifted"),
+        pytest.param("mhc", "shifted", marks=pytest.mark.full),
         pytest.param("grouped", "megakernel", marks=pytest.mark.full),
         pytest.param("grouped", "staged", marks=pytest.mark.full),
         pytest.param("additions", "staged", marks=pytest.mark.full),

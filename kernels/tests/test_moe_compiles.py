@@ -109,9 +109,9 @@ def full(*values):
     ("arch", "kind", "dtype", "launch", "instruction"),
     [
         (90, "wide", "bfloat16", "megakernel", "wgmma"),
-        (90, "narrow", "bfloat16", "staged", "wgmma"),
-        (80, "narrow", "bfloat16", "auto", "mma.sync"),
-        (100, "narrow", "bfloat16", "auto", "tcgen05.mma"),
+        full(90, "narrow", "bfloat16", "staged", "wgmma"),
+        full(80, "narrow", "bfloat16", "auto", "mma.sync"),
+        full(100, "narrow", "bfloat16", "auto", "tcgen05.mma"),
         full(90, "wide", "float16", "staged", "wgmma"),
         full(90, "narrow", "float16", "megakernel", "wgmma"),
         full(90, "fine", "bfloat16", "megakernel", "wgmma"),
@@ -148,7 +148,7 @@ def test_other_layouts_fit(kind, layout):
 @pytest.mark.parametrize(
     ("arch", "kind", "launch", "form"),
     [
-        (90, "toy", "staged", "lora"),
+        full(90, "toy", "staged", "lora"),
         *(full(90, kind, "megakernel", form) for kind in [*SIZES][:4] for form in OTHERS),
         *(full(90, "narrow", "staged", form) for form in OTHERS),
         *(full(arch, "narrow", "auto", "lora") for arch in (86, 100)),

@@ -46,6 +46,7 @@ def test_auto_says_why_it_uses_torch_and_native_raises(fault, tmp_path):
     assert not list(tmp_path.glob("cache/*.so"))
 
 
+@pytest.mark.full
 def test_processes_that_start_together_compile_once(tmp_path):
     """This compiler writes half of the library, and the rest when the others have had time."""
     assert build.load() is None

@@ -59,7 +59,8 @@ def test_it_tells_wrong_broken_and_absent_backends_from_sound_ones(monkeypatch, 
     assert "4 check(s) failed" in output
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_it_checks_every_transport_between_real_ranks(tmp_path, monkeypatch, dtype):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     output = run_command(tmp_path, "doctor", "--device=cpu", f"--dtype={dtype}")

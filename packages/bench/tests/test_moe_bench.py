@@ -72,6 +72,7 @@ def test_other_experts_are_checked_and_timed_beside_swiglu(tmp_path, quick, monk
     assert (status, rows_of(report, "gelu")["tileweave"]["note"][:5]) == (1, "wrong")
 
 
+@pytest.mark.full
 def test_a_small_run(tmp_path):
     status, report = run(tmp_path, "--peers grouped_mm liger")
     assert (status, report["complete"], report["targets"]) == (0, True, [])

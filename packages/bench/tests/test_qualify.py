@@ -207,6 +207,7 @@ def test_the_doctor_says_whether_these_kernels_passed_here(run, monkeypatch, cap
     assert "not qualified: its results are of other kernels" in doctor()
 
 
+@pytest.mark.full
 def test_a_benchmarks_report_reaches_the_tables(run, tmp_path):
     tiny = "--device cpu --dtype float32 --shapes 16,32,16,4,2 --rounds 1 --peers grouped_mm liger"
     main(["bench", "moe", *tiny.split(), f"--output-dir={tmp_path}"])

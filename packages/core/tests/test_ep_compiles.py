@@ -39,16 +39,17 @@ def compile_steps(arch, transport, sizes, launch):
     return steps
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("arch", "transport", "sizes", "launch"),
     [
         (90, "push", (7168, 2048, 2, 8, 0), "auto"),
-        pytest.param(90, "pull", (2048, 768, 2, 8, 0), "auto", marks=pytest.mark.full),
-        pytest.param(90, "push", (1536, 256, 2, 8, 0), "auto", marks=pytest.mark.full),
-        pytest.param(90, "push", (2048, 768, 128, 2, 0), "auto", marks=pytest.mark.full),
-        pytest.param(86, "push", (2048, 768, 2, 8, 0), "auto", marks=pytest.mark.full),
-        pytest.param(90, "push", (2048, 768, 2, 8, 16), "staged", marks=pytest.mark.full),
-        pytest.param(90, "pull", (2048, 768, 2, 8, 16), "auto", marks=pytest.mark.full),
+        (90, "pull", (2048, 768, 2, 8, 0), "auto"),
+        (90, "push", (1536, 256, 2, 8, 0), "auto"),
+        (90, "push", (2048, 768, 128, 2, 0), "auto"),
+        (86, "push", (2048, 768, 2, 8, 0), "auto"),
+        (90, "push", (2048, 768, 2, 8, 16), "staged"),
+        (90, "pull", (2048, 768, 2, 8, 16), "auto"),
     ],
 )
 def test_kernels_compile_once_and_fit(arch, transport, sizes, launch):

@@ -43,7 +43,7 @@ def lose_the_last_rank(rank, size, transport, direction):
     return error
 
 
-@pytest.mark.parametrize("direction", ["forward", "backward"])
+@pytest.mark.parametrize("direction", [pytest.param("forward", marks=pytest.mark.full), "backward"])
 @pytest.mark.parametrize(("transport", "size"), [("push", 3), ("pull", 2), ("collective", 3)])
 def test_a_killed_rank_is_named_and_leaves_no_memory_behind(transport, size, direction):
     before = set(Path("/dev/shm").glob("*tileweave*"))
@@ -94,7 +94,7 @@ def never_call(rank, separate_hosts):
     return None if rank == 1 else peer_error_of(case.run)
 
 
-@pytest.mark.parametrize("separate_hosts", [False, True])
+@pytest.mark.parametrize("separate_hosts", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_a_rank_that_never_calls_is_named(separate_hosts):
     first, _, last = run_ranks(3, never_call, separate_hosts)
     for error in (first, last):

@@ -131,6 +131,7 @@ def fail_inside_a_pass(rank, options, direction, separate_hosts):
     assert time.monotonic() - began < 100, "the failure is noticed without waiting for the limit"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("backend", "transport", "direction", "separate_hosts"),
     [

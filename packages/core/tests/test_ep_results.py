@@ -55,7 +55,14 @@ def match_one_process(rank, size, backend):
 
 
 @pytest.mark.parametrize(
-    ("size", "backend"), [(2, "native"), (3, "native"), (4, "native"), (3, "torch")]
+    ("size", "backend"),
+    [
+        (3, "native"),
+        *(
+            pytest.param(*case, marks=pytest.mark.full)
+            for case in [(2, "native"), (4, "native"), (3, "torch")]
+        ),
+    ],
 )
 def test_every_transport_gives_the_results_of_one_process(size, backend):
     run_ranks(size, match_one_process, size, backend)

@@ -78,18 +78,20 @@ def launch_in_stages(rank, transport, kind):
         assert torch.equal(torch.autograd.grad(y, x, own.dy)[0], expected["dx"]), "frozen experts"
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("transport", "size", "kind"),
     [
         ("push", 2, {}),
-        pytest.param("pull", 3, {}, marks=pytest.mark.full),
-        pytest.param("push", 2, EVERYTHING, marks=pytest.mark.full),
+        ("pull", 3, {}),
+        ("push", 2, EVERYTHING),
     ],
 )
 def test_staged_launches_give_the_same_bits(transport, size, kind):
     run_ranks(size, launch_in_stages, transport, kind)
 
 
+@pytest.mark.full
 def test_ranks_that_share_no_hash_seed_agree():
     run_ranks(2, match_one_process, [3, 2], {}, apart=True)
 
@@ -105,7 +107,8 @@ def reuse_buffers(rank, transport):
         case.check(case.own.finish(y, leaves))
 
 
-@pytest.mark.parametrize("transport", ["push", pytest.param("pull", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("transport", ["push", "pull"])
 def test_calls_share_growing_buffers_that_earlier_calls_left_nan_in(transport):
     run_ranks(2, reuse_buffers, transport)
 
@@ -129,7 +132,8 @@ def keep_to_a_capacity(rank, launch):
     case.check(run(case, **options))
 
 
-@pytest.mark.parametrize("launch", ["auto", pytest.param("staged", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("launch", ["auto", "staged"])
 def test_a_fixed_capacity_fails_on_every_rank_and_the_group_goes_on(launch):
     run_ranks(2, keep_to_a_capacity, launch)
 

@@ -77,7 +77,9 @@ def test_it_gives_the_bits_of_mega_moe_at_once_or_delayed(name, any_backend, nan
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("counts", [(1,), (0, 1025, 0, 128, 7), (*range(35),)])
+@pytest.mark.parametrize(
+    "counts", [(1,), (0, 1025, 0, 128, 7), pytest.param((*range(35),), marks=pytest.mark.full)]
+)
 def test_the_table_is_the_one_that_sorting_gives(backend, counts, reverse):
     spec = MoeSpec(2048, 8, 8, len(counts), 1)
     step = random_step(replace(spec, num_tokens=sum(counts) + 9), DEVICE)

@@ -121,6 +121,7 @@ def on_every_transport(rank, backend):
         across_ranks(rank, backend, transport)
 
 
+@pytest.mark.full
 def test_every_transport_takes_them():
     run_ranks(2, on_every_transport, "native")
 

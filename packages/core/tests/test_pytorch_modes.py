@@ -157,16 +157,17 @@ def in_a_group(rank, backend, transports, kind):
         free_between_the_passes(case, **options)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("backend", "transports"),
     [
         ("native", TRANSPORTS),
         ("torch", TRANSPORTS),
         ("torch-ascend910b", ["collective"]),
-        pytest.param("triton", TRANSPORTS, marks=pytest.mark.full),
+        ("triton", TRANSPORTS),
     ],
 )
-@pytest.mark.parametrize("kind", [{}, pytest.param(EVERYTHING, marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", [{}, EVERYTHING])
 def test_all_of_that_holds_between_ranks(backend, transports, kind):
     if backend == "triton" and DEVICE.type == "cuda":
         pytest.skip("these ranks use CPU tensors, which need Triton's interpreter")

@@ -138,7 +138,8 @@ def assert_same_block(ours, stock):
         assert relative_error(actual, expected) < 1e-4
 
 
-@pytest.mark.parametrize("has_lora", [pytest.param(False, marks=pytest.mark.full), True])
+@pytest.mark.full
+@pytest.mark.parametrize("has_lora", [False, True])
 def test_a_model_loaded_by_name_compiles_to_one_graph(has_lora, tmp_path):
     (stock := tiny_model("mixtral")).save_pretrained(tmp_path)
     load = transformers.AutoModelForCausalLM.from_pretrained
