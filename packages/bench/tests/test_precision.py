@@ -10,6 +10,7 @@ from tileweave_bench import doctor, step_jobs
 from tileweave_bench.harness import precision
 from tileweave_bench.qualify import checks
 from tileweave_recipes.cli import main
+from tileweave_recipes.machine import widening
 
 CPU, BF16, FP32 = torch.device("cpu"), torch.bfloat16, torch.float32
 
@@ -19,7 +20,7 @@ def has_bf16(monkeypatch):
     def has_bf16(it_has):
         flags = {**torch.cpu.get_capabilities(), "avx512_bf16": it_has, "amx_bf16": False}
         fake = type("Cpu", (), {"get_capabilities": staticmethod(lambda: flags)})
-        monkeypatch.setattr(precision, "torch", type("Torch", (), vars(torch) | {"cpu": fake}))
+        monkeypatch.setattr(widening, "torch", type("Torch", (), vars(torch) | {"cpu": fake}))
 
     return has_bf16
 

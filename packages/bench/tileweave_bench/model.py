@@ -12,13 +12,14 @@ from torch import Tensor
 from tileweave_bench.harness.cases import Case, run_cases
 from tileweave_bench.harness.comparison import Comparison
 from tileweave_bench.harness.options import make_parser, parse
-from tileweave_bench.harness.precision import coarser, is_emulated, peer_dtypes, training_dtype
+from tileweave_bench.harness.precision import coarser, peer_dtypes, training_dtype
 from tileweave_bench.harness.results import OURS
 from tileweave_bench.harness.timing import Work, peak_bytes
 from tileweave_kernels.reference.accuracy import relative_error
 from tileweave_recipes.commands.arguments import count
 from tileweave_recipes.machine.devices import total_memory
 from tileweave_recipes.machine.versions import missing_extra
+from tileweave_recipes.machine.widening import is_emulated
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _GRANITE_SIZES = {

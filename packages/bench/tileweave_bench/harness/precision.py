@@ -4,10 +4,7 @@ import os
 
 import torch
 
-_INSTRUCTIONS = {
-    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
-    torch.float16: ("avx512_fp16", "amx_fp16", "fp16_arith"),
-}
+from tileweave_recipes.machine.widening import is_emulated
 
 
 def use_ieee_fp32() -> None:
@@ -15,13 +12,6 @@ def use_ieee_fp32() -> None:
     os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
     torch.set_float32_matmul_precision("highest")
     torch.backends.cudnn.allow_tf32 = False
-
-
-def is_emulated(dtype: torch.dtype, device: torch.device) -> bool:
-    """Whether a processor lacks matmul instructions for it. torch is then up to 50 times slower."""
-    if device.type != "cpu" or dtype not in _INSTRUCTIONS:
-        return False
-    return not any(map(torch.cpu.get_capabilities().get, _INSTRUCTIONS[dtype]))
 
 
 def training_dtype(device: torch.device) -> torch.dtype:

@@ -12,9 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tileweave_bench.harness.comparison import Unavailable
 from tileweave_bench.harness.compilers import require_compiler, require_cuda
-from tileweave_bench.harness.precision import is_emulated
 from tileweave_bench.harness.timing import Work
 from tileweave_bench.moe.problems import MoeProblem
+from tileweave_recipes.machine.widening import is_emulated
 
 Moe = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 

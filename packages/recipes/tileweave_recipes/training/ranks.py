@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
+
 from tileweave import PeerError
 from tileweave_recipes.config import Config
-from tileweave_recipes.machine import launch
+from tileweave_recipes.machine import launch, widening
 from tileweave_recipes.trainers import load_framework
 
 
@@ -24,14 +26,20 @@ def run[T](
             stack.callback(os.environ.pop, "TORCHDYNAMO_DISABLE")
         if already_started():
             with _explain_lost_peer():
-                result = function(launch.join_ranks(device_type, timeout), config, *args)
+                result = _on_rank(launch.join_ranks(device_type, timeout), function, config, *args)
                 launch.leave_ranks()
             return result
         modules = [function.__module__, *preload, *load_framework(config.framework.name).preload]
         where = (config.layout.num_ranks, device_type)
         return launch.launch(
-            *where, function, config, *args, preload=modules, timeout_seconds=timeout
+            *where, _on_rank, function, config, *args, preload=modules, timeout_seconds=timeout
         )[0]
+
+
+def _on_rank[T](device: torch.device, function: Callable[..., T], config: Config, *args: Any) -> T:
+    if widening.is_emulated(dtype := getattr(torch, config.train.dtype), device):
+        widening.widen_matmuls(dtype)
+    return function(device, config, *args)
 
 
 @contextmanager
