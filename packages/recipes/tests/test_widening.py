@@ -1,10 +1,14 @@
 """16-bit matmuls on a processor that has no instructions for them, against FP64."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from tileweave_recipes.compose import load_config
 from tileweave_recipes.machine.widening import widen_matmuls
+from tileweave_recipes.training import ranks
 from tileweave_testing.ranks import run_ranks
 
 NAN = torch.tensor(torch.nan)
@@ -44,11 +48,9 @@ def _check(rank, dtype):
             assert (actual - exact).norm() < torch.finfo(dtype).eps * exact.norm(), name
 
     left, right = (tensor.to(dtype) for tensor in wide)
-    with torch.profiler.profile(record_shapes=True) as profile, torch.autocast("cpu", dtype):
+    with torch.autocast("cpu", dtype):
         under_autocast = torch.mm(*wide)
     assert torch.equal(under_autocast, left @ right)
-    blocks = [e.input_shapes[2] for e in profile.events() if e.name == "aten::addmm"]
-    assert {tuple(shape) for shape in blocks} == {(1024, 5), (6, 5)}
     assert not (left[:, :0] @ right[:0]).any()
     for wrong in (right[:1024], right.float(), right[0]):
         with pytest.raises(RuntimeError):
@@ -58,3 +60,23 @@ def _check(rank, dtype):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_products_and_their_gradients_are_rounded_once(dtype):
     run_ranks(1, _check, dtype)
+
+
+def _blocks_of_a_weight(device, config):
+    left, right = (torch.ones(shape, dtype=torch.bfloat16) for shape in ((9, 1030), (1030, 5)))
+    with torch.profiler.profile(record_shapes=True) as profile:
+        left @ right
+    return {tuple(e.input_shapes[2]) for e in profile.events() if e.name == "aten::addmm"}
+
+
+def _in_a_job(rank, config):
+    found = []
+    for able in ({"avx512_bf16": True}, {}):
+        with patch("torch.cpu.get_capabilities", return_value=able):
+            found.append(ranks._on_rank(torch.device("cpu"), _blocks_of_a_weight, config))
+    return found
+
+
+def test_a_job_widens_by_blocks_and_only_without_the_instructions():
+    config = load_config(["train.dtype=bfloat16"])
+    assert run_ranks(1, _in_a_job, config) == [[set(), {(1024, 5), (6, 5)}]]
