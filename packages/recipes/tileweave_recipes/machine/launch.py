@@ -31,6 +31,9 @@ from tileweave_recipes.machine.devices import COMMUNICATION, claim_device
 
 _LOOPBACK = "127.0.0.1"
 _GRACE_SECONDS = 10  # For the other ranks to close their files once one has failed.
+_last_barriers: list[dist.Work] = []
+"""gloo's threads run as long as a framework holds their group. If one frees a collective's tensors
+while Python exits, the process aborts. A barrier holds the collectives before it, so it is kept."""
 
 
 class RankError(RuntimeError):
@@ -180,7 +183,9 @@ def join_ranks(device_type: str, timeout_seconds: int) -> torch.device:
 
 def leave_ranks() -> None:
     # Leaving early would close sockets that slower ranks still read.
-    dist.barrier()
+    if barrier := dist.barrier(async_op=dist.get_backend() == "gloo"):
+        barrier.wait()
+        _last_barriers.append(barrier)
     tileweave.close()
     dist.destroy_process_group()
 
