@@ -182,10 +182,12 @@ def join_ranks(device_type: str, timeout_seconds: int) -> torch.device:
 
 
 def leave_ranks() -> None:
+    for group in dist.distributed_c10d._world.pg_map:
+        if dist.get_backend(group) == "gloo":
+            _last_barriers.append(barrier := dist.barrier(group, async_op=True))
+            barrier.wait()
     # Leaving early would close sockets that slower ranks still read.
-    if barrier := dist.barrier(async_op=dist.get_backend() == "gloo"):
-        barrier.wait()
-        _last_barriers.append(barrier)
+    dist.barrier()
     tileweave.close()
     dist.destroy_process_group()
 
