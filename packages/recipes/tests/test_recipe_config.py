@@ -1,6 +1,7 @@
 import math
 import os
 import re
+import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -158,6 +159,18 @@ def test_a_dry_run_of_a_users_own_config(tmp_path, capsys):
     assert " 1,108,303," in output  # 38 more layers of 11.507 billion.
     assert "estimated memory a rank" in output
     assert not (tmp_path / "metrics.jsonl").exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*is left out")
+@pytest.mark.parametrize("text", ["num_layers: 99", "num_layers: [99"])
+def test_a_users_config_never_gives_way_to_a_shipped_one(tmp_path, capsys, text):
+    shutil.copytree(config_dir(), mine := tmp_path / "mine")
+    words = ["train", "model=small", f"--config-dir={mine}", "dry_run=true"]
+    words.append(f"hydra.run.dir={tmp_path / 'run'}")
+    assert cli.main(words) == 0
+    (mine / "model/small.yaml").write_text(text)
+    assert cli.main(words) == 1
+    assert "small.yaml differs from Tileweave's config" in capsys.readouterr().err
 
 
 NAMES = [

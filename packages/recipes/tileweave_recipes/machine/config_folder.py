@@ -20,14 +20,18 @@ def register(folder: Path, shipped: Path) -> None:
         raise ValueError(f"--config-dir {folder} is not a folder")
     for path in (path for depth in range(4) for path in folder.glob("[!.]*/" * depth + "*.yaml")):
         group = "/".join(path.relative_to(folder).parent.parts)
+        config = None
         try:
             config = OmegaConf.load(io.StringIO(text := read_text(path)))
-            if (twin := shipped / path.relative_to(folder)).exists():
-                if OmegaConf.load(twin) == config:
-                    continue
-                raise ValueError("Tileweave has a config of that name; give yours another")
         except (OSError, ValueError, yaml.YAMLError) as error:
             warnings.warn(f"{path} is left out: {error}", stacklevel=1)
+        twin = shipped / path.relative_to(folder)
+        if twin.exists() and OmegaConf.load(twin) != config:
+            raise ValueError(
+                f"{path} differs from Tileweave's config of that name, which would be used "
+                "in its place; give yours another name"
+            )
+        if config is None or twin.exists():
             continue
         named = re.search(r"^\s*#\s*@package[ \t]+(\S+)", text, re.MULTILINE)
         package = named[1] if named else "_global_" if group == "recipe" else None
